@@ -1,0 +1,86 @@
+cmake_minimum_required(VERSION 3.25)
+
+file(STRINGS src/hopkern/__init__.py version_line REGEX "^__version__")
+string(REGEX MATCH "[0-9.]+" version "${version_line}")
+project(hopkern VERSION ${version} LANGUAGES CXX)
+
+set(HOPKERN_CUDA AUTO CACHE STRING "Hopper kernels: AUTO (if nvcc is found), ON, OFF or EMULATED")
+set(HOPKERN_OPS "*" CACHE STRING "The operators to build, as folders of csrc/ops")
+option(HOPKERN_PYTHON "Build the Python binding" ON)
+option(HOPKERN_TESTS "Build the C++ tests" OFF)
+option(HOPKERN_STRICT "Fail on warnings, register spills and serialised wgmma" OFF)
+option(HOPKERN_DEBUG "Trap on a barrier that waits too long" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+include(cmake/PythonPackages.cmake)
+include(cmake/Toolkit.cmake)
+
+set(warnings -Wall -Wextra -Wno-missing-field-initializers -Wno-psabi
+  $<$<BOOL:${HOPKERN_STRICT}>:-Werror>)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
+
+# The files that match `pattern`, where <op> stands for each operator that is built.
+function(glob_per_operator result pattern)
+  foreach(op IN LISTS HOPKERN_OPS)
+    string(REPLACE "<op>" "${op}" each "${pattern}")
+    file(GLOB_RECURSE found CONFIGURE_DEPENDS ${each})
+    list(APPEND files ${found})
+  endforeach()
+  set(${result} ${files} PARENT_SCOPE)
+endfunction()
+
+# An object library, so that the C++ tests can reach what the shared one hides.
+file(GLOB core CONFIGURE_DEPENDS csrc/core/*.cpp)
+glob_per_operator(host "csrc/ops/<op>/*.cpp")
+glob_per_operator(hopper_host "csrc/ops/<op>/hopper*.cpp")
+glob_per_operator(kernels "csrc/ops/<op>/*.cu")
+list(REMOVE_ITEM host ${hopper_host} "")
+list(APPEND kernels ${PROJECT_SOURCE_DIR}/csrc/sm90/copy.cu)
+add_library(hopkern_objects OBJECT ${core} ${host} csrc/sm90/device.cpp)
+target_include_directories(hopkern_objects PUBLIC include csrc)
+target_compile_definitions(hopkern_objects PUBLIC
+  HOPKERN_VERSION="${PROJECT_VERSION}"
+  HOPKERN_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
+  HOPKERN_CUDA_VERSION="${hopkern_cuda_version}"
+  HOPKERN_WITH_CUDA=$<BOOL:${hopkern_cuda_version}>)
+if(hopkern_cuda_version)
+  target_sources(hopkern_objects PRIVATE csrc/sm90/call.cpp ${hopper_host})
+  add_kernels(hopkern_objects ${kernels})
+endif()
+
+add_library(hopkern SHARED)
+target_link_libraries(hopkern PRIVATE hopkern_objects)
+target_include_directories(hopkern PUBLIC include)
+# Hiding the static CUDA runtime keeps it apart from PyTorch's.
+target_link_options(hopkern PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
+install(TARGETS hopkern LIBRARY DESTINATION hopkern/lib)
+install(DIRECTORY include DESTINATION hopkern)
+
+if(HOPKERN_PYTHON)
+  find_python_package(tvm_ffi apache-tvm-ffi)
+  glob_per_operator(bindings "csrc/binding/<op>.cpp")
+  add_library(hopkern_binding MODULE csrc/binding/arguments.cpp csrc/binding/info.cpp ${bindings})
+  target_include_directories(hopkern_binding PRIVATE csrc)
+  target_include_directories(hopkern_binding SYSTEM PRIVATE ${tvm_ffi_DIR}/include)
+  # libtvm_ffi.so is not linked: `import tvm_ffi` has loaded it, with global symbols.
+  target_link_libraries(hopkern_binding PRIVATE hopkern)
+  set_target_properties(hopkern_binding PROPERTIES INSTALL_RPATH $ORIGIN BUILD_RPATH_USE_ORIGIN ON)
+  install(TARGETS hopkern_binding LIBRARY DESTINATION hopkern/lib)
+endif()
+
+if(HOPKERN_TESTS)
+  find_package(GTest REQUIRED)
+  file(GLOB shared_tests CONFIGURE_DEPENDS tests/core/*_test.cpp)
+  glob_per_operator(operator_tests "tests/ops/<op>/*_test.cpp")
+  add_executable(hopkern_tests ${shared_tests} ${operator_tests})
+  target_link_libraries(hopkern_tests PRIVATE hopkern_objects GTest::gtest_main)
+endif()

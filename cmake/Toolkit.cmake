@@ -1,0 +1,51 @@
+# Decides how the kernels are built. Sets hopkern_cuda_version (empty if they are not), and defines
+# add_kernels(target sources...).
+
+set(hopkern_cuda_version "")
+if(HOPKERN_CUDA STREQUAL "EMULATED")
+  find_package(CUDAToolkit REQUIRED)  # for the 16-bit and 8-bit types' headers
+  set(hopkern_cuda_version emulated)
+elseif(HOPKERN_CUDA)
+  find_program(HOPKERN_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATH_SUFFIXES bin)
+  if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX} AND HOPKERN_NVCC)
+    set(CMAKE_CUDA_COMPILER ${HOPKERN_NVCC})
+  endif()
+  if(CMAKE_CUDA_COMPILER OR DEFINED ENV{CUDACXX} OR NOT HOPKERN_CUDA STREQUAL "AUTO")
+    set(CMAKE_CUDA_ARCHITECTURES 90a-real)
+    set(CMAKE_CUDA_STANDARD 20)
+    set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+    enable_language(CUDA)
+    find_package(CUDAToolkit 12.8 REQUIRED)
+    set(hopkern_cuda_version ${CUDAToolkit_VERSION_MAJOR}.${CUDAToolkit_VERSION_MINOR})
+  else()
+    message(WARNING "nvcc was not found, so this build has no Hopper kernels")
+  endif()
+endif()
+
+function(add_kernels target)
+  target_sources(${target} PRIVATE ${ARGN})
+  if(HOPKERN_CUDA STREQUAL "EMULATED")
+    file(GLOB emulator CONFIGURE_DEPENDS tests/emulator/*.cpp)
+    target_sources(${target} PRIVATE ${emulator})
+    target_include_directories(${target} BEFORE PUBLIC tests/emulator)
+    target_include_directories(${target} SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
+    # A misaligned access stops the emulator, as it stops a GPU.
+    set(options -O1 -w -Wno-psabi -fno-strict-aliasing -fsanitize=alignment -fno-sanitize-recover=all)
+    set_source_files_properties(${ARGN} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS "${options}")
+    target_link_options(${target} PUBLIC -fsanitize=alignment)
+    return()
+  endif()
+
+  find_python_package(cutlass_library nvidia-cutlass)
+  target_sources(${target} PRIVATE csrc/sm90/runtime.cpp)
+  target_include_directories(${target} SYSTEM PRIVATE ${cutlass_library_DIR}/source/include)
+  target_link_libraries(${target} PUBLIC CUDA::cudart_static)
+  set(options --expt-relaxed-constexpr -Xcompiler=-Wno-psabi
+    $<$<BOOL:${HOPKERN_DEBUG}>:-DHOPKERN_DEBUG>)
+  if(HOPKERN_STRICT)
+    list(APPEND options --Werror=all-warnings)
+    set_target_properties(${target} PROPERTIES
+      CUDA_COMPILER_LAUNCHER ${PROJECT_SOURCE_DIR}/cmake/strict-nvcc)
+  endif()
+  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${options}>")
+endfunction()

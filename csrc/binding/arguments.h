@@ -1,0 +1,69 @@
+// Python calls the C++ API through tvm-ffi's C interface, which is the same in all its versions.
+#pragma once
+
+#include <tvm/ffi/c_api.h>
+
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "hopkern/context.h"
+#include "hopkern/export.h"
+#include "hopkern/tensor.h"
+
+namespace hopkern::binding {
+
+// Reads a call's arguments in order. A wrong Python type is a TypeError that gives `name`.
+class Arguments {
+ public:
+  Arguments(const TVMFFIAny* values, int count) : next_(values), end_(values + count) {}
+
+  Tensor tensor(const char* name);
+  int64_t integer(const char* name);
+  double real(const char* name);
+  bool flag(const char* name);
+  std::string_view text(const char* name);
+
+  // None gives no value.
+  std::optional<Tensor> optional_tensor(const char* name);
+  std::optional<int64_t> optional_integer(const char* name);
+  std::optional<double> optional_real(const char* name);
+  std::optional<std::string_view> optional_text(const char* name);
+
+  [[nodiscard]] bool next_is_tensor() const;
+
+  // PyTorch's allocator, and its current stream on the device of the first tensor read.
+  [[nodiscard]] Context context() const;
+
+  void set_check_only(bool check_only) { check_only_ = check_only; }
+
+ private:
+  const TVMFFIAny& take(const char* name);
+  bool skip_none();
+
+  const TVMFFIAny* next_;
+  const TVMFFIAny* end_;
+  std::optional<Device> device_;
+  bool check_only_ = false;
+};
+
+// Python's first argument is Context::check_only. It gets None if the operator ran, and the reason
+// if it is Unsupported.
+int call_operator(void (*body)(Arguments&), Arguments arguments, TVMFFIAny* result) noexcept;
+
+// Python gets the text.
+int call_query(std::string (*body)(Arguments&), Arguments arguments, TVMFFIAny* result) noexcept;
+
+}  // namespace hopkern::binding
+
+#define HOPKERN_EXPORT(name, Result, caller)                                                 \
+  static Result name##_body(::hopkern::binding::Arguments& in);                              \
+  extern "C" HOPKERN_API int __tvm_ffi_##name(void*, const TVMFFIAny* values, int32_t count, \
+                                              TVMFFIAny* result) {                           \
+    return ::hopkern::binding::caller(name##_body, {values, count}, result);                 \
+  }                                                                                          \
+  static Result name##_body([[maybe_unused]] ::hopkern::binding::Arguments& in)
+
+// Each begins a function body that reads its arguments from `in`.
+#define HOPKERN_OPERATOR(name) HOPKERN_EXPORT(name, void, call_operator)
+#define HOPKERN_QUERY(name) HOPKERN_EXPORT(name, std::string, call_query)

@@ -1,0 +1,26 @@
+// Questions about a view's strides, and other views of the same memory.
+#pragma once
+
+#include <optional>
+
+#include "hopkern/tensor.h"
+
+namespace hopkern {
+
+// `like`'s shape, dtype and device, row-major at `data`. Rows begin every `row_stride` elements.
+Tensor packed_like(const Tensor& like, void* data, int64_t row_stride);
+
+// Whether the last dimension is contiguous and every row begins on a multiple of 16 bytes, with no
+// negative or broadcast stride: what TMA and 16-byte accesses need.
+bool has_aligned_rows(const Tensor& tensor);
+
+// The view as [rows, last dimension], if one row stride describes it.
+std::optional<Tensor> as_matrix(const Tensor& tensor);
+
+// The view with a dimension of size 1 inserted before `dim`.
+Tensor unsqueeze(const Tensor& tensor, int dim);
+
+// Whether two elements of the view certainly share an address, as after expand().
+bool is_broadcast(const Tensor& tensor);
+
+}  // namespace hopkern

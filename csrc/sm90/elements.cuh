@@ -1,0 +1,54 @@
+// The element types of the kernels, and conversions of pairs of them.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_fp8.h>
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#define HOPKERN_DEVICE __device__ __forceinline__
+
+namespace hopkern::sm90 {
+
+using Half = __half;
+using BFloat16 = __nv_bfloat16;
+using Float8 = __nv_fp8_e4m3;
+
+inline constexpr int kWarp = 32;
+inline constexpr int kWarpgroup = 128;
+inline constexpr unsigned kAllLanes = 0xffffffffU;
+
+// What the L2 cache does with the lines that a bulk copy reads.
+enum class Eviction : uint8_t { kNormal, kFirst, kLast };
+
+template <class To, class From>
+HOPKERN_DEVICE To bits_as(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(static_cast<void*>(&to), &from, sizeof(To));
+  return to;
+}
+
+// Two 16-bit values in one register, rounded to nearest even. `low` has the lower address.
+template <class T>
+HOPKERN_DEVICE uint32_t pack(float low, float high) {
+  if constexpr (std::is_same_v<T, Half>) {
+    return bits_as<uint32_t>(__floats2half2_rn(low, high));
+  } else {
+    return bits_as<uint32_t>(__floats2bfloat162_rn(low, high));
+  }
+}
+
+template <class T>
+HOPKERN_DEVICE float2 unpack(uint32_t pair) {
+  if constexpr (std::is_same_v<T, Half>) {
+    return __half22float2(bits_as<__half2>(pair));
+  } else {
+    return {bits_as<float>(pair << 16), bits_as<float>(pair & 0xffff0000U)};
+  }
+}
+
+}  // namespace hopkern::sm90

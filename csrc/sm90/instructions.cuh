@@ -1,0 +1,290 @@
+// Hopper's instructions, one function each, but for the matrix ones in mma.cuh. Kernels use no
+// other PTX or CuTe, so the tests' emulator can run them by replacing these two headers.
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+#include <cutlass/arch/reg_reconfig.h>
+#include <cute/arch/cluster_sm90.hpp>
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/copy_sm80.hpp>
+#include <cute/arch/copy_sm90.hpp>
+#include <cute/config.hpp>
+
+#include "sm90/elements.cuh"
+#include "sm90/runtime.h"
+
+namespace hopkern::sm90 {
+
+template <auto kFunction>
+const void* entry_point() {
+  return reinterpret_cast<const void*>(kFunction);
+}
+
+// Keeps the compiler from moving memory accesses across this point. Costs no instruction.
+HOPKERN_DEVICE void order_accesses() { asm volatile("" ::: "memory"); }
+
+// ---- Threads and shared memory
+
+// The block's dynamic shared memory, aligned for 128-byte swizzles. Kernels have no static kind.
+template <class Storage>
+HOPKERN_DEVICE Storage& dynamic_shared() {
+  extern __shared__ __align__(1024) unsigned char shared_bytes[];
+  return *reinterpret_cast<Storage*>(shared_bytes);
+}
+
+HOPKERN_DEVICE uint32_t shared_address(const void* pointer) {
+  return cute::cast_smem_ptr_to_uint(pointer);
+}
+
+// True in one lane of a converged warp.
+HOPKERN_DEVICE bool elect_one() { return cute::elect_one_sync() != 0; }
+
+// Moves registers between warpgroups. Needs __launch_bounds__(threads, 1).
+template <int kRegisters>
+HOPKERN_DEVICE void grow_registers() {
+  cutlass::arch::warpgroup_reg_alloc<kRegisters>();
+}
+
+template <int kRegisters>
+HOPKERN_DEVICE void shrink_registers() {
+  cutlass::arch::warpgroup_reg_dealloc<kRegisters>();
+}
+
+// ---- Dependent launch
+
+// Until this returns, the previous kernel in the stream may still read and write global memory.
+HOPKERN_DEVICE void wait_for_previous_grid() {
+  order_accesses();
+  cudaGridDependencySynchronize();
+  order_accesses();
+}
+
+// Lets the next kernel's blocks start, once every block has called this or exited.
+HOPKERN_DEVICE void release_next_grid() { cudaTriggerProgrammaticLaunchCompletion(); }
+
+// ---- Barriers and fences
+
+// Named barriers 1 to 15 (0 is __syncthreads). `threads` counts those that sync and that arrive.
+HOPKERN_DEVICE void named_sync(int id, int threads) { __barrier_sync_count(id, threads); }
+
+HOPKERN_DEVICE void named_arrive(int id, int threads) {
+  order_accesses();
+  cutlass::arch::NamedBarrier::arrive(threads,
+                                      static_cast<cutlass::arch::ReservedNamedBarriers>(id));
+}
+
+// Between a thread's ordinary writes to shared memory and the barrier after which wgmma or a bulk
+// copy reads them.
+HOPKERN_DEVICE void fence_async_shared() {
+  order_accesses();
+  cutlass::arch::fence_view_async_shared();
+  order_accesses();
+}
+
+// After Barrier::init, before the block or cluster syncs.
+HOPKERN_DEVICE void fence_barrier_init() { cutlass::arch::fence_barrier_init(); }
+
+// An mbarrier. A phase ends when all arrivals and all expected bytes are in.
+struct Barrier {
+  using Atom = cutlass::arch::ClusterTransactionBarrier;
+
+  HOPKERN_DEVICE void init(int arrivals) { Atom::init(&state, arrivals); }
+
+  HOPKERN_DEVICE void arrive() {
+    order_accesses();
+    Atom::arrive(&state);
+  }
+
+  // Arrives at this barrier in another block of the cluster. Says "I have read", not "I have
+  // written": data goes by store_to_block or copy_to_block.
+  HOPKERN_DEVICE void arrive_at_block(int rank) {
+    order_accesses();
+    cutlass::arch::ClusterBarrier::arrive(&state, rank, 1);
+  }
+
+  HOPKERN_DEVICE void arrive_expecting(int bytes) {
+    order_accesses();
+    Atom::arrive_and_expect_tx(&state, bytes);
+  }
+
+  HOPKERN_DEVICE void expect(int bytes) { Atom::expect_transaction(&state, bytes); }
+
+  // One of the counted arrivals, made when this thread's earlier copy_async calls have landed.
+  HOPKERN_DEVICE void arrive_after_copies() { cutlass::arch::cpasync_barrier_arrive_noinc(&state); }
+
+  // Returns once the phase with this parity has ended. On a fresh barrier, 1 returns at once.
+  HOPKERN_DEVICE void wait(int parity) {
+#ifdef HOPKERN_DEBUG
+    constexpr long long kPatience = 4'000'000'000;  // cycles: about two seconds
+    for (const long long start = clock64(); !Atom::try_wait(&state, parity);) {
+      if (clock64() - start > kPatience) __trap();
+    }
+#else
+    Atom::wait(&state, parity);
+#endif
+    order_accesses();
+  }
+
+  uint64_t state;
+};
+
+// ---- Clusters
+
+HOPKERN_DEVICE int cluster_rank() { return static_cast<int>(cute::block_rank_in_cluster()); }
+
+// Every live thread of the cluster arrives, then waits. Writes before one are seen after the other.
+HOPKERN_DEVICE void cluster_arrive() {
+  order_accesses();
+  __cluster_barrier_arrive();
+}
+
+// Orders no memory access, but for barriers set up before fence_barrier_init().
+HOPKERN_DEVICE void cluster_arrive_relaxed() { __cluster_barrier_arrive_relaxed(); }
+
+HOPKERN_DEVICE void cluster_wait() {
+  __cluster_barrier_wait();
+  order_accesses();
+}
+
+// The same place in another block's shared memory. That block must have started and not exited.
+template <class T>
+HOPKERN_DEVICE T* in_block(T* pointer, int rank) {
+  return static_cast<T*>(__cluster_map_shared_rank(pointer, rank));
+}
+
+// Writes to `place` in another block, and counts the bytes on that block's `landed`.
+HOPKERN_DEVICE void store_to_block(int rank, void* place, Barrier& landed, uint32_t value) {
+  cute::store_shared_remote(value, shared_address(place), shared_address(&landed), rank);
+}
+
+HOPKERN_DEVICE void store_to_block(int rank, void* place, Barrier& landed, uint4 value) {
+  asm volatile(
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, "
+      "[%5];" ::"r"(cute::set_block_rank(shared_address(place), rank)),
+      "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w),
+      "r"(cute::set_block_rank(shared_address(&landed), rank))
+      : "memory");
+}
+
+// The same as a bulk copy from this block's shared memory, which must live until it has landed.
+HOPKERN_DEVICE void copy_to_block(int rank, void* place, Barrier& landed, const void* from,
+                                  int bytes) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, "
+      "[%3];" ::"r"(cute::set_block_rank(shared_address(place), rank)),
+      "r"(shared_address(from)), "r"(bytes),
+      "r"(cute::set_block_rank(shared_address(&landed), rank))
+      : "memory");
+}
+
+// ---- TMA. One thread issues each. Coordinates go innermost first
+
+HOPKERN_DEVICE constexpr uint64_t cache_policy(Eviction eviction) {
+  using Hint = cute::TMA::CacheHintSm90;
+  if (eviction == Eviction::kNormal) return static_cast<uint64_t>(Hint::EVICT_NORMAL);
+  return static_cast<uint64_t>(eviction == Eviction::kFirst ? Hint::EVICT_FIRST : Hint::EVICT_LAST);
+}
+
+HOPKERN_DEVICE void prefetch_map(const TensorMap& map) {
+  cute::prefetch_tma_descriptor(reinterpret_cast<const cute::TmaDescriptor*>(&map));
+}
+
+// `landed` counts the whole box, clipped or not.
+template <Eviction kEviction = Eviction::kNormal, class... Int>
+HOPKERN_DEVICE void tma_load(void* to, Barrier& landed, const TensorMap& map, Int... at) {
+  cute::SM90_TMA_LOAD::copy(&map, &landed.state, cache_policy(kEviction), to, at...);
+}
+
+// Loads into each block whose bit is set in `blocks`, and counts on each one's `landed`.
+template <Eviction kEviction = Eviction::kNormal, class... Int>
+HOPKERN_DEVICE void tma_multicast(uint16_t blocks, void* to, Barrier& landed, const TensorMap& map,
+                                  Int... at) {
+  cute::SM90_TMA_LOAD_MULTICAST::copy(&map, &landed.state, blocks, cache_policy(kEviction), to,
+                                      at...);
+}
+
+template <class... Int>
+HOPKERN_DEVICE void tma_prefetch(const TensorMap& map, Int... at) {
+  cute::SM90_TMA_LOAD::PREFETCH::copy(&map, at...);
+}
+
+template <class... Int>
+HOPKERN_DEVICE void tma_store(const void* from, const TensorMap& map, Int... at) {
+  cute::SM90_TMA_STORE::copy(&map, from, at...);
+}
+
+// Plain ranges. Addresses and sizes are multiples of 16 bytes.
+HOPKERN_DEVICE void bulk_load(void* to, Barrier& landed, const void* from, int bytes) {
+  cute::SM90_BULK_COPY_G2S::copy(from, &landed.state, to, bytes);
+}
+
+HOPKERN_DEVICE void bulk_store(void* to, const void* from, int bytes) {
+  cute::SM90_BULK_COPY_S2G::copy(from, to, bytes);
+}
+
+HOPKERN_DEVICE void bulk_prefetch(const void* from, int bytes) {
+  cute::SM90_BULK_COPY_G2S::PREFETCH::copy(from, bytes);
+}
+
+HOPKERN_DEVICE void commit_stores() { cute::tma_store_arrive(); }
+
+// Waits until all but the last kPending committed groups have read their shared memory.
+template <int kPending = 0>
+HOPKERN_DEVICE void wait_stores() {
+  cute::tma_store_wait<kPending>();
+}
+
+// Brings the line at `place` into the L2 cache. Safe before wait_for_previous_grid().
+HOPKERN_DEVICE void prefetch_line(const void* place) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(place));
+}
+
+// ---- cp.async
+
+// 16 bytes from global to shared memory. If not `valid`, zeros, and `from` is not read.
+HOPKERN_DEVICE void copy_async(void* to, const void* from, bool valid = true) {
+  cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(*static_cast<const uint4*>(from),
+                                                     *static_cast<uint4*>(to), valid);
+}
+
+HOPKERN_DEVICE void commit_copies() { cute::cp_async_fence(); }
+
+template <int kPending = 0>
+HOPKERN_DEVICE void wait_copies() {
+  cute::cp_async_wait<kPending>();
+  order_accesses();
+}
+
+// ---- ldmatrix and stmatrix: four 8 x 8 matrices of 16-bit values, one a register. Lane l points
+// at row l % 8 of matrix l / 8
+
+template <bool kTransposed = false>
+HOPKERN_DEVICE void load_matrices(uint32_t* r, const void* row) {
+  using Atom = std::conditional_t<kTransposed, cute::SM75_U16x8_LDSM_T, cute::SM75_U32x4_LDSM_N>;
+  Atom::copy(*static_cast<const cute::uint128_t*>(row), r[0], r[1], r[2], r[3]);
+}
+
+template <bool kTransposed = false>
+HOPKERN_DEVICE void store_matrices(void* row, const uint32_t* r) {
+  using Atom = std::conditional_t<kTransposed, cute::SM90_U16x8_STSM_T, cute::SM90_U32x4_STSM_N>;
+  Atom::copy(r[0], r[1], r[2], r[3], *static_cast<cute::uint128_t*>(row));
+}
+
+// ---- The special function unit: one instruction each. Denormals count as zero
+
+#define HOPKERN_SPECIAL_FUNCTION(name, instruction) \
+  HOPKERN_DEVICE float name(float x) {              \
+    float y;                                        \
+    asm(instruction " %0, %1;" : "=f"(y) : "f"(x)); \
+    return y;                                       \
+  }
+
+HOPKERN_SPECIAL_FUNCTION(fast_exp2, "ex2.approx.ftz.f32")        // relative error 2^-22
+HOPKERN_SPECIAL_FUNCTION(fast_log2, "lg2.approx.ftz.f32")        // absolute error 2^-22
+HOPKERN_SPECIAL_FUNCTION(fast_reciprocal, "rcp.approx.ftz.f32")  // relative error 2^-23
+HOPKERN_SPECIAL_FUNCTION(fast_rsqrt, "rsqrt.approx.ftz.f32")     // relative error 2^-22
+HOPKERN_SPECIAL_FUNCTION(fast_tanh, "tanh.approx.f32")           // relative error 2^-11 at most
+
+#undef HOPKERN_SPECIAL_FUNCTION
+
+}  // namespace hopkern::sm90

@@ -1,0 +1,108 @@
+// Everything that the host asks of CUDA. runtime.cpp is the only file that calls it.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "hopkern/info.h"
+#include "hopkern/tensor.h"
+
+namespace hopkern::sm90 {
+
+// The tests' emulator runs the kernels on tensors in host memory.
+inline constexpr bool kHostIsDevice = std::string_view(HOPKERN_CUDA_VERSION) == "emulated";
+
+inline constexpr const char* kNotOnGpu = "the tensors are not on an NVIDIA GPU";
+inline constexpr int kMaxSharedBytes = 227 * 1024;
+
+// Why the kernels cannot run on `device`. Empty if they can.
+std::string obstacle(Device device);
+
+int multiprocessors(Device device);
+
+// Makes a device current on this thread, and restores the previous one.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(Device device);
+  ~DeviceGuard();
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+
+ private:
+  int previous_ = -1;
+};
+
+// These act on the current device.
+std::shared_ptr<void> allocate_on_stream(size_t bytes, void* stream);
+void fill_with_zeros(void* data, size_t bytes, void* stream);
+void copy_to_host(void* to, const void* from, size_t bytes, void* stream);  // synchronises
+bool is_capturing(void* stream);
+
+// A kernel of this build. Each registers itself when the library loads.
+struct Kernel {
+  Kernel(const void* entry, int max_shared_bytes)
+      : entry(entry), max_shared_bytes(max_shared_bytes), next(first()) {
+    first() = this;
+  }
+
+  static const Kernel*& first() {
+    static const Kernel* head = nullptr;
+    return head;
+  }
+
+  const void* entry;
+  int max_shared_bytes;
+  const Kernel* next;
+  mutable std::atomic<uint64_t> prepared_devices{0};  // one bit each
+};
+
+struct Grid {
+  int64_t x = 1;
+  int64_t y = 1;
+  int64_t z = 1;
+};
+
+struct LaunchShape {
+  Grid grid;  // in blocks
+  int threads = 0;
+  int shared_bytes = -1;  // the kernel's maximum if negative
+  int cluster = 1;        // blocks along x
+  // May start before the previous kernel has ended: every block calls wait_for_previous_grid().
+  bool overlap = false;
+};
+
+void launch_kernel(const Kernel& kernel, Device device, void* stream, const LaunchShape& shape,
+                   const void* params);
+
+// How many clusters (blocks, if shape.cluster is 1) the device runs at once. The grid is ignored.
+// This takes microseconds: cache the answer.
+int resident_clusters(const Kernel& kernel, Device device, const LaunchShape& shape);
+
+KernelInfo describe(const Kernel& kernel);
+
+// A TMA descriptor. It goes into a kernel's parameters.
+struct alignas(64) TensorMap {
+  std::array<std::byte, 128> opaque;
+};
+
+// Innermost dimension first. Elements outside `sizes` load as zero and are not stored.
+struct TensorMapShape {
+  static constexpr int kMaxRank = 5;
+
+  const void* data = nullptr;
+  int element_bytes = 2;
+  int rank = 0;
+  std::array<int64_t, kMaxRank> sizes{};
+  std::array<int64_t, kMaxRank> strides{};  // in elements. The first is 1 and is not read
+  std::array<int, kMaxRank> box{};
+  int swizzle_bytes = 128;  // 0, 32, 64 or 128
+};
+
+TensorMap encode(const TensorMapShape& shape);
+
+}  // namespace hopkern::sm90

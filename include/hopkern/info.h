@@ -1,0 +1,33 @@
+// Facts about this build of the library.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "hopkern/export.h"
+#include "hopkern/tensor.h"
+
+namespace hopkern {
+
+struct BuildInfo {
+  std::string version;
+  std::string compiler;
+  std::string cuda;  // the toolkit's version, "emulated", or empty in a CPU-only build
+};
+
+struct KernelInfo {
+  std::string name;
+  int registers = 0;     // per thread, at launch
+  int shared_bytes = 0;  // per block, at most
+  int spill_bytes = 0;   // local memory per thread
+};
+
+HOPKERN_API BuildInfo build_info();
+
+// Why the Hopper kernels cannot run on `device`. Empty if they can.
+HOPKERN_API std::string hopper_obstacle(Device device);
+
+// Every Hopper kernel in the build. Throws Unsupported if they cannot run on `device`.
+HOPKERN_API std::vector<KernelInfo> kernel_info(Device device);
+
+}  // namespace hopkern

@@ -1,0 +1,1 @@
+"""Other libraries' signatures on hopkern's operators, a module for each library."""

@@ -1,0 +1,1 @@
+"""Private: the operators' allocation, autograd and torch.library glue."""

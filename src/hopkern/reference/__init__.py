@@ -1,0 +1,1 @@
+"""Private: each operator in plain PyTorch."""

@@ -1,0 +1,46 @@
+"""What every operator's tests share: the measure of error, and guarded outputs."""
+
+import math
+
+import torch
+
+
+def relative_error(result, exact):
+    """The relative L2 error against float64. NaN, which fails every bound, if the result has one."""
+    assert result.shape == exact.shape
+    exact = exact.detach().double()
+    difference = (result.detach().to(exact.device).double() - exact).norm().item()
+    norm = exact.norm().item()
+    return difference / norm if norm > 0 else difference
+
+
+def rounding(dtype):
+    """The error that is always allowed: one unit of the dtype's rounding, and 1e-6 for fp32."""
+    return max(torch.finfo(dtype).eps / 2, 1e-6)
+
+
+def assert_accurate(result, exact, plain=None, floor=None):
+    """At most twice the error of `plain`, the same formula in PyTorch at the result's dtype."""
+    allowed = rounding(result.dtype) if floor is None else floor
+    if plain is not None:
+        allowed = max(allowed, 2 * relative_error(plain, exact))
+    error = relative_error(result, exact)
+    assert error <= allowed, f"error {error:.3g}, allowed {allowed:.3g}"
+
+
+class Guarded:
+    """`tensor` is filled with NaN (all bits set), between two bands that must stay so."""
+
+    BAND = 4096  # bytes
+
+    def __init__(self, shape, dtype, device):
+        size = math.prod(shape) * dtype.itemsize
+        self._bytes = torch.full((size + 2 * self.BAND,), 255, dtype=torch.uint8, device=device)
+        self.tensor = self._bytes[self.BAND : self.BAND + size].view(dtype).view(shape)
+
+    def assert_bands_intact(self):
+        assert (self._bytes[: self.BAND] == 255).all(), "memory before the output was written"
+        assert (self._bytes[-self.BAND :] == 255).all(), "memory after the output was written"
+
+    def assert_untouched(self):
+        assert (self._bytes == 255).all(), "the output was written"

@@ -1,0 +1,90 @@
+// Stands in for csrc/sm90/runtime.cpp, and refuses what the driver would refuse.
+#include "sm90/runtime.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+
+#include "core/arithmetic.h"
+#include "core/check.h"
+#include "machine.h"
+
+namespace hopkern::sm90 {
+namespace {
+
+void demand(bool condition, const char* rule) {
+  if (!condition) fail<DeviceError>("emulator: ", rule);
+}
+
+}  // namespace
+
+std::string obstacle(Device device) {
+  return device.type == DeviceType::kCpu ? "" : "the emulator needs tensors on the CPU";
+}
+
+// An H100's, unless a test asks for few, so that small shapes take several waves.
+int multiprocessors(Device /*device*/) {
+  const char* count = std::getenv("HOPKERN_EMULATED_SMS");
+  return count == nullptr ? 132 : std::stoi(count);
+}
+
+DeviceGuard::DeviceGuard(Device /*device*/) {}
+DeviceGuard::~DeviceGuard() { previous_ = -1; }
+
+std::shared_ptr<void> allocate_on_stream(size_t bytes, void* /*stream*/) {
+  return {std::memset(std::aligned_alloc(256, round_up(bytes, 256)), 0xff, bytes), std::free};
+}
+
+void fill_with_zeros(void* data, size_t bytes, void* /*stream*/) { std::memset(data, 0, bytes); }
+
+void copy_to_host(void* to, const void* from, size_t bytes, void* /*stream*/) {
+  std::memcpy(to, from, bytes);
+}
+
+bool is_capturing(void* /*stream*/) { return false; }
+
+void launch_kernel(const Kernel& kernel, Device /*device*/, void* /*stream*/,
+                   const LaunchShape& shape, const void* params) {
+  LaunchShape exact = shape;
+  if (exact.shared_bytes < 0) exact.shared_bytes = kernel.max_shared_bytes;
+  const Grid& grid = shape.grid;
+  demand(std::min({grid.x, grid.y, grid.z}) > 0, "an empty grid");
+  demand(grid.x < int64_t{1} << 31 && std::max(grid.y, grid.z) < 1 << 16, "too large a grid");
+  demand(shape.threads > 0 && shape.threads <= 1024 && shape.threads % 32 == 0, "bad block size");
+  demand(shape.cluster > 0 && shape.cluster <= 8 && grid.x % shape.cluster == 0,
+         "bad cluster size");
+  demand(exact.shared_bytes <= kernel.max_shared_bytes, "more shared memory than was declared");
+  emulator::run_grid(reinterpret_cast<emulator::Entry>(const_cast<void*>(kernel.entry)), params,
+                     exact);
+}
+
+// Registers are unknown here, so this counts one block for each multiprocessor.
+int resident_clusters(const Kernel& /*kernel*/, Device device, const LaunchShape& shape) {
+  return std::max(1, multiprocessors(device) / shape.cluster);
+}
+
+KernelInfo describe(const Kernel& kernel) {
+  return {.name = "emulated", .shared_bytes = kernel.max_shared_bytes};
+}
+
+TensorMap encode(const TensorMapShape& shape) {
+  static_assert(sizeof(TensorMapShape) <= sizeof(TensorMap));
+  const int row_bytes = shape.box[0] * shape.element_bytes;
+  demand(shape.rank > 0 && shape.rank <= TensorMapShape::kMaxRank, "tensor map: rank");
+  demand(reinterpret_cast<uintptr_t>(shape.data) % 16 == 0, "tensor map: misaligned data");
+  demand(row_bytes % 16 == 0, "tensor map: a box's rows must be multiples of 16 bytes");
+  demand(shape.swizzle_bytes == 0 || row_bytes == shape.swizzle_bytes,
+         "tensor map: a swizzled box's rows must be as wide as the swizzle");
+  for (int dim = 0; dim < shape.rank; ++dim) {
+    const int64_t stride = shape.strides[dim] * shape.element_bytes;
+    demand(shape.sizes[dim] > 0 && shape.sizes[dim] <= int64_t{1} << 32, "tensor map: size");
+    demand(shape.box[dim] > 0 && shape.box[dim] <= 256, "tensor map: box size");
+    demand(dim == 0 || shape.sizes[dim] == 1 || (stride > 0 && stride % 16 == 0),
+           "tensor map: stride");
+  }
+  TensorMap map{};
+  std::memcpy(map.opaque.data(), &shape, sizeof(shape));
+  return map;
+}
+
+}  // namespace hopkern::sm90
