@@ -1,0 +1,191 @@
+"""Attention: dense, packed, and over a KV cache."""
+
+from typing import Any
+
+from torch import Tensor
+
+from hopkern.ops.attention.dispatch import dispatch
+from hopkern.ops.attention.merge import merge_attention
+from hopkern.reference.attention.args import AttentionArgs, Cache, PackedMask, Rows
+
+__all__ = ["attention", "extend_attention", "merge_attention", "varlen_attention"]
+
+Window = tuple[int | None, int | None] | None
+
+_DENSE_NAMES: dict[str, str] = {}
+_MASK_NAMES = {"packed_mask.values": "mask", "packed_mask.starts": "mask_indptr"}
+_VARLEN_NAMES = {"q_rows.starts": "cu_seqlens_q", "k_rows.starts": "cu_seqlens_k", **_MASK_NAMES}
+_EXTEND_NAMES = {
+    "q_rows.starts": "qo_indptr",
+    "k_rows.starts": "qo_indptr",
+    "cache.k": "k_cache",
+    "cache.v": "v_cache",
+    "cache.rows.starts": "kv_indptr",
+    "cache.indices": "kv_indices",
+    "cache.k_scale": "k_scale",
+    "cache.v_scale": "v_scale",
+    **_MASK_NAMES,
+}
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    mask: Tensor | None = None,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+) -> Any:
+    """softmax(scale * q k^T) v. A row that sees no key gives zeros.
+
+    Query i stands at position p = Tk - Tq + i, so masks align with the last keys.
+
+    Args:
+        q: `[B, Tq, H, D]`.
+        k: `[B, Tk, Hkv, D]`, where Hkv divides H.
+        v: `[B, Tk, Hkv, Dv]`. May be a view of k.
+        causal: hides the keys after p.
+        scale: D^-1/2 by default.
+        window: `(left, right)` keeps keys p - left to p + right. None is no bound.
+        softcap: turns each scaled score s into softcap * tanh(s / softcap).
+        sinks: `[H]`, in fp32 or q's dtype. Adds exp(sink) to each row's denominator.
+        mask: bool, true where visible. Broadcasts to `[B, H, Tq, Tk]`.
+        return_lse: also returns the natural log of each row's denominator, `[B, Tq, H]` in fp32.
+        out: `[B, Tq, H, Dv]`, to write the output to.
+
+    Returns:
+        The output, or with `return_lse` the output and the LSE.
+    """
+    left, right = (None, None) if window is None else _bounds(window)
+    args = AttentionArgs(q, k, v, scale, softcap, sinks, causal, left, right, mask)
+    result = dispatch(args, _DENSE_NAMES, return_lse, out)
+    return result if return_lse else result[0]
+
+
+def varlen_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    mask: Tensor | None = None,
+    mask_indptr: Tensor | None = None,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+) -> Any:
+    """`attention` for sequences packed end to end, in `[tokens, H, D]` tensors.
+
+    Output rows that belong to no sequence are not written.
+
+    Args:
+        cu_seqlens_q, cu_seqlens_k: `[B + 1]` offsets of the sequences' rows, int32 or int64.
+        mask: flat, bool or uint8. Sequence b's `[Tq, Tk]` mask starts at `mask_indptr[b]`.
+    """
+    require_tensors(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    left, right = (None, None) if window is None else _bounds(window)
+    rows, packed_mask = Rows(cu_seqlens_q, None, cu_seqlens_k), _packed_mask(mask, mask_indptr)
+    args = AttentionArgs(
+        q, k, v, scale, softcap, sinks, causal, left, right, None, rows, None, packed_mask
+    )
+    result = dispatch(args, _VARLEN_NAMES, return_lse, out)
+    return result if return_lse else result[0]
+
+
+def extend_attention(
+    q: Tensor,
+    k: Tensor | None,
+    v: Tensor | None,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    qo_indptr: Tensor,
+    kv_indptr: Tensor,
+    kv_indices: Tensor,
+    *,
+    causal: bool = False,
+    scale: float | None = None,
+    window: Window = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    mask: Tensor | None = None,
+    mask_indptr: Tensor | None = None,
+    k_scale: float | Tensor | None = None,
+    v_scale: float | Tensor | None = None,
+    temperature_length: int | None = None,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+) -> Any:
+    """`varlen_attention` over each sequence's P cached keys, then its E new ones.
+
+    It is for inference: an input that needs a gradient is a RuntimeError. The cache is only read.
+
+    Args:
+        q, k, v: the new tokens, packed. k and v are None if they are already in the cache.
+        k_cache, v_cache: `[slots, Hkv, D]` or `[pages, page size, Hkv, D]`, in q's dtype or
+            `float8_e4m3fn`.
+        qo_indptr: `[B + 1]` offsets of the sequences' new tokens.
+        kv_indptr, kv_indices: cached key j of sequence b is in slot `kv_indices[kv_indptr[b] + j]`.
+        mask: flat, bool or uint8. Sequence b's `[E, P + E]` mask starts at `mask_indptr[b]`.
+        k_scale, v_scale: numbers or one-element fp32 tensors that multiply the cached rows.
+        temperature_length: L multiplies the scores of a query at p > L by log p / log L.
+    """
+    require_tensors(qo_indptr=qo_indptr, kv_indptr=kv_indptr)
+    left, right = (None, None) if window is None else _bounds(window)
+    rows = Rows(qo_indptr, None, qo_indptr, None, temperature_length)
+    cache = indexed_cache(k_cache, v_cache, kv_indptr, kv_indices, k_scale, v_scale)
+    packed_mask = _packed_mask(mask, mask_indptr)
+    args = AttentionArgs(
+        q, k, v, scale, softcap, sinks, causal, left, right, None, rows, cache, packed_mask
+    )
+    result = dispatch(args, _EXTEND_NAMES, return_lse, out)
+    return result if return_lse else result[0]
+
+
+def indexed_cache(
+    k: Tensor,
+    v: Tensor,
+    starts: Tensor,
+    indices: Tensor,
+    k_scale: float | Tensor | None,
+    v_scale: float | Tensor | None,
+) -> Cache:
+    return Cache(k, v, indices, starts, None, *_cache_scale(k_scale), *_cache_scale(v_scale))
+
+
+def require_tensors(**arguments: object) -> None:
+    """For arguments whose absence would mean another kind of call."""
+    for name, value in arguments.items():
+        if value is None:
+            raise TypeError(f"{name} must be a tensor, got None")
+
+
+def _cache_scale(scale: float | Tensor | None) -> tuple[float, Tensor | None]:
+    if scale is None or isinstance(scale, Tensor):
+        return 1.0, scale
+    return scale, None
+
+
+def _bounds(window: object) -> tuple[int | None, int | None]:
+    if not isinstance(window, tuple | list) or len(window) != 2:
+        raise TypeError(f"window must be a pair (left, right), got {window!r}")
+    return window[0], window[1]
+
+
+def _packed_mask(mask: Tensor | None, starts: Tensor | None) -> PackedMask | None:
+    if mask is None and starts is None:
+        return None
+    if mask is None or starts is None:
+        missing = "mask" if mask is None else "mask_indptr"
+        raise ValueError(f"{missing} must be given: mask and mask_indptr come together, got None")
+    return PackedMask(mask, starts)
