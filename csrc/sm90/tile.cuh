@@ -95,7 +95,7 @@ struct Accumulator {
 
   HOPKERN_DEVICE void fill(float value) {
 #pragma unroll
-    for (float& each : values) each = value;
+    for (int i = 0; i < kSize; ++i) values[i] = value;
   }
 
   float values[kSize];
@@ -113,7 +113,7 @@ struct Fragment {
 template <class Tile>
 HOPKERN_DEVICE void pin_tile(Tile& tile) {
 #pragma unroll
-  for (auto& value : tile.values) pin(value);
+  for (int i = 0; i < Tile::kSize; ++i) pin(tile.values[i]);
 }
 
 // Begins a batch of products. Name the register tiles that ordinary code has just written.
