@@ -112,6 +112,9 @@ struct Barrier {
   // One of the counted arrivals, made when this thread's earlier copy_async calls have landed.
   HOPKERN_DEVICE void arrive_after_copies() { cutlass::arch::cpasync_barrier_arrive_noinc(&state); }
 
+  // Keeps the phase open until then, without being one of the counted arrivals.
+  HOPKERN_DEVICE void hold_for_copies() { cutlass::arch::cpasync_barrier_arrive(&state); }
+
   // Returns once the phase with this parity has ended. On a fresh barrier, 1 returns at once.
   HOPKERN_DEVICE void wait(int parity) {
 #ifdef HOPKERN_DEBUG
@@ -247,6 +250,12 @@ HOPKERN_DEVICE void copy_async(void* to, const void* from, bool valid = true) {
                                                      *static_cast<uint4*>(to), valid);
 }
 
+// The same for 8 bytes, which go through the L1 cache.
+HOPKERN_DEVICE void copy_async_8(void* to, const void* from, bool valid = true) {
+  cute::SM80_CP_ASYNC_CACHEALWAYS_ZFILL<uint2>::copy(*static_cast<const uint2*>(from),
+                                                     *static_cast<uint2*>(to), valid);
+}
+
 HOPKERN_DEVICE void commit_copies() { cute::cp_async_fence(); }
 
 template <int kPending = 0>
@@ -284,6 +293,8 @@ HOPKERN_SPECIAL_FUNCTION(fast_log2, "lg2.approx.ftz.f32")        // absolute err
 HOPKERN_SPECIAL_FUNCTION(fast_reciprocal, "rcp.approx.ftz.f32")  // relative error 2^-23
 HOPKERN_SPECIAL_FUNCTION(fast_rsqrt, "rsqrt.approx.ftz.f32")     // relative error 2^-22
 HOPKERN_SPECIAL_FUNCTION(fast_tanh, "tanh.approx.f32")           // relative error 2^-11 at most
+HOPKERN_SPECIAL_FUNCTION(fast_sin, "sin.approx.ftz.f32")         // absolute error 2^-20 within +-pi
+HOPKERN_SPECIAL_FUNCTION(fast_cos, "cos.approx.ftz.f32")         // the same
 
 #undef HOPKERN_SPECIAL_FUNCTION
 

@@ -62,6 +62,10 @@ struct Barrier {
   }
   void expect(int bytes) { emulator::barrier_update(cluster_rank(), address(), 0, bytes); }
   void arrive_after_copies() { emulator::arrive_after_copies(address()); }
+  void hold_for_copies() {
+    emulator::barrier_update(cluster_rank(), address(), -1, 0);
+    arrive_after_copies();
+  }
   void wait(int parity) { emulator::barrier_wait(address(), parity); }
 
   [[nodiscard]] uint32_t address() const { return shared_address(this); }
@@ -126,7 +130,11 @@ void wait_stores() {
 }
 
 inline void copy_async(void* to, const void* from, bool valid = true) {
-  emulator::copy_async(shared_address(to), from, valid);
+  emulator::copy_async(shared_address(to), from, 16, valid);
+}
+
+inline void copy_async_8(void* to, const void* from, bool valid = true) {
+  emulator::copy_async(shared_address(to), from, 8, valid);
 }
 
 inline void commit_copies() { emulator::in_flight().copies.commit(); }
@@ -151,5 +159,7 @@ inline float fast_log2(float x) { return std::log2(x); }
 inline float fast_reciprocal(float x) { return 1 / x; }
 inline float fast_rsqrt(float x) { return rsqrtf(x); }
 inline float fast_tanh(float x) { return std::tanh(x); }
+inline float fast_sin(float x) { return std::sin(x); }
+inline float fast_cos(float x) { return std::cos(x); }
 
 }  // namespace hopkern::sm90
