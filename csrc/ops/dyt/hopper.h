@@ -1,0 +1,68 @@
+// DyT on Hopper: what api.cpp calls, and the launches behind it.
+#pragma once
+
+#include <cstdint>
+
+#include "hopkern/dyt.h"
+#include "ops/dyt/plan.h"
+
+namespace hopkern::sm90 {
+class Call;
+}
+
+namespace hopkern::dynamic_tanh {
+
+// A call's checked inputs.
+struct Inputs {
+  const Tensor& x;
+  const Tensor& alpha;
+  const Tensor& weight;
+  const DytOptions& options;
+
+  [[nodiscard]] int channel_dim() const { return options.channels_last ? x.rank - 1 : 1; }
+};
+
+void hopper_forward(const Context& context, const Inputs& inputs, const Tensor& out);
+void hopper_backward(const Context& context, const Inputs& inputs, const Tensor& grad_out,
+                     const DytGradients& gradients);
+
+// A contiguous parameter or its gradient. `data` is null if there is none.
+struct Parameter {
+  void* data = nullptr;
+  bool narrow = false;  // it has x's 16-bit dtype, not float32
+};
+
+// NOLINTBEGIN(modernize-avoid-c-arrays): device code cannot call std::array's members.
+struct Params {
+  void* operands[kOperands] = {};
+  Parameter alpha, weight, bias, shift;
+  Tiling tiling;
+  // Backward: partial sums, or null where the gradient is not wanted.
+  float* alpha_sums = nullptr;   // [blocks]
+  float* shift_sums = nullptr;   // [blocks]
+  float* weight_sums = nullptr;  // [groups * span, channels]
+  float* bias_sums = nullptr;    // [groups * span, channels]
+  Layout layout;
+};
+
+// Adds up the rows of `partial`, which is [rows, columns].
+struct Sum {
+  const float* partial = nullptr;
+  int64_t rows = 0;
+  int64_t columns = 0;
+  Parameter total;
+  int lane_bits = 0;
+  int64_t blocks = 0;
+};
+
+struct SumParams {
+  static constexpr int kCount = 4;
+  Sum sums[kCount];
+};
+// NOLINTEND(modernize-avoid-c-arrays)
+
+void launch_forward(const sm90::Call& call, DType dtype, const Params& params);
+void launch_backward(const sm90::Call& call, DType dtype, const Params& params);
+void launch_sums(const sm90::Call& call, DType dtype, const SumParams& params);
+
+}  // namespace hopkern::dynamic_tanh

@@ -1,0 +1,63 @@
+// The parameters' gradients: adds up the blocks' partial sums in a fixed order, and rounds once.
+#include "ops/dyt/strip.cuh"
+#include "sm90/launch.cuh"
+
+namespace hopkern::dynamic_tanh {
+namespace {
+
+using Terms = float[kSumThreads];  // [height, lanes]
+
+template <class T>
+__global__ void __launch_bounds__(kSumThreads)
+    dyt_sums_kernel(const __grid_constant__ SumParams p) {
+  sm90::release_next_grid();
+  int64_t tile = blockIdx.x;
+  int index = 0;
+  while (tile >= p.sums[index].blocks) tile -= p.sums[index++].blocks;
+  const Sum sum = p.sums[index];
+  const int thread = threadIdx.x;
+  const int lanes = 1 << sum.lane_bits;
+  const int height = kSumThreads >> sum.lane_bits;
+  const int64_t column = tile * lanes + (thread & (lanes - 1));
+  const int64_t rows = column < sum.columns ? sum.rows : 0;
+  sm90::wait_for_previous_grid();
+
+  float total = 0;
+#pragma unroll 1
+  for (int64_t top = thread >> sum.lane_bits; top < rows; top += kSumRows * height) {
+    float batch[kSumRows];
+#pragma unroll
+    for (int i = 0; i < kSumRows; ++i) {
+      const int64_t row = top + i * height;
+      batch[i] = row < rows ? sum.partial[row * sum.columns + column] : 0;
+    }
+    for (const float term : batch) total += term;
+  }
+
+  auto& terms = sm90::dynamic_shared<Terms>();
+  for (int half = kSumThreads / 2; half >= lanes; half /= 2) {
+    if (thread >= half && thread < 2 * half) terms[thread] = total;
+    __syncthreads();
+    if (thread < half) total += terms[thread + half];
+  }
+  if (thread >= lanes || column >= sum.columns) return;
+  if (sum.total.narrow) {
+    static_cast<T*>(sum.total.data)[column] = static_cast<T>(total);
+  } else {
+    static_cast<float*>(sum.total.data)[column] = total;
+  }
+}
+
+}  // namespace
+
+void launch_sums(const sm90::Call& call, DType dtype, const SumParams& params) {
+  int64_t blocks = 0;
+  for (const Sum& sum : params.sums) blocks += sum.blocks;
+  if (blocks == 0) return;
+  with_element(dtype, [&]<class T>(T) {
+    sm90::launch<dyt_sums_kernel<T>, sizeof(Terms)>(
+        call, {.grid = {blocks}, .threads = kSumThreads, .overlap = true}, params);
+  });
+}
+
+}  // namespace hopkern::dynamic_tanh
