@@ -1,0 +1,76 @@
+# Sets up .venv, builds hopkern into it, and runs the benchmark, the tests or the linters.
+#
+#   CUDA=1 or 0   build the Hopper kernels, or not. By default: if there are both a GPU and nvcc
+#   STRICT=1      fail on compiler warnings, register spills and serialised wgmma
+#   DEBUG=1       trap on a barrier that waits too long
+#   ARGS=...      passed to `hopkern bench` or to pytest
+
+PYTHON ?= python3
+VENV ?= .venv
+STRICT ?= 0
+DEBUG ?= 0
+
+HAS_GPU := $(shell nvidia-smi -L 2>/dev/null | grep -q GPU && echo 1)
+HAS_NVCC := $(shell PATH="$$PATH:$$CUDA_HOME/bin" command -v nvcc)
+CUDA ?= $(if $(and $(HAS_GPU),$(HAS_NVCC)),1,0)
+
+BUILD := build/$(if $(filter 1,$(CUDA)),cuda,cpu)
+BIN := $(abspath $(VENV))/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+export PATH := $(BIN):$(PATH)
+
+.PHONY: bench test install emulator lint format clean
+
+bench: install $(if $(HAS_GPU),$(VENV)/.peers)
+	$(BIN)/hopkern bench $(ARGS)
+
+# With the kernels built but no GPU to run them on, their tests run on the emulator.
+EMULATE := $(if $(HAS_GPU),,$(filter 1,$(CUDA)))
+
+test: install $(VENV)/.test $(if $(EMULATE),emulator)
+	$(BIN)/cmake --build $(BUILD) --target check
+	$(if $(EMULATE),HOPKERN_BUILD_DIR=build/emulator $(BIN)/python -m pytest $(ARGS))
+	$(BIN)/python -m pytest $(ARGS)
+
+install: $(VENV)/.build $(if $(filter 1,$(CUDA)),$(VENV)/.headers)
+	@echo "Building hopkern in $(BUILD)$(if $(filter 1,$(CUDA)), (a few minutes the first time),, without the Hopper kernels)"
+	@$(PIP) --no-build-isolation --editable '.[bench]' -Cbuild-dir=$(BUILD) \
+	  -Ccmake.define.HOPKERN_CUDA=$(CUDA) -Ccmake.define.HOPKERN_TESTS=ON \
+	  -Ccmake.define.HOPKERN_STRICT=$(STRICT) -Ccmake.define.HOPKERN_DEBUG=$(DEBUG)
+
+emulator: $(VENV)/.build
+	$(BIN)/cmake -S . -B build/emulator -G Ninja -DPython_EXECUTABLE=$(BIN)/python \
+	  -DHOPKERN_CUDA=EMULATED -DHOPKERN_STRICT=$(STRICT)
+	$(BIN)/cmake --build build/emulator
+
+CXX_FILES = $(shell find include csrc tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+TIDY = xargs -r -n 1 -P $(shell nproc) $(BIN)/clang-tidy --quiet --extra-arg=-Wno-unknown-warning-option -p
+
+# Needs CUDA=1: clang-tidy reads how each file is compiled.
+lint: install emulator $(VENV)/.test $(VENV)/.lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	find csrc tests -name '*.cpp' -not -path 'tests/emulator/*' | $(TIDY) $(BUILD)
+	find tests/emulator -name '*.cpp' | $(TIDY) build/emulator
+
+format: $(VENV)/.lint
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(CXX_FILES)
+
+clean:
+	rm -rf build
+
+$(VENV)/.pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "hopkern needs Python 3.11 or later: set PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+	@$(PIP) 'pip>=25.1'
+	@touch $@
+
+# A dependency group of pyproject.toml.
+$(VENV)/.%: pyproject.toml $(VENV)/.pip
+	@echo "Installing the $* packages into $(VENV)"
+	@$(PIP) --group $* $(if $(filter headers,$*),--no-deps)
+	@touch $@
