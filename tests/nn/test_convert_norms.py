@@ -74,7 +74,7 @@ def test_language_models_start_with_unit_scale_and_train(family):
 
 
 class GatedRMSNorm(nn.RMSNorm):
-    def forward(self, x, gate):
+    def forward(self, x, gate=1):
         return super().forward(x) * gate
 
 

@@ -32,7 +32,6 @@ struct Parameter {
   bool narrow = false;  // it has x's 16-bit dtype, not float32
 };
 
-// NOLINTBEGIN(modernize-avoid-c-arrays): device code cannot call std::array's members.
 struct Params {
   void* operands[kOperands] = {};
   Parameter alpha, weight, bias, shift;
@@ -59,7 +58,6 @@ struct SumParams {
   static constexpr int kCount = 4;
   Sum sums[kCount];
 };
-// NOLINTEND(modernize-avoid-c-arrays)
 
 void launch_forward(const sm90::Call& call, DType dtype, const Params& params);
 void launch_backward(const sm90::Call& call, DType dtype, const Params& params);

@@ -35,7 +35,6 @@ HOPKERN_HOST_DEVICE constexpr int forward_rows(Access access) {
   return access == Access::kVector ? 4 : kScalarRows;
 }
 
-// NOLINTBEGIN(modernize-avoid-c-arrays): device code cannot call std::array's members.
 struct Axis {
   int64_t size = 1;
   int64_t strides[kOperands] = {};
@@ -57,7 +56,6 @@ struct Layout {
 
   [[nodiscard]] HOPKERN_HOST_DEVICE int64_t columns() const { return channels.size * span; }
 };
-// NOLINTEND(modernize-avoid-c-arrays)
 
 // A block is `lanes` threads wide and threads / lanes high. It takes one tile of columns and one
 // group: consecutive rows of one slab.

@@ -1,6 +1,7 @@
 """Swaps a model's LayerNorms and RMSNorms for DyT or Derf."""
 
 import copy
+import inspect
 import re
 import warnings
 from typing import NamedTuple
@@ -79,7 +80,9 @@ def _find_form(norm: nn.Module, device: torch.device) -> _Form | None:
     """No attribute tells the forms of other libraries' norms apart, so this runs them."""
     state = norm.state_dict()
     shape = state["weight"].shape if "weight" in state else getattr(norm, "normalized_shape", None)
-    if shape is None or state.keys() != norm._parameters.keys() & state.keys() & {"weight", "bias"}:
+    if shape is None or not state.keys() <= norm._parameters.keys() & {"weight", "bias"}:
+        return None
+    if len(inspect.signature(norm.forward).parameters) > 1:  # an optional gate or residual
         return None
     shape = (shape,) if isinstance(shape, int) else tuple(shape)
     if type(norm) in (nn.LayerNorm, nn.RMSNorm):
@@ -109,7 +112,7 @@ def _has_form(norm: nn.Module, form: _Form, device: torch.device) -> bool:
     try:
         result = type(norm).forward(trial, 8 * normalized)
         return bool(torch.allclose(result.float(), expected, rtol=0.02, atol=0.02))
-    except Exception:  # it wants other shapes or more arguments, and may say so in any way
+    except Exception:  # it wants another shape, and may say so in any way
         return False
 
 

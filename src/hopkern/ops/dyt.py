@@ -72,13 +72,14 @@ def _dispatch(
         alpha, weight = _fit_dtype(alpha, x), _fit_dtype(weight, x)
         bias = None if bias is None else _fit_dtype(bias, x)
         shift = None if shift is None else _fit_dtype(shift, x)
+    arguments = x, alpha, weight, bias, shift, channels_last
     out: Tensor
     if is_compiling():
-        out = _forward_op(x, alpha, weight, bias, shift, channels_last)
+        out = _forward_op(*arguments)
     elif wants_gradient and torch.is_grad_enabled():
-        out = _Function.apply(x, alpha, weight, bias, shift, channels_last)
+        out = _Function.apply(*arguments)  # type: ignore[no-untyped-call]
     else:
-        out = _forward(x, alpha, weight, bias, shift, channels_last)
+        out = _forward(*arguments)
     return out
 
 
