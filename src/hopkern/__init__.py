@@ -5,12 +5,30 @@ The public interface is what this module, `hopkern.nn` and the modules of `hopke
 
 from hopkern import compat, nn
 from hopkern._backend import FallbackWarning, backend
+from hopkern.models import patch, unpatch
+from hopkern.nn._quantize import quantize
+from hopkern.ops.attention import attention, extend_attention, merge_attention, varlen_attention
+from hopkern.ops.delta_rule import gated_delta_rule
+from hopkern.ops.dyt import derf, dyt
+from hopkern.ops.fp8_linear import fp8_linear, quantize_fp8
 
 __version__ = "0.1.0"
 
 __all__ = [
     "FallbackWarning",
+    "attention",
     "backend",
     "compat",
+    "derf",
+    "dyt",
+    "extend_attention",
+    "fp8_linear",
+    "gated_delta_rule",
+    "merge_attention",
     "nn",
+    "patch",
+    "unpatch",
+    "quantize",
+    "quantize_fp8",
+    "varlen_attention",
 ]

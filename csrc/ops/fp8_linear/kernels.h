@@ -1,0 +1,81 @@
+// The kernels' operands and launchers. Every tensor here is a matrix with aligned rows.
+#pragma once
+
+#include <cstdint>
+
+#include "core/arithmetic.h"
+#include "hopkern/fp8_linear.h"
+#include "ops/fp8_linear/plan.h"
+#include "sm90/call.h"
+
+namespace hopkern::fp8 {
+
+// A stride is zero along a dimension in which the scale is shared.
+struct Scales {
+  float* data = nullptr;
+  int64_t row_stride = 0;
+  int64_t block_stride = 0;
+
+  [[nodiscard]] HOPKERN_HOST_DEVICE float* at(int row, int block = 0) const {
+    return data + row * row_stride + block * block_stride;
+  }
+};
+
+// Scales of x and of the weight. One with no data counts as 1.
+struct ScalePair {
+  Scales input;
+  Scales weight;
+};
+
+struct Epilogue {
+  ScalePair scales;  // those that do not change along K
+  const void* bias = nullptr;
+  int64_t bias_stride = 0;
+  DType bias_dtype = DType::kFloat32;
+  Activation activation = Activation::kNone;
+};
+
+// values[row] = x[row] / scales[row] for x's rows, and zero for the rest.
+struct Quantization {
+  const void* x = nullptr;
+  uint8_t* values = nullptr;
+  int64_t x_stride = 0;
+  int64_t values_stride = 0;
+  int rows = 0;
+  int padded_rows = 0;
+  int depth = 0;
+  Divisor segments;  // in a row. A warp takes one at a time
+  Scales scales;
+
+  static constexpr int kSegment = 256;
+};
+
+struct Product {
+  Tensor x;
+  Tensor weight;
+  Tensor out;
+  ScalePair block_scales;  // those that change along K. A row of the weight's is 128 channels
+  Epilogue epilogue;
+  Quantization side_output;  // for 16-bit x, if it has `values`
+};
+
+inline Extents extents_of(const Product& product) {
+  return {.rows = static_cast<int>(product.x.size(0)),
+          .channels = static_cast<int>(product.weight.size(0)),
+          .depth = static_cast<int>(product.x.size(1)),
+          .block_scales = product.block_scales.weight.data != nullptr};
+}
+
+// With `dynamic`, this also finds and writes the scales.
+void launch_quantize(sm90::Call& call, const Quantization& job, DType dtype,
+                     Granularity granularity, bool dynamic);
+
+// One for each dtype of x. The last two quantize it, and take no block scales.
+void launch_split_fp8(const sm90::Call& call, const Product& product, const Plan& plan);
+void launch_split_bf16(const sm90::Call& call, const Product& product, const Plan& plan);
+void launch_split_fp16(const sm90::Call& call, const Product& product, const Plan& plan);
+
+// x is FP8, and K is not zero.
+void launch_persistent(const sm90::Call& call, const Product& product, const Plan& plan);
+
+}  // namespace hopkern::fp8
