@@ -1,0 +1,119 @@
+"""Importing peers, and keeping their compilers' time out of the sweep.
+
+Triton compiles every configuration of an autotuned kernel in turn, and then times each for 125 ms.
+Here the compilation is done beforehand by many processes, which fill Triton's disk cache. The
+measuring process still tries every configuration, alone on the GPU, but with fewer repetitions.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hopkern.bench.case import Inputs, MissingError
+from hopkern.bench.worker import describe
+
+_tuners: set[Any] = set()
+_broken: dict[str, str] = {}
+
+
+def installed(package: str) -> bool:
+    return importlib.util.find_spec(package) is not None
+
+
+def load(*modules: str) -> Any:
+    """Imports the first of `modules` that will, since peers move theirs between releases."""
+    for module in modules:
+        if module not in _broken and installed(module.partition(".")[0]):
+            try:
+                return importlib.import_module(module)
+            except Exception as error:  # a binary for another PyTorch can raise anything
+                _broken[module] = f"does not import: {describe(error)}"
+    raise MissingError(next((_broken[m] for m in modules if m in _broken), "not installed"))
+
+
+@contextlib.contextmanager
+def hidden(*packages: str) -> Iterator[None]:
+    """Makes importing these packages fail for a while."""
+    modules: dict[str, Any] = sys.modules
+    before = {package: modules[package] for package in packages if package in modules}
+    modules.update(dict.fromkeys(packages))
+    try:
+        yield
+    finally:
+        for package in packages:
+            del modules[package]
+        modules.update(before)
+
+
+def configure_compilers() -> None:
+    """Gives all of a run's processes the same caches, and none of them background threads."""
+    # Left unset, this is redirected by torch.compile's first kernel, in mid-process.
+    home = Path(os.environ.get("TRITON_HOME") or Path.home())
+    os.environ.setdefault("TRITON_CACHE_DIR", str(home / ".triton" / "cache"))
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    os.environ["FLA_CACHE_RESULTS"] = "0"  # our short tuning must not outlive the run
+
+
+@functools.cache
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compile`, specialised for each shape."""
+    dynamo = load("torch._dynamo.config")
+    dynamo.recompile_limit = dynamo.accumulated_recompile_limit = 10_000
+    # Tuning done in a rehearsal, on a shared GPU, must not be remembered.
+    load("torch._inductor.config").autotune_local_cache = False
+    load("torch._functorch.config").donated_buffer = False  # or backward could run only once
+    return torch.compile(function, dynamic=False, fullgraph=True)
+
+
+def start_torch_compile(inputs: Inputs) -> None:
+    """Pays for `torch.compile`'s first use, which takes seconds whatever it compiles."""
+    x = inputs.normal(64, 64).requires_grad_()
+    compiled(_squares)(x).backward()
+
+
+def _squares(x: torch.Tensor) -> torch.Tensor:
+    return (x * x).sum()
+
+
+def shorten_tuning() -> None:
+    """Has Triton judge a configuration by the median of 3 ms of cold calls, not of 100 ms."""
+    if not installed("triton"):
+        return
+    do_bench = functools.partial(load("triton.testing").do_bench, warmup=0.3, rep=3)
+
+    def benchmarker(tuner: Any) -> Callable[..., Any]:
+        _tuners.add(tuner)
+        return do_bench
+
+    load("triton.runtime.autotuner").Autotuner.do_bench = property(benchmarker)
+
+
+def forget_tuning() -> None:
+    """Makes kernels tune again: fla would keep the first shape's choice for every length."""
+    for tuner in _tuners:
+        tuner.cache.clear()
+
+
+def compile_only(part: int, parts: int) -> None:
+    """From now on an autotuned kernel compiles this part of its configurations, and runs none."""
+
+    def run(tuner: Any, *arguments: Any, **options: Any) -> None:
+        tuner.nargs = dict(zip(tuner.arg_names, arguments, strict=False))
+        for config in tuner.prune_configs(options)[part::parts]:
+            with contextlib.suppress(Exception):  # the real tuner skips these too
+                kernel = tuner.fn.run(
+                    *arguments, **{**options, **config.all_kwargs(), "warmup": True}
+                )
+                _ = kernel.run  # builds the launcher, a C file
+
+    load("triton.runtime.autotuner").Autotuner.run = run
