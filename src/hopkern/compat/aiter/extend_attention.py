@@ -41,7 +41,13 @@ def extend_attention_fwd(
         raise TypeError("is_causal must be given, under that name or as causal, got None")
     sglang.extend_attention_fwd(
         *(q_extend, k_extend, v_extend, o_extend, k_buffer, v_buffer),
-        *(qo_indptr, kv_indptr, kv_indices, custom_mask, chosen, mask_indptr, max_len_extend),
+        qo_indptr=qo_indptr,
+        kv_indptr=kv_indptr,
+        kv_indices=kv_indices,
+        custom_mask=custom_mask,
+        is_causal=chosen,
+        mask_indptr=mask_indptr,
+        max_len_extend=max_len_extend,
         k_scale=k_scale,
         v_scale=v_scale,
         sm_scale=sm_scale,

@@ -1,5 +1,7 @@
 """Sends a call to the kernels, to PyTorch for its gradient, or to the compiler's operators."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
@@ -65,15 +67,16 @@ def _prepared(args: AttentionArgs, names: Names, out: Tensor | None) -> Attentio
         dtype = args.cache.k.dtype
     elif out is not None and _is_castable(out):
         dtype = out.dtype
-    q, k, v = (x.to(dtype) if _is_castable(x) else x for x in args[:3])  # type: ignore[union-attr]
-    sinks = args.sinks
-    if sinks is not None and _is_castable(sinks):
-        sinks = sinks.float()
-    return args._replace(q=q, k=k, v=v, sinks=sinks)  # type: ignore[arg-type]
+    q, k, v = (_cast(x, dtype) for x in args[:3])
+    return args._replace(q=q, k=k, v=v, sinks=_cast(args.sinks, torch.float32))
 
 
 def _is_castable(x: object) -> bool:
     return isinstance(x, Tensor) and x.dtype in (torch.float32, torch.float16, torch.bfloat16)
+
+
+def _cast(x: Any, dtype: torch.dtype) -> Any:
+    return x.to(dtype) if _is_castable(x) else x
 
 
 def _needs_gradient(args: AttentionArgs, out: Tensor | None, names: Names) -> bool:

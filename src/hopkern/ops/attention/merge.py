@@ -27,7 +27,7 @@ def merge_attention(
             raise TypeError(f"{name} must be a tensor, got {type(part).__name__}")
     compiling = torch.compiler.is_compiling()
     if not (torch.is_grad_enabled() and any(part.requires_grad for part in parts)):
-        return _operator(*parts) if compiling else _merge(*parts)  # type: ignore[no-any-return]
+        return _operator(*parts) if compiling else _merge(*parts)
     if not compiling:
         call_binding("merge_attention", (*parts, *_allocate(*parts)), _NAMES, backend="reference")
     return reference.merge_attention(*parts)

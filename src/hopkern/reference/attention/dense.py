@@ -123,14 +123,18 @@ def _attend_rows(
             penalty = -extras.alibi_slopes[..., None, None] * ahead.abs()
             bias = penalty if bias is None else bias + penalty
 
-    if bias is not None or _needs_formula(block, args, with_lse):
+    if _needs_formula(block, args, with_lse) or (bias is not None and bias.dtype != q.dtype):
         out, lse = _formula(block, visible, bias, args, extras.dropout)
         return out, lse if with_lse else None
+    if bias is not None:
+        bias = bias if visible is None else bias.where(visible, -math.inf)
+        visible = bias != -math.inf
     if visible is None:
         return _pytorch_attention(block, None, False, args.scale, extras.dropout), None
     # PyTorch's kernels differ on a row that sees no key, so they are shown none such.
     blind = ~visible.any(dim=-1, keepdim=True)
-    out = _pytorch_attention(block, visible | blind, False, args.scale, extras.dropout)
+    mask = visible | blind if bias is None else bias.masked_fill(blind, 0)
+    out = _pytorch_attention(block, mask, False, args.scale, extras.dropout)
     return out.transpose(1, 2).masked_fill(blind, 0).transpose(1, 2), None
 
 
@@ -140,19 +144,19 @@ def _positions(block: Block) -> Tensor:
 
 
 def _pytorch_attention(
-    block: Block, visible: Tensor | None, causal: bool, scale: float | None, dropout_p: float
+    block: Block, mask: Tensor | None, causal: bool, scale: float | None, dropout_p: float
 ) -> Tensor:
     q, k, v = block.q.transpose(1, 2), block.k.transpose(1, 2), block.v.transpose(1, 2)
     grouped = False
     if q.shape[1] != k.shape[1]:
         # On a GPU, only the flash kernel reads shared heads. The fallback holds every score.
-        flash = q.element_size() == 2 and visible is None and q.shape[-1] == v.shape[-1] <= 256
+        flash = q.element_size() == 2 and mask is None and q.shape[-1] == v.shape[-1] <= 256
         if flash or not q.is_cuda:
             grouped = True
         else:
             k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], dim=1) for x in (k, v))
     out = scaled_dot_product_attention(
-        q, k, v, visible, dropout_p, is_causal=causal, scale=scale, enable_gqa=grouped
+        q, k, v, mask, dropout_p, is_causal=causal, scale=scale, enable_gqa=grouped
     )
     return out.transpose(1, 2)
 

@@ -1,0 +1,222 @@
+// A thread takes the same eight channels of one query head and one key head, so the two share their
+// sines and cosines. The D/8 threads of a head are neighbours, and exchange values by shuffles.
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <limits>
+#include <numbers>
+
+#include "core/check.h"
+#include "core/indices.h"
+#include "ops/layers/qk_norm_rope.h"
+#include "sm90/launch.cuh"
+#include "sm90/warp.cuh"
+
+namespace hopkern::layers {
+namespace {
+
+using namespace sm90;
+
+constexpr int kThreads = 256;
+constexpr int kChannels = 8;  // 16 bytes
+
+struct Parameter {
+  const void* data;  // contiguous, or null
+  bool is_fp32;
+};
+
+struct Side {
+  const void* in;
+  void* out;  // contiguous
+  int64_t batch_stride, token_stride, head_stride;
+  bool normalize;
+  float eps;
+  Parameter weight, bias;
+};
+
+struct Params {
+  Side sides[2];
+  Divisor heads, tokens;
+  int rows;           // B * N * H
+  int lanes_log2;     // of the threads of one head
+  Indices positions;  // indexed in elements
+  int64_t position_strides[3];
+  float frequency_step;  // log2 of the ratio of neighbouring channels' frequencies
+};
+
+struct Channels {
+  float at[kChannels];
+};
+
+template <class T>
+HOPKERN_DEVICE Channels load(const T* from) {
+  const uint4 bits = *reinterpret_cast<const uint4*>(from);
+  const float2 a = unpack<T>(bits.x), b = unpack<T>(bits.y);
+  const float2 c = unpack<T>(bits.z), d = unpack<T>(bits.w);
+  return {a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y};
+}
+
+template <class T>
+HOPKERN_DEVICE Channels load(const Parameter& parameter, int channel, float absent) {
+  if (parameter.data == nullptr) {
+    return {absent, absent, absent, absent, absent, absent, absent, absent};
+  }
+  if (!parameter.is_fp32) return load(static_cast<const T*>(parameter.data) + channel);
+  const auto* from = static_cast<const float4*>(parameter.data) + channel / 4;
+  const float4 a = from[0], b = from[1];
+  return {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+}
+
+template <class T>
+HOPKERN_DEVICE void store(T* to, const Channels& x) {
+  *reinterpret_cast<uint4*>(to) = {pack<T>(x.at[0], x.at[1]), pack<T>(x.at[2], x.at[3]),
+                                   pack<T>(x.at[4], x.at[5]), pack<T>(x.at[6], x.at[7])};
+}
+
+// Over a head, from each of its threads' sums.
+HOPKERN_DEVICE float head_mean(float sum, int lanes) {
+  for (int step = 1; step < lanes; step *= 2) sum += __shfl_xor_sync(kAllLanes, sum, step);
+  return sum * fast_reciprocal(static_cast<float>(lanes * kChannels));
+}
+
+template <class T>
+HOPKERN_DEVICE void normalize(Channels& x, const Side& side, int channel, int lanes) {
+  const Channels weight = load<T>(side.weight, channel, 1), bias = load<T>(side.bias, channel, 0);
+  float sum = 0, squares = 0;
+#pragma unroll
+  for (const float value : x.at) sum += value;
+  const float mean = head_mean(sum, lanes);
+#pragma unroll
+  for (float& value : x.at) {
+    value -= mean;
+    squares += value * value;
+  }
+  const float scale = fast_rsqrt(head_mean(squares, lanes) + side.eps);
+#pragma unroll
+  for (int i = 0; i < kChannels; ++i) x.at[i] = x.at[i] * scale * weight.at[i] + bias.at[i];
+}
+
+// `lane` counts within the head. The partners of its channels are a quarter of a head away.
+HOPKERN_DEVICE void turn(Channels (&x)[2], float position, float frequency_step, int lane,
+                         int lanes) {
+  constexpr float kTurn = 2 * std::numbers::pi_v<float>;
+  const int quarter = lanes / 4;
+  const int first = (lane & (quarter - 1)) * kChannels;
+  const float turns_at_first_channel = position * ((lane & quarter) != 0 ? 1 : -1) / kTurn;
+#pragma unroll
+  for (int i = 0; i < kChannels; ++i) {
+    const float turns = turns_at_first_channel * fast_exp2(frequency_step * (first + i));
+    const float angle = (turns - rintf(turns)) * kTurn;  // the fast sine needs a small one
+    const float sine = fast_sin(angle), cosine = fast_cos(angle);
+#pragma unroll
+    for (Channels& side : x) {
+      side.at[i] = side.at[i] * cosine + __shfl_xor_sync(kAllLanes, side.at[i], quarter) * sine;
+    }
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) qk_norm_rope_kernel(const __grid_constant__ Params p) {
+  const int lanes = 1 << p.lanes_log2;
+  const int lane = threadIdx.x & (lanes - 1);
+  const int64_t own_row = (int64_t{blockIdx.x} * kThreads + threadIdx.x) >> p.lanes_log2;
+  // Threads past the end repeat the last row, so that every shuffle has a whole warp.
+  const int row = static_cast<int>(lesser<int64_t>(own_row, p.rows - 1));
+  const int head = p.heads.remainder(row);
+  const int token = p.tokens.remainder(p.heads.quotient(row));
+  const int batch = p.tokens.quotient(p.heads.quotient(row));
+  const int channel = lane * kChannels;
+  release_next_grid();
+  wait_for_previous_grid();
+
+  Channels x[2];
+#pragma unroll
+  for (int s = 0; s < 2; ++s) {
+    const Side& side = p.sides[s];
+    x[s] = load(static_cast<const T*>(side.in) + batch * side.batch_stride +
+                token * side.token_stride + head * side.head_stride + channel);
+  }
+  const int axis = lane >= lanes / 2 ? 1 : 0;
+  const int64_t* strides = p.position_strides;
+  const int64_t position =
+      p.positions ? p.positions[batch * strides[0] + token * strides[1] + axis * strides[2]] : 0;
+#pragma unroll
+  for (int s = 0; s < 2; ++s) {
+    if (p.sides[s].normalize) normalize<T>(x[s], p.sides[s], channel, lanes);
+  }
+  if (p.positions) turn(x, static_cast<float>(position), p.frequency_step, lane, lanes);
+  if (own_row != row) return;
+#pragma unroll
+  for (int s = 0; s < 2; ++s) {
+    store(static_cast<T*>(p.sides[s].out) + int64_t{row} * lanes * kChannels + channel, x[s]);
+  }
+}
+
+void require_kernel(const QkNormRopeArgs& args) {
+  const Tensor& q = args.q.in;
+  if (q.dtype != DType::kFloat16 && q.dtype != DType::kBFloat16) {
+    fail<Unsupported>("the kernel takes float16 and bfloat16, not ", q.dtype);
+  }
+  const int64_t size = q.size(3);
+  if (size < 4 * kChannels || size > kWarp * kChannels || (size & (size - 1)) != 0) {
+    fail<Unsupported>("the kernel takes head sizes 32, 64, 128 and 256, not ", size);
+  }
+  if (q.numel() / size > std::numeric_limits<int>::max()) {
+    fail<Unsupported>("the kernel takes fewer than 2^31 heads in all");
+  }
+  for (const auto* parameter : {&args.q.weight, &args.q.bias, &args.k.weight, &args.k.bias}) {
+    if (*parameter && (*parameter)->dtype != q.dtype && (*parameter)->dtype != DType::kFloat32) {
+      fail<Unsupported>("the norms' parameters are neither float32 nor ", q.dtype);
+    }
+  }
+}
+
+Side describe(Call& call, const NormedHeads& heads) {
+  const auto parameter = [&](const std::optional<Tensor>& tensor) {
+    return tensor ? Parameter{call.contiguous(*tensor).data, tensor->dtype == DType::kFloat32}
+                  : Parameter{};
+  };
+  const Tensor in = call.aligned(heads.in);
+  return {.in = in.data,
+          .out = call.contiguous_output(heads.out).data,
+          .batch_stride = in.stride(0),
+          .token_stride = in.stride(1),
+          .head_stride = in.stride(2),
+          .normalize = heads.eps.has_value(),
+          .eps = static_cast<float>(heads.eps.value_or(0)),
+          .weight = parameter(heads.weight),
+          .bias = parameter(heads.bias)};
+}
+
+}  // namespace
+
+void qk_norm_rope_hopper(const Context& context, const QkNormRopeArgs& args) {
+  require_kernel(args);
+  const Tensor& q = args.q.in;
+  if (q.numel() == 0) return;
+  Call call(context, q.device);
+  const int64_t size = q.size(3);
+  Params p{.sides = {describe(call, args.q), describe(call, args.k)},
+           .heads = Divisor(static_cast<int>(q.size(2))),
+           .tokens = Divisor(static_cast<int>(q.size(1))),
+           .rows = static_cast<int>(q.numel() / size),
+           .lanes_log2 = std::countr_zero(static_cast<unsigned>(size / kChannels))};
+  if (args.positions) {
+    const Tensor& positions = *args.positions;
+    p.positions = Indices(positions);
+    p.positions.stride = 1;
+    std::copy_n(positions.strides.begin(), 3, p.position_strides);
+    if (positions.size(0) == 1) p.position_strides[0] = 0;
+    p.frequency_step = static_cast<float>(-4 * std::log2(args.base) / static_cast<double>(size));
+  }
+  const LaunchShape shape{
+      .grid = {ceil_div(q.numel(), kChannels * kThreads)}, .threads = kThreads, .overlap = true};
+  if (q.dtype == DType::kFloat16) {
+    launch<qk_norm_rope_kernel<Half>>(call, shape, p);
+  } else {
+    launch<qk_norm_rope_kernel<BFloat16>>(call, shape, p);
+  }
+  call.finish();
+}
+
+}  // namespace hopkern::layers
