@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from hopkern.models import _replacement
+from hopkern.models import _replacement, _transformers
 from hopkern.models._replacement import Replacement
 
 __all__ = ["PatchReport", "patch", "unpatch"]
@@ -18,10 +18,14 @@ _FAMILIES = {
     "transformers.models.dinov2.": "_dinov2",
     "transformers.models.vit.": "_vit",
     "transformers.models.qwen3_5.": "_qwen3_5",
-    "timm.": "_timm",
-    "depth_anything_3.": "_depth_anything",
+    "timm.layers.attention": "_timm",
+    "depth_anything_3.model.dinov2.": "_depth_anything",
 }
-_SUPPORTED = "transformers' DINOv2, ViT and Qwen3.5, timm's vision transformers and Depth Anything 3"
+_SUPPORTED = (
+    "transformers' DINOv2, ViT and Qwen3.5, timm's vision transformers and Depth Anything 3"
+)
+
+_transformers.register_on_import()
 
 
 @dataclass(frozen=True)
@@ -80,7 +84,7 @@ def unpatch(model: nn.Module) -> PatchReport:
 
 def _named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
     if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, but was {type(model).__name__}")
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     return list(model.named_modules())
 
 

@@ -1,0 +1,22 @@
+"""Documents packed end to end. Offsets count through the whole batch, row after row."""
+
+import torch
+from torch import Tensor
+
+
+def document_offsets(position_ids: Tensor) -> Tensor | None:
+    """The offsets of the documents in `[batch, tokens]` positions, or None if each row is one.
+
+    As in transformers, a document starts wherever a position does not follow the one before.
+    """
+    starts = torch.diff(position_ids, prepend=position_ids[:, :1]) != 1
+    offsets = torch.cat([starts.flatten(), starts.new_ones(1)]).nonzero().squeeze(1)
+    if not torch.compiler.is_compiling() and offsets.shape[0] <= position_ids.shape[0] + 1:
+        return None
+    return offsets
+
+
+def document_indices(offsets: Tensor, tokens: int) -> Tensor:
+    """The document of each token. Tokens past the last offset form one more."""
+    rows = torch.arange(tokens, device=offsets.device)
+    return torch.bucketize(rows, offsets[1:].long(), right=True)

@@ -1,0 +1,67 @@
+"""The examples and patches on pretrained models, which come from the Hugging Face Hub."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoModelForCausalLM, AutoModelForImageClassification, AutoTokenizer
+
+import hopkern
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def download(name):
+    try:
+        return snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    except OSError as error:
+        pytest.skip(f"cannot download {name}: {error}")
+
+
+def run_example(monkeypatch, name, *arguments):
+    monkeypatch.setattr("sys.argv", [name, *arguments])
+    return runpy.run_path(str(EXAMPLES / name))["main"]()
+
+
+def test_dinov2_features(monkeypatch, capsys):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)  # restored afterwards
+    folder = download("facebook/dinov2-small")
+    assert run_example(monkeypatch, "dinov2_features.py", "--model", folder) == 0
+    assert "attention: 12 modules\n1370 tokens" in capsys.readouterr().out
+
+
+def test_paged_serving(monkeypatch, capsys):
+    arguments = ("--model", download(LANGUAGE_MODEL), "--new-tokens", "7")
+    assert run_example(monkeypatch, "paged_serving.py", *arguments) == 0
+    assert "The capital of France is Paris." in capsys.readouterr().out
+
+
+@torch.no_grad()
+def test_vit_recognises_a_cat():
+    from skimage.data import chelsea
+
+    folder = download("google/vit-base-patch16-224")
+    photograph = torch.from_numpy(chelsea()).permute(2, 0, 1)[None] / 127.5 - 1
+    pixels = torch.nn.functional.interpolate(photograph, (224, 224), mode="area")
+    model = AutoModelForImageClassification.from_pretrained(folder, attn_implementation="hopkern")
+    logits = model(pixels).logits
+    assert "cat" in model.config.id2label[logits.argmax().item()]
+    model.set_attn_implementation("eager")
+    torch.testing.assert_close(logits, model(pixels).logits, rtol=1e-4, atol=1e-4)
+    hopkern.patch(model)
+    torch.testing.assert_close(logits, model(pixels).logits)
+
+
+def test_language_model_generates_from_a_padded_batch():
+    folder = download(LANGUAGE_MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
+    batch = tokenizer(["One, two,", "The capital of Italy is"], padding=True, return_tensors="pt")
+    options = {"dtype": torch.float32, "attn_implementation": "hopkern"}
+    model = AutoModelForCausalLM.from_pretrained(folder, **options)
+    tokens = model.generate(**batch, max_new_tokens=5)
+    assert "Rome" in tokenizer.decode(tokens[1])
+    model.set_attn_implementation("eager")
+    assert torch.equal(tokens, model.generate(**batch, max_new_tokens=5))

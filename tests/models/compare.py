@@ -1,0 +1,28 @@
+"""Measures a patched model beside the stock one."""
+
+import copy
+
+import hopkern
+from checks import assert_accurate
+
+
+def variants(model, device, dtype):
+    """The model patched, in fp32, and stock. All three have the same rounded weights."""
+    stock = model.to(device, dtype)
+    patched = copy.deepcopy(stock)
+    hopkern.patch(patched)
+    return patched, copy.deepcopy(stock).float(), stock
+
+
+def assert_as_close_as_stock(models, run):
+    """`run(model)` gives tensors. Ours are at most twice as far from fp32's as stock's are."""
+    for triple in zip(*map(run, models), strict=True):
+        assert_accurate(*triple)
+
+
+def sharpen(model, factor=4):
+    """Freshly initialised attention is almost uniform, which would hide a wrong one."""
+    for name, parameter in model.named_parameters():
+        if parameter.ndim == 2 and any(word in name for word in ("att", "qkv")):
+            parameter.data *= factor
+    return model.eval()
