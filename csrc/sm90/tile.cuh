@@ -168,9 +168,13 @@ HOPKERN_DEVICE void* matrix_row(Tile& tile, int row, int column, int step) {
   constexpr int kPiece = 16 / sizeof(typename Tile::Element);
   const int lane = lane_index();
   const int down = static_cast<int>(threadIdx.x % kWarpgroup / kWarp) * 16 + lane / 8 % 2 * 8;
-  const int across = (2 * step + lane / 16) * kPiece;
-  return kTransposed ? tile.at(row + across + lane % 8, column + down)
-                     : tile.at(row + down + lane % 8, column + across);
+  const int across = lane / 16 * kPiece;
+  if constexpr (kTransposed) {
+    // The swizzle repeats every 8 rows, so one address register serves every step.
+    return tile.at(row + across + lane % 8, column + down) + step * 16 * Tile::kPanelColumns;
+  } else {
+    return tile.at(row + down + lane % 8, column + across + 2 * step * kPiece);
+  }
 }
 
 // Each warp moves its own 16 rows.
