@@ -102,8 +102,8 @@ def attention_block(module: Any, x: Tensor, pos: Tensor | None, attn_mask: Tenso
     q, k, v = project(module, x, module.rope if pos is not None else None, pos)
     out = attend(q, k, v, mask, module.attn_drop.p if module.training else 0.0)
     del q, k, v  # The output projection then reuses their memory.
-    result: Tensor = module.proj(out.flatten(2))
-    drop = module.proj_drop
+    result: Tensor = module._modules["proj"](out.flatten(2))
+    drop = module._modules["proj_drop"]
     return drop(result) if drop.training else result
 
 
@@ -111,9 +111,11 @@ def project(
     module: Any, x: Tensor, rope: Any = None, pos: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`[B, N, H, D]` queries, keys and values, from the module's `qkv`, `q_norm` and `k_norm`."""
-    heads, qkv = module.num_heads, module.qkv(x)
-    q, k, v = qkv.view(*qkv.shape[:2], 3, heads, qkv.shape[2] // (3 * heads)).unbind(2)
-    q_norm, k_norm = _as_head_norm(module.q_norm), _as_head_norm(module.k_norm)
+    children = module._modules  # As an attribute, each child would cost a microsecond.
+    heads, qkv = module.num_heads, children["qkv"](x)
+    batch, tokens, width = qkv.shape
+    q, k, v = qkv.view(batch, tokens, 3, heads, width // (3 * heads)).unbind(2)
+    q_norm, k_norm = _as_head_norm(children["q_norm"]), _as_head_norm(children["k_norm"])
     if rope is None and q_norm is _NO_NORM and k_norm is _NO_NORM:
         return q, k, v
     # Depth Anything 3's class, which has this name too, reads the positions on the host.

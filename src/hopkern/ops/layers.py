@@ -17,7 +17,7 @@ def qk_norm_rope(
     if not torch.compiler.is_compiling():
         inputs = (q, k, *q_norm[1:], *k_norm[1:])
         trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
-        outs = q.new_empty(q.shape), k.new_empty(k.shape)
+        outs = q.new_empty(*q.shape), k.new_empty(*k.shape)
         arguments = (q, outs[0], *q_norm, k, outs[1], *k_norm, positions, base)
         if _native.run("qk_norm_rope", *arguments, backend="reference" if trains else None):
             return outs

@@ -65,6 +65,13 @@ def test_dense(change, error, message, needs_gradient):
     assert_refused(hopkern.attention, arguments, out, change, error, message)
 
 
+@pytest.mark.parametrize(("change", "error", "message"), DENSE[:-3], ids=range(len(DENSE) - 3))
+def test_dense_without_out(change, error, message):
+    q, k, v = dense("cpu", 5, 7, batch=2, heads=(4, 2))
+    out = Guarded(q.shape, q.dtype, "cpu")
+    assert_refused(hopkern.attention, (q, k, v), out, {**change, "out": None}, error, message)
+
+
 def test_out_may_not_be_an_input():
     q, k, v = dense("cpu", 5, 5, heads=(1, 1))
     for out in (q, k, v):

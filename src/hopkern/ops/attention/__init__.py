@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from hopkern.ops.attention.dispatch import dispatch
+from hopkern.ops.attention.dispatch import dispatch, dispatch_dense
 from hopkern.ops.attention.merge import merge_attention
 from hopkern.reference.attention.args import AttentionArgs, Cache, PackedMask, Rows
 
@@ -63,8 +63,10 @@ def attention(
         The output, or with `return_lse` the output and the LSE.
     """
     left, right = (None, None) if window is None else _bounds(window)
-    args = AttentionArgs(q, k, v, scale, softcap, sinks, causal, left, right, mask)
-    result = dispatch(args, _DENSE_NAMES, return_lse, out)
+    options = (scale, softcap, sinks, causal, left, right, mask)
+    if out is None and not return_lse:
+        return dispatch_dense(q, k, v, options, _DENSE_NAMES)
+    result = dispatch(AttentionArgs(q, k, v, *options), _DENSE_NAMES, return_lse, out)
     return result if return_lse else result[0]
 
 

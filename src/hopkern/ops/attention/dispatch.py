@@ -40,6 +40,30 @@ def dispatch(
     return out, lse
 
 
+def dispatch_dense(
+    q: Tensor, k: Tensor, v: Tensor, options: tuple[Any, ...], names: Names
+) -> Tensor:
+    """`dispatch` for the commonest call, whose kernel is as brief as the general path's Python.
+
+    `options` holds the fields of `AttentionArgs` from `scale` to `mask`.
+    """
+    if (
+        is_compiling()
+        or not (type(q) is Tensor and type(v) is Tensor and q.ndim == v.ndim == 4)
+        or torch.is_autocast_enabled("cuda" if q.is_cuda else "cpu")
+        or (torch.is_grad_enabled() and _any_requires_grad(q, k, v, options[2]))
+    ):
+        return dispatch(AttentionArgs(q, k, v, *options), names)[0]
+    batch, tokens, heads, _ = q.shape
+    out = q.new_empty(batch, tokens, heads, v.shape[3])
+    try:
+        if _native.run("attention", q, k, v, *options, out, None, False):
+            return out
+    except (TypeError, ValueError) as error:
+        raise launch.renamed(error, names) from None
+    return reference.attention(AttentionArgs(q, k, v, *options), False, out)[0]
+
+
 def dispatch_extras(args: AttentionArgs, extras: Extras, names: Names, with_lse: bool) -> Result:
     """`dispatch`, or the reference if one of the extras is set."""
     if extras.dropout == 0 and extras.bias is None and extras.alibi_slopes is None:
@@ -79,15 +103,13 @@ def _cast(x: Any, dtype: torch.dtype) -> Any:
     return x.to(dtype) if _is_castable(x) else x
 
 
+def _any_requires_grad(*inputs: object) -> bool:
+    return any([getattr(x, "requires_grad", False) for x in inputs])  # noqa: C419 (a list is faster)
+
+
 def _needs_gradient(args: AttentionArgs, out: Tensor | None, names: Names) -> bool:
     if args.cache is None:
-        return (
-            args.q.requires_grad
-            or getattr(args.k, "requires_grad", False)
-            or getattr(args.v, "requires_grad", False)
-            or getattr(args.sinks, "requires_grad", False)
-            or getattr(out, "requires_grad", False)
-        )
+        return _any_requires_grad(args.q, args.k, args.v, args.sinks, out)
     inputs = {"q": args.q, "k": args.k, "v": args.v, "sinks": args.sinks, "out": out}
     for name, tensor in {**inputs, "cache.k": args.cache.k, "cache.v": args.cache.v}.items():
         if getattr(tensor, "requires_grad", False):

@@ -20,8 +20,12 @@ def call_binding(
     try:
         return _native.run(operator, *arguments, backend=backend)
     except (TypeError, ValueError) as error:
-        name, _, rest = str(error).partition(" ")
-        raise type(error)(f"{names.get(name, name)} {rest}") from None
+        raise renamed(error, names) from None
+
+
+def renamed(error: Exception, names: Names) -> Exception:
+    name, _, rest = str(error).partition(" ")
+    return type(error)(f"{names.get(name, name)} {rest}")
 
 
 def run_kernel(
@@ -51,8 +55,8 @@ def check(args: AttentionArgs, out: Tensor | None, lse: Tensor | None, names: Na
 def new_output(args: AttentionArgs) -> Tensor:
     q, values = args.q, args.v if args.cache is None else args.cache.v
     # Whatever is wrong with the values, the binding will say so before it looks at the output.
-    is_valid = isinstance(values, Tensor) and values.ndim > 0
-    return q.new_empty((*q.shape[:-1], values.shape[-1] if is_valid else 0))  # type: ignore[union-attr]
+    size = values.shape[-1] if isinstance(values, Tensor) and values.ndim > 0 else 0
+    return q.new_empty(*[*q.shape][:-1], size)  # PyTorch parses separate ints fastest.
 
 
 def new_lse(args: AttentionArgs) -> Tensor:

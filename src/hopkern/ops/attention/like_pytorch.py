@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
-from hopkern.ops.attention.dispatch import dispatch_extras
-from hopkern.reference.attention.args import NO_EXTRAS, AttentionArgs, Extras
+from hopkern.ops.attention.dispatch import dispatch_dense, dispatch_extras
+from hopkern.reference.attention.args import AttentionArgs, Extras
 
 _NAMES = {"mask": "attn_mask"}
 
@@ -21,10 +21,11 @@ def attend(
     sinks: Tensor | None = None,
 ) -> Tensor:
     """`attention`, with dropout, and with a mask that is added to the scores unless it is bool."""
-    extras = NO_EXTRAS
+    bias = None
     if mask is not None and mask.is_floating_point():
-        mask, extras = None, Extras(dropout, mask)
-    elif dropout != 0:
-        extras = Extras(dropout)
-    args = AttentionArgs(q, k, v, scale, softcap, sinks, causal, None, None, mask)
-    return dispatch_extras(args, extras, _NAMES, False)[0]
+        mask, bias = None, mask
+    options = (scale, softcap, sinks, causal, None, None, mask)
+    if bias is None and dropout == 0:
+        return dispatch_dense(q, k, v, options, _NAMES)
+    args = AttentionArgs(q, k, v, *options)
+    return dispatch_extras(args, Extras(dropout, bias), _NAMES, False)[0]
