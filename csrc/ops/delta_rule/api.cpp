@@ -1,0 +1,168 @@
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <vector>
+
+#include "core/check.h"
+#include "hopkern/delta_rule.h"
+#include "ops/delta_rule/hopper.h"
+#include "sm90/device.h"
+
+namespace hopkern {
+namespace {
+
+void check_floats(const char* name, const Tensor& tensor, std::initializer_list<int64_t> shape,
+                  Device device) {
+  check_dtype(name, tensor, {DType::kBFloat16, DType::kFloat16, DType::kFloat32, DType::kFloat64});
+  check_shape(name, tensor, shape);
+  check_device(name, tensor, device);
+}
+
+void check_like(const char* name, const Tensor& tensor, const Tensor& like) {
+  check_dtype(name, tensor, {like.dtype});
+  check_same_shape(name, tensor, like);
+  check_device(name, tensor, like.device);
+}
+
+void check_output(const char* name, const Tensor& tensor, const Tensor& like) {
+  check_like(name, tensor, like);
+  check_writable(name, tensor);
+}
+
+void check_optional_output(const char* name, const std::optional<Tensor>& tensor,
+                           const std::optional<Tensor>& like) {
+  HOPKERN_REQUIRE(tensor.has_value() == like.has_value(), name,
+                  " must be given if and only if its input is, got ", tensor ? "one" : "none");
+  if (tensor && like) check_output(name, *tensor, *like);
+}
+
+void check_indices(const char* name, const Tensor& tensor, int64_t count, Device device) {
+  check_dtype(name, tensor, {DType::kInt32, DType::kInt64});
+  check_shape(name, tensor, {count});
+  check_device(name, tensor, device);
+}
+
+void check_tokens(const DeltaRuleInputs& inputs) {
+  const auto& [q, k, v, g, beta, a_log, dt_bias, initial_state] = inputs;
+  check_floats("q", q, {kAnySize, kAnySize, kAnySize, kAnySize}, q.device);
+  HOPKERN_REQUIRE(q.size(3) > 0, "q must have a head size of at least 1, got shape ", shape_of(q));
+  check_like("k", k, q);
+  check_dtype("v", v, {q.dtype});
+  check_floats("v", v, {q.size(0), q.size(1), kAnySize, kAnySize}, q.device);
+  const int64_t heads = v.size(2);
+  HOPKERN_REQUIRE(heads == q.size(2) || (heads > 0 && q.size(2) > 0 && heads % q.size(2) == 0),
+                  "v must have a multiple of q's ", q.size(2), " heads, got ", heads);
+  check_floats("g", g, {q.size(0), q.size(1), heads}, q.device);
+  check_floats("beta", beta, {q.size(0), q.size(1), heads}, q.device);
+  HOPKERN_REQUIRE(a_log || !dt_bias, "a_log must be given with dt_bias, got none");
+  if (a_log) check_floats("a_log", *a_log, {heads}, q.device);
+  if (dt_bias) check_floats("dt_bias", *dt_bias, {heads}, q.device);
+}
+
+void check_offsets(const Context& context, const Tensor& offsets, const Tensor& q) {
+  check_indices("cu_seqlens", offsets, kAnySize, q.device);
+  HOPKERN_REQUIRE(offsets.size(0) > 0, "cu_seqlens must have at least one entry, got none");
+  HOPKERN_REQUIRE(q.size(0) == 1, "q must have a batch size of 1 with cu_seqlens, got ", q.size(0));
+  const auto values = sm90::indices_to_check(context, offsets);
+  if (!values) return;
+  const auto fall = std::ranges::adjacent_find(*values, std::greater<>());
+  HOPKERN_REQUIRE(fall == values->end(), "cu_seqlens must not decrease, got ", fall[0], " before ",
+                  fall[1]);
+  HOPKERN_REQUIRE(values->front() >= 0 && values->back() <= q.size(1),
+                  "cu_seqlens must lie between 0 and the ", q.size(1), " tokens, got ",
+                  values->front(), " to ", values->back());
+}
+
+void check_call(const Context& context, const DeltaRuleInputs& inputs,
+                const DeltaRuleOptions& options) {
+  check_tokens(inputs);
+  HOPKERN_REQUIRE(std::isfinite(options.scale.value_or(1)), "scale must be finite, got ",
+                  options.scale.value_or(1));
+  HOPKERN_REQUIRE(options.sigmoid_beta || !options.allow_neg_eigval,
+                  "allow_neg_eigval must be false unless beta's sigmoid is fused, got true");
+  if (options.cu_seqlens) check_offsets(context, *options.cu_seqlens, inputs.q);
+}
+
+void check_state(const char* name, const std::optional<Tensor>& state, int64_t rows,
+                 const DeltaRuleInputs& inputs, const DeltaRuleOptions& options) {
+  if (!state) return;
+  const Tensor& first = options.state_v_first ? inputs.v : inputs.k;
+  const Tensor& second = options.state_v_first ? inputs.k : inputs.v;
+  check_dtype(name, *state, {first.dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32});
+  check_shape(name, *state, {rows, inputs.v.size(2), first.size(3), second.size(3)});
+  check_device(name, *state, first.device);
+}
+
+void check_pool_rows(const Context& context, const Tensor& state_indices, int64_t rows) {
+  auto values = sm90::indices_to_check(context, state_indices);
+  if (!values) return;
+  std::erase_if(*values, [](int64_t index) { return index < 0; });
+  std::ranges::sort(*values);
+  HOPKERN_REQUIRE(values->empty() || values->back() < rows, "state_indices must be below the ",
+                  rows, " rows of initial_state, got ", values->back());
+  const auto repeat = std::ranges::adjacent_find(*values);
+  HOPKERN_REQUIRE(repeat == values->end(), "state_indices must not name a row twice, got ", *repeat,
+                  " twice");
+}
+
+}  // namespace
+
+void gated_delta_rule(const Context& context, const DeltaRuleInputs& inputs,
+                      const DeltaRuleOptions& options, const Tensor& out,
+                      const std::optional<Tensor>& final_state) {
+  check_call(context, inputs, options);
+  const int64_t sequences = delta::count_sequences(inputs, options);
+  check_state("initial_state", inputs.initial_state, sequences, inputs, options);
+  check_output("out", out, inputs.v);
+  check_state("final_state", final_state, sequences, inputs, options);
+  if (final_state) check_writable("final_state", *final_state);
+
+  sm90::require(context, inputs.q.device);
+  if constexpr (sm90::kBuilt) delta::forward_hopper(context, inputs, options, out, final_state);
+}
+
+void gated_delta_rule_backward(const Context& context, const DeltaRuleInputs& inputs,
+                               const DeltaRuleOptions& options, const Tensor& grad_out,
+                               const std::optional<Tensor>& grad_final_state,
+                               const DeltaRuleInputs& grads) {
+  check_call(context, inputs, options);
+  const int64_t sequences = delta::count_sequences(inputs, options);
+  check_state("initial_state", inputs.initial_state, sequences, inputs, options);
+  check_like("grad_out", grad_out, inputs.v);
+  check_state("grad_final_state", grad_final_state, sequences, inputs, options);
+  check_output("grads.q", grads.q, inputs.q);
+  check_output("grads.k", grads.k, inputs.k);
+  check_output("grads.v", grads.v, inputs.v);
+  check_output("grads.g", grads.g, inputs.g);
+  check_output("grads.beta", grads.beta, inputs.beta);
+  check_optional_output("grads.a_log", grads.a_log, inputs.a_log);
+  check_optional_output("grads.dt_bias", grads.dt_bias, inputs.dt_bias);
+  check_optional_output("grads.initial_state", grads.initial_state, inputs.initial_state);
+
+  sm90::require(context, inputs.q.device);
+  if constexpr (sm90::kBuilt) {
+    delta::backward_hopper(context, inputs, options, grad_out, grad_final_state, grads);
+  }
+}
+
+void gated_delta_rule_decode(const Context& context, const DeltaRuleInputs& inputs,
+                             const DeltaRuleOptions& options, const Tensor& state_indices,
+                             const Tensor& out) {
+  check_call(context, inputs, options);
+  if (!inputs.initial_state) {
+    fail<ValueError>("initial_state must be a pool of states with state_indices, got none");
+  }
+  check_state("initial_state", inputs.initial_state, kAnySize, inputs, options);
+  check_writable("initial_state", *inputs.initial_state);
+  check_indices("state_indices", state_indices, delta::count_sequences(inputs, options),
+                inputs.q.device);
+  check_pool_rows(context, state_indices, inputs.initial_state->size(0));
+  check_output("out", out, inputs.v);
+
+  sm90::require(context, inputs.q.device);
+  if constexpr (sm90::kBuilt) {
+    delta::decode_hopper(context, inputs, options, *inputs.initial_state, state_indices, out);
+  }
+}
+
+}  // namespace hopkern

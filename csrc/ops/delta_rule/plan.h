@@ -1,0 +1,153 @@
+// How a call is cut into chunks, and the chunks shared among blocks. No CUDA is needed to test it.
+//
+// A lane is one value head's share of up to 128 value columns. Every lane walks the same chunks.
+// The lanes are laid end to end, and each block takes an equal range of that line. A range that
+// stops inside a sequence hands its state to the next one.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "core/arithmetic.h"
+
+namespace hopkern::delta {
+
+inline constexpr int kChunk = 64;     // tokens
+inline constexpr int kKeyDim = 128;   // narrower keys are padded with zeros
+inline constexpr int kSlab = 64;      // value columns of one warpgroup: the rows of a wgmma
+inline constexpr int kLaneSlabs = 2;  // as many states as fit in a block's registers
+inline constexpr int kPadding = -1;   // the sequence of tokens that are in none
+
+struct alignas(8) Chunk {
+  int batch;
+  int token;     // the first
+  int rows;      // 0 in the one chunk of an empty sequence
+  int sequence;  // or kPadding
+  int before;    // chunks of the same sequence
+  int after;
+
+  // Rows past these are read as zeros.
+  [[nodiscard]] HOPKERN_HOST_DEVICE int live_rows() const {
+    return sequence == kPadding ? 0 : rows;
+  }
+  [[nodiscard]] HOPKERN_HOST_DEVICE int behind(bool reverse) const {
+    return reverse ? after : before;
+  }
+  [[nodiscard]] HOPKERN_HOST_DEVICE int ahead(bool reverse) const {
+    return reverse ? before : after;
+  }
+};
+
+HOPKERN_HOST_DEVICE constexpr int64_t chunks_in(int64_t tokens) {
+  return greater<int64_t>(1, ceil_div(tokens, kChunk));
+}
+
+// The most chunks that packed sequences can make, with padding before and after them.
+constexpr int64_t packed_chunk_bound(int64_t tokens, int64_t sequences) {
+  return tokens / kChunk + sequences + 2;
+}
+
+// The chunks of one lane.
+struct Timeline {
+  int capacity = 0;  // the count, or for packed sequences a bound on it
+  int tokens = 0;
+  Divisor per_row;  // chunks in a row of the batch, and so the most in one sequence
+  // Packed sequences: listed on the device.
+  const Chunk* table = nullptr;
+  const int* table_size = nullptr;
+
+  [[nodiscard]] HOPKERN_HOST_DEVICE int count() const {
+    return table == nullptr ? capacity : *table_size;
+  }
+
+  HOPKERN_HOST_DEVICE Chunk operator[](int index) const {
+    if (table != nullptr) return table[index];
+    const int batch = per_row.quotient(index);
+    const int before = index - batch * per_row.value;
+    const int token = before * kChunk;
+    return {batch, token,  lesser(kChunk, tokens - token),
+            batch, before, per_row.value - 1 - before};
+  }
+};
+
+// Consecutive positions on the line, in the order in which they are walked.
+struct Range {
+  int first = 0;
+  int size = 0;
+  int step = 1;
+
+  HOPKERN_HOST_DEVICE int operator[](int i) const { return first + i * step; }
+  [[nodiscard]] HOPKERN_HOST_DEVICE Range last(int count) const {
+    return {(*this)[size - count], count, step};
+  }
+};
+
+// The part of a range that the next range depends on.
+struct Handover {
+  Range chunks;         // none if the range ends with a sequence
+  bool relays = false;  // the sequence began before this range, whose state is then not yet known
+};
+
+struct Schedule {
+  Timeline timeline;
+  int lanes = 0;
+  int blocks = 0;
+  bool split = false;   // whether ranges may stop inside a sequence
+  bool relays = false;  // whether a sequence may span three or more
+
+  [[nodiscard]] HOPKERN_HOST_DEVICE Range range(int block, bool reverse) const {
+    const int count = timeline.count();
+    const int total = lanes * count;
+    const int granule = split ? 1 : (timeline.table == nullptr ? timeline.per_row.value : count);
+    const int length = round_up(ceil_div(total, blocks), granule);
+    const int begin = static_cast<int>(lesser<int64_t>(int64_t{block} * length, total));
+    const int size = lesser(length, total - begin);
+    return reverse ? Range{begin + size - 1, size, -1} : Range{begin, size, 1};
+  }
+
+  [[nodiscard]] HOPKERN_HOST_DEVICE Handover handover(int block, bool reverse) const {
+    const Range all = range(block, reverse);
+    if (all.size == 0) return {};
+    const Chunk edge = timeline[all[all.size - 1] % timeline.count()];
+    if (edge.ahead(reverse) == 0) return {};
+    const int so_far = edge.behind(reverse) + 1;
+    return {all.last(lesser(so_far, all.size)), so_far > all.size};
+  }
+};
+
+// Chooses the number of blocks, and whether to split sequences, by a model of the forward pass.
+inline Schedule plan_schedule(const Timeline& timeline, int lanes, int multiprocessors) {
+  // Microseconds on an H100.
+  constexpr double kStep = 1.8;         // a chunk, when memory keeps up
+  constexpr double kBusyStep = 3.0;     // a chunk, when every multiprocessor shares the memory
+  constexpr double kSummaryStep = 1.4;  // a chunk of a handover
+  constexpr double kRelay = 1.0;        // passing a state through one range
+  constexpr double kLaunch = 4.0;
+
+  const int total = lanes * timeline.capacity;
+  const double memory_time = kBusyStep * total / multiprocessors;
+  const bool packed = timeline.table != nullptr;
+  const int longest = timeline.per_row.value;
+  const int whole =
+      round_up(ceil_div(total, multiprocessors), packed ? timeline.capacity : longest);
+  Schedule best{.timeline = timeline, .lanes = lanes, .blocks = ceil_div(total, whole)};
+  double best_time = std::max(kStep * whole, memory_time);
+
+  for (int blocks = multiprocessors; blocks > 1; blocks -= 1 + blocks / 16) {
+    const int length = ceil_div(total, blocks);
+    const int used = ceil_div(total, length);
+    // The device may find fewer packed chunks than their bound, and so make shorter ranges.
+    const bool relays = longest >= (packed ? 1 : length) + 2;
+    const int waves = relays && 2 * used > multiprocessors ? 2 : 1;
+    const double time = std::max(kStep * length, memory_time) + kLaunch +
+                        kSummaryStep * std::min(length * waves, longest) +
+                        (relays ? kLaunch + kRelay * longest / length : 0);
+    if (time < best_time) {
+      best_time = time;
+      best = {timeline, lanes, used, true, relays};
+    }
+  }
+  return best;
+}
+
+}  // namespace hopkern::delta

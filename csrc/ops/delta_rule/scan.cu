@@ -1,0 +1,230 @@
+// Walks a range of chunks, forwards with the state or backwards with its gradient.
+//
+// Each chunk passes through three roles: a loader, a solver, and a warpgroup for each slab of the
+// state. Only the last depends on the chunk before, so the first two run ahead.
+#include "ops/delta_rule/params.h"
+#include "ops/delta_rule/solver.cuh"
+#include "ops/delta_rule/state.cuh"
+#include "sm90/launch.cuh"
+#include "sm90/pipeline.cuh"
+
+namespace hopkern::delta {
+namespace {
+
+constexpr int kStages = 3;
+constexpr int kThreads = (kLaneSlabs + 2) * kWarpgroup;
+constexpr int kWarps = kWarpgroup / kWarp;
+constexpr int kSolverBarrier = 1;
+constexpr int kOutboxBarriers = 2;
+
+// They add up to four times the 128 that every thread starts with.
+constexpr int kLoaderRegisters = 48;
+constexpr int kSolverRegisters = 112;
+constexpr int kStateRegisters = 176;
+
+struct Work {
+  Range range;
+  int block;        // whose range this is, or is the end of
+  int chunks;       // in the timeline
+  bool transition;  // carry the identity through, with no values
+};
+
+template <class T>
+struct Shared {
+  Stage<T> stages[kStages];
+  SquareTile<T> outboxes[kLaneSlabs];
+  Triangle triangle;
+  Label labels[kStages];
+  Pipeline<kStages> loads;
+  Barrier gated[kStages];
+  Barrier solved[kStages];
+  Work work;  // here, because the roles have no registers to spare
+};
+
+HOPKERN_DEVICE Work find_work(const ScanParams& params, bool reverse) {
+  const Schedule& schedule = params.schedule;
+  const int index = static_cast<int>(blockIdx.x);
+  const int chunks = schedule.timeline.count();
+  if (!params.summarize) return {schedule.range(index, reverse), index, chunks, false};
+  const bool transition = index >= schedule.blocks;
+  const int block = transition ? index - schedule.blocks : index;
+  const Handover handover = schedule.handover(block, reverse);
+  return {transition && !handover.relays ? Range{} : handover.chunks, block, chunks, transition};
+}
+
+// Returns the gates, whose loads are under way too.
+template <Scan kScan, class T>
+HOPKERN_DEVICE ChunkGates start_loads(const ScanParams& params, const Work& work, int step,
+                                      Shared<T>& shared, Cursor<kStages> place) {
+  constexpr bool kQueries = kScan != Scan::kReplay;
+  const Problem& problem = params.problem;
+  const int lane = work.range[step] / work.chunks;
+  const int index = work.range[step] - lane * work.chunks;
+  const int head = problem.lanes_per_head.quotient(lane);
+  const Chunk chunk = params.schedule.timeline[index];
+
+  if (threadIdx.x % kWarpgroup == kWarpgroup - 1) {
+    Barrier& landed = shared.loads.acquire(place);
+    Stage<T>& stage = shared.stages[place.stage];
+    const int first_slab = problem.lanes_per_head.remainder(lane) * kLaneSlabs;
+    shared.labels[place.stage] = {chunk, index, head, first_slab};
+    const int tiles = chunk.live_rows() == 0 ? 0 : 1 + kQueries + !work.transition;
+    landed.arrive_expecting(tiles * KeyTile<T>::kBytes);
+    if (tiles > 0) {
+      const int key_head = problem.group.quotient(head);
+      load_rows(stage.k, landed, params.k, chunk, key_head);
+      if (kQueries) load_rows(stage.q, landed, params.q, chunk, key_head);
+      if (!work.transition) {
+        load_rows(stage.values, landed, params.values, chunk, head, first_slab * kSlab);
+      }
+    }
+  }
+  __syncwarp();
+  return load_gates(problem, chunk, head);
+}
+
+template <Scan kScan, class T>
+HOPKERN_DEVICE void run_loader(const ScanParams& params, const Work& work, Shared<T>& shared) {
+  Cursor<kStages> ahead;
+  Cursor<kStages> place;
+  ChunkGates next;
+#pragma unroll 1
+  for (int step = -1; step < work.range.size; ++step) {
+    const ChunkGates gates = next;
+    if (step + 1 < work.range.size) {
+      next = start_loads<kScan>(params, work, step + 1, shared, ahead);
+      ahead.advance();
+    }
+    if (step < 0) continue;
+
+    Stage<T>& stage = shared.stages[place.stage];
+    shared.loads.wait(place);
+    const int live_rows = shared.labels[place.stage].chunk.live_rows();
+    if (live_rows < kChunk) {
+      clear_rows<kWarpgroup>(stage.q, live_rows);
+      clear_rows<kWarpgroup>(stage.k, live_rows);
+      clear_rows<kWarpgroup>(stage.values, live_rows);
+      fence_async_shared();
+    }
+    prepare_gates<kScan != Scan::kReplay>(stage.gates, params.problem, gates, live_rows, stage.q,
+                                          stage.k);
+    arrive_as_warp(shared.gated[place.stage]);
+    place.advance();
+  }
+}
+
+template <Scan kScan, class T>
+HOPKERN_DEVICE void run_solver(const ScanParams& params, const Work& work, Shared<T>& shared) {
+  Cursor<kStages> place;
+#pragma unroll 1
+  for (int step = 0; step < work.range.size; ++step, place.advance()) {
+    Stage<T>& stage = shared.stages[place.stage];
+    shared.gated[place.stage].wait(place.parity);
+    solve_chunk<kScan != Scan::kReplay>(stage.correction, stage.scores, stage.q, stage.k,
+                                        stage.gates, params.problem.scale, shared.triangle,
+                                        kSolverBarrier);
+    fence_async_shared();
+    arrive_as_warp(shared.solved[place.stage]);
+  }
+}
+
+// The state at the start of a range that begins inside a sequence.
+HOPKERN_DEVICE void take_over(State& state, const ScanParams& params, const Work& work, int slab) {
+  if (params.summarize) {
+    const int one = work.transition ? slab * kSlab + State::row(0) - State::column(0) : -kKeyDim;
+#pragma unroll
+    for (int i = 0; i < State::kSize; ++i) {
+      state[i] = State::column_step(i) - 8 * State::half(i) == one ? 1 : 0;
+    }
+  } else {
+    for_carry(state, params.carries + (work.block - work.range.step) * kCarrySize, slab,
+              [](float& x, float& y, const float2& pair) { x = pair.x, y = pair.y; });
+  }
+}
+
+template <Scan kScan, class T>
+HOPKERN_DEVICE void run_slab(const ScanParams& params, const Work& work, Shared<T>& shared,
+                             int slab) {
+  constexpr bool kReverse = kScan == Scan::kReverse;
+  SlabWork<T> own{params, {shared.outboxes[slab], kOutboxBarriers + slab}, slab, work.transition};
+  State state;
+  Cursor<kStages> place;
+  shared.gated[0].wait(0);
+  if (shared.labels[0].chunk.behind(kReverse) > 0) take_over(state, params, work, slab);
+#pragma unroll 1
+  for (int step = 0; step < work.range.size; ++step, place.advance()) {
+    Stage<T>& stage = shared.stages[place.stage];
+    const Label& label = shared.labels[place.stage];
+    const auto with_states = [&](const States& states, auto visit) {
+      for_states(state, states, params.problem, label.chunk.sequence, label.head,
+                 label.first_slab + slab, visit);
+    };
+    shared.gated[place.stage].wait(place.parity);
+    if (label.chunk.behind(kReverse) == 0) {
+      state.fill(0);
+      with_states(params.start, [](float& value, const float& stored) { value = stored; });
+    }
+    shared.solved[place.stage].wait(place.parity);
+    if constexpr (kReverse) {
+      retreat(state, stage, label, own);
+    } else {
+      advance<kScan>(state, stage, label, own);
+    }
+    if (kScan != Scan::kReplay && label.chunk.ahead(kReverse) == 0) {
+      with_states(params.end, [](const float& value, float& stored) { stored = value; });
+    }
+    arrive_as_warp(shared.loads.empty[place.stage]);
+  }
+  if (kScan != Scan::kOutput && params.summarize) {
+    float* carries = work.transition ? params.transitions : params.carries;
+    for_carry(state, carries + work.block * kCarrySize, slab,
+              [](float x, float y, float2& pair) { pair = {x, y}; });
+  }
+}
+
+template <Scan kScan, class T>
+__global__ void __launch_bounds__(kThreads, 1) scan(const __grid_constant__ ScanParams params) {
+  auto& shared = dynamic_shared<Shared<T>>();
+  if (threadIdx.x == 0) {
+    shared.loads.init(1, kLaneSlabs * kWarps);
+    for (Barrier& barrier : shared.gated) barrier.init(kWarps);
+    for (Barrier& barrier : shared.solved) barrier.init(kWarps);
+    fence_barrier_init();
+  }
+  wait_for_previous_grid();
+  release_next_grid();
+  if (threadIdx.x == 0) shared.work = find_work(params, kScan == Scan::kReverse);
+  __syncthreads();
+  const Work& work = shared.work;
+  if (work.range.size == 0) return;
+
+  const int role = warpgroup_index();
+  if (role < kLaneSlabs) {
+    grow_registers<kStateRegisters>();
+    run_slab<kScan>(params, work, shared, role);
+  } else if (role == kLaneSlabs) {
+    shrink_registers<kSolverRegisters>();
+    run_solver<kScan>(params, work, shared);
+  } else {
+    shrink_registers<kLoaderRegisters>();
+    run_loader<kScan>(params, work, shared);
+  }
+}
+
+}  // namespace
+
+template <Scan kScan>
+void launch_scan(const Call& call, DType dtype, int blocks, const ScanParams& params) {
+  const LaunchShape shape{.grid = {blocks}, .threads = kThreads, .overlap = true};
+  if (dtype == DType::kFloat16) {
+    launch<scan<kScan, Half>, sizeof(Shared<Half>)>(call, shape, params);
+  } else {
+    launch<scan<kScan, BFloat16>, sizeof(Shared<BFloat16>)>(call, shape, params);
+  }
+}
+
+template void launch_scan<Scan::kOutput>(const Call&, DType, int, const ScanParams&);
+template void launch_scan<Scan::kReplay>(const Call&, DType, int, const ScanParams&);
+template void launch_scan<Scan::kReverse>(const Call&, DType, int, const ScanParams&);
+
+}  // namespace hopkern::delta

@@ -1,0 +1,66 @@
+#include "ops/delta_rule/plan.h"
+
+#include <gtest/gtest.h>
+
+namespace hopkern::delta {
+namespace {
+
+Schedule dense_schedule(int batch, int tokens, int lanes, int multiprocessors) {
+  const auto per_row = static_cast<int>(chunks_in(tokens));
+  const Timeline timeline{
+      .capacity = batch * per_row, .tokens = tokens, .per_row = Divisor(per_row)};
+  return plan_schedule(timeline, lanes, multiprocessors);
+}
+
+void expect_sound(const Schedule& schedule, int multiprocessors) {
+  ASSERT_LE(schedule.blocks, multiprocessors);
+  int next = 0;
+  for (int block = 0; block < schedule.blocks; ++block) {
+    const Range range = schedule.range(block, false);
+    ASSERT_EQ(range.first, next);
+    ASSERT_GT(range.size, 0);
+    next += range.size;
+    EXPECT_EQ(schedule.range(block, true).first, next - 1);
+
+    // A range hands a state over exactly when the next one begins inside a sequence.
+    const Handover handover = schedule.handover(block, false);
+    const bool needed = schedule.timeline[next % schedule.timeline.count()].before > 0;
+    EXPECT_EQ(handover.chunks.size > 0, needed);
+    EXPECT_TRUE(schedule.split || !needed);
+    EXPECT_TRUE(schedule.relays || !handover.relays);
+    // The reverse scan uses the forward one's transitions.
+    EXPECT_EQ(handover.relays, schedule.handover(block, true).relays);
+  }
+  EXPECT_EQ(next, schedule.lanes * schedule.timeline.count());
+}
+
+TEST(DeltaRulePlan, RangesCoverEveryChunkOnce) {
+  for (const int multiprocessors : {1, 7, 114, 132}) {
+    for (const int batch : {1, 3, 8, 200}) {
+      for (const int tokens : {0, 1, 64, 129, 1000, 8192, 163840}) {
+        for (const int lanes : {1, 16, 48}) {
+          expect_sound(dense_schedule(batch, tokens, lanes, multiprocessors), multiprocessors);
+        }
+      }
+    }
+  }
+}
+
+TEST(DeltaRulePlan, SplitsOnlyToFillTheChip) {
+  EXPECT_GE(dense_schedule(1, 8192, 16, 132).blocks, 128);
+  EXPECT_FALSE(dense_schedule(8, 8192, 16, 132).split);
+  EXPECT_FALSE(dense_schedule(1, 128, 16, 132).split);
+}
+
+TEST(DeltaRulePlan, ChunksCoverEachRow) {
+  const Timeline timeline = dense_schedule(2, 130, 1, 132).timeline;
+  const Chunk last = timeline[5];
+  EXPECT_EQ(last.batch, 1);
+  EXPECT_EQ(last.token, 128);
+  EXPECT_EQ(last.rows, 2);
+  EXPECT_EQ(last.before, 2);
+  EXPECT_EQ(last.after, 0);
+}
+
+}  // namespace
+}  // namespace hopkern::delta

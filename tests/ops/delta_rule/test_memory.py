@@ -1,0 +1,165 @@
+"""Layouts, empty tensors, isolation, and what a call may write."""
+
+import pytest
+import torch
+
+import hopkern
+from checks import Guarded, relative_error
+from hopkern import _native
+from ops.delta_rule import oracle
+from ops.delta_rule.cases import (
+    assert_matches_oracle,
+    assert_same_bits,
+    differentiate,
+    make_call,
+    ours,
+    random_weights,
+)
+from ops.delta_rule.oracle import INPUTS
+
+TOKEN_INPUTS = INPUTS[:5]
+
+
+def reversed_strides(x):
+    order = list(reversed(range(x.dim())))
+    return x.permute(order).contiguous().permute(order)
+
+
+def inside_nan(x, margin):
+    """A view whose rows have NaN before and after them."""
+    return torch.nn.functional.pad(x, (margin, margin), value=torch.nan)[..., margin:-margin]
+
+
+LAYOUTS = {
+    "reversed": reversed_strides,
+    "heads first": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2) if x.dim() > 2 else x,
+    "aligned slice": lambda x: inside_nan(x, 8),
+    "unaligned slice": lambda x: inside_nan(x, 1),
+}
+
+
+@pytest.mark.parametrize("tokens", [2, 100])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_any_strides(device, layout, tokens):
+    call = make_call(device, tokens, batch=2, heads=2, key_dim=40, value_dim=72, fused_gates=True)
+    strided = {**call, **{name: LAYOUTS[layout](call[name]) for name in INPUTS}}
+    assert_matches_oracle(strided, [LAYOUTS[layout](w) for w in random_weights(call)])
+
+
+def test_broadcast_inputs_and_gradients(device):
+    call = make_call(device, 70, batch=2, heads=2)
+    weights = [w[:1, :1].expand_as(w) for w in random_weights(call)]
+    assert_matches_oracle({**call, **{n: call[n][:1].expand_as(call[n]) for n in "kg"}}, weights)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"tokens": 0},
+        {"tokens": 9, "batch": 0},
+        {"tokens": 9, "heads": 0},
+        {"tokens": 0, "offsets": [0, 0, 0]},
+        {"tokens": 0, "offsets": [0]},
+        {"tokens": 9, "offsets": [4]},
+    ],
+    ids=str,
+)
+def test_nothing_to_do(device, shape):
+    call = make_call(device, fused_gates=True, **shape)
+    weights = random_weights(call)
+    found = differentiate(ours, call, weights)
+    assert torch.equal(found.pop("state"), call["initial_state"])
+    assert torch.equal(found.pop("initial_state"), weights[1])
+    assert found["out"].shape == call["v"].shape
+    assert not any(x.any() for x in found.values())
+
+
+def test_nan_stays_in_its_sequence(device):
+    call = make_call(device, 260, group=2, offsets=[5, 75, 100, 230])
+    weights = random_weights(call)
+    clean = differentiate(ours, call, weights)
+    for x in (*(call[name] for name in TOKEN_INPUTS), weights[0]):
+        x[:, :5] = x[:, 75:100] = x[:, 230:] = torch.nan
+    call["initial_state"][1] = weights[1][1] = torch.nan
+
+    for name, found in differentiate(ours, call, weights).items():
+        if name.endswith("state"):
+            assert torch.equal(found[::2], clean[name][::2]), name
+        else:
+            assert found[:, 75:100].isnan().all(), name
+            found[:, 75:100] = clean[name][:, 75:100]
+            assert torch.equal(found, clean[name]), name
+            assert not found[:, :5].any()
+            assert not found[:, 230:].any()
+
+
+def run_guarded(call):
+    """Both passes through the binding, into guarded outputs."""
+    arguments = [*(call.get(n) for n in (*INPUTS, "cu_seqlens")), None, True, True, False, False]
+    likes = [call["v"], call["initial_state"], *(call[name] for name in INPUTS)]
+    guards = [Guarded(x.shape, x.dtype, x.device) for x in likes]
+    outputs = [guard.tensor for guard in guards]
+    assert _native.run("gated_delta_rule", *arguments, *outputs[:2])
+    assert _native.run("gated_delta_rule_backward", *arguments, *likes[:2], *outputs[2:])
+    for guard in guards:
+        guard.assert_bands_intact()
+    return outputs
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(
+    "shape",
+    [{"tokens": 3}, {"tokens": 70, "batch": 2}, {"tokens": 150, "offsets": [3, 3, 80]}],
+    ids=str,
+)
+def test_all_of_each_output_is_written_and_nothing_else(device, shape):
+    call = make_call(device, group=2, key_dim=72, value_dim=136, fused_gates=True, **shape)
+    before = {name: call[name].clone() for name in INPUTS}
+    assert all(x.isfinite().all() for x in run_guarded(call))
+    assert_same_bits({name: call[name] for name in INPUTS}, before)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize(
+    "offsets", [[-9, 500, 20, 2**40], [150, 100, 50, 0], [2**62, -(2**62), 7, 99]]
+)
+def test_corrupt_offsets_are_harmless(device, offsets):
+    call = make_call(device, 150, offsets=[0, 1, 2, 3], fused_gates=True)
+    call["cu_seqlens"] = torch.tensor(offsets, device=device)
+    assert all(x.isfinite().all() for x in run_guarded(call))
+
+    pool = Guarded(call["initial_state"].shape, torch.float32, device)
+    call["initial_state"] = pool.tensor.zero_()
+    hopkern.gated_delta_rule(**call, state_indices=torch.tensor([3, 2**40, 1], device=device))
+    pool.assert_bands_intact()
+
+
+def test_the_same_bits_every_time(device):
+    call = make_call(device, 700, group=2, fused_gates=True)
+    weights = random_weights(call)
+    assert_same_bits(differentiate(ours, call, weights), differentiate(ours, call, weights))
+
+
+@pytest.mark.parametrize("state_v_first", [False, True])
+@pytest.mark.parametrize("layout", [torch.clone, reversed_strides])
+@pytest.mark.parametrize(
+    "shape", [{"tokens": 1, "batch": 3}, {"tokens": 12, "offsets": [1, 7, 9, 10]}], ids=str
+)
+def test_a_pool_advances_in_place(device, shape, layout, state_v_first):
+    call = make_call(
+        device, group=2, value_dim=64, fused_gates=True, state_v_first=state_v_first, **shape
+    )
+    indices = torch.tensor([4, -1, 0], device=device)
+    pool = layout(torch.full((5, *call["initial_state"].shape[1:]), torch.nan, device=device))
+    pool[[4, 0]] = call["initial_state"][::2]
+    exact = {name: x.double() if name in INPUTS else x for name, x in call.items()}
+    exact_out, exact_state = oracle.gated_delta_rule(**exact)
+    skipped = (0, slice(7, 9)) if "offsets" in shape else 1
+    exact_out[skipped] = 0
+
+    out, returned = ours(**{**call, "initial_state": pool}, state_indices=indices)
+    assert returned is pool
+    assert relative_error(out, exact_out) < 2e-3
+    assert not out[skipped].any()
+    assert relative_error(pool[[4, 0]], exact_state[::2]) < 1e-6
+    assert pool[1:4].isnan().all()
