@@ -84,4 +84,8 @@ class Doubling(Shape):
         )
 
 
-WORKLOAD = Workload("doubling", (Doubling,), lambda full, on_gpu: {})
+def _rows(full, on_gpu):
+    return {"all": [Doubling()]}
+
+
+WORKLOAD = Workload("doubling", (Doubling,), _rows)

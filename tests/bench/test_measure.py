@@ -96,7 +96,8 @@ def test_a_crash_or_a_hang_costs_only_its_cell():
     lists = [("hopkern", "crashes", "hangs", "right"), *[("crashes", "hopkern")] * 2]
     entries = [Entry(fakes.WORKLOAD, "all", Doubling(), providers) for providers in lists]
     with contextlib.closing(sweep.Sweep(entries, sweep.Settings(CPU, 5, repeats=1))) as run:
-        rows = [run.measure(entry, fakes.header()) for entry in entries]
+        header = run.prepare(lambda done, total: None)
+        rows = [run.measure(entry, header) for entry in entries]
     cells = list(itertools.chain.from_iterable(row.cells for row in rows))
     assert all((cell.status == "ok") == (cell.provider in ("hopkern", "right")) for cell in cells)
     assert [cell.note for cell in cells if cell.status != "ok"] == [

@@ -6,6 +6,7 @@ import contextlib
 import datetime
 import functools
 import importlib.metadata
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
@@ -31,12 +32,22 @@ _LIBRARIES = (
 
 def enter(device: torch.device) -> None:
     """Readies a worker process."""
-    peers.configure_compilers()
     if device.type == "cuda":
         torch.cuda.set_device(device)
         # The default stream cannot be captured, and a backward pass runs on its forward's stream.
         torch.cuda.set_stream(torch.cuda.Stream(device))
         peers.shorten_tuning()
+
+
+def room_for_compilers(device: torch.device) -> int:
+    """How many processes may compile at once. Each has threads, a CUDA context and inputs."""
+    if device.type != "cuda":
+        return 0
+    memory = min(
+        torch.cuda.get_device_properties(device).total_memory * 3 // 4,
+        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+    )
+    return int(min(-(-len(os.sched_getaffinity(0)) * 2 // 3), memory >> 32))
 
 
 def name(device: torch.device) -> str:

@@ -43,11 +43,11 @@ def preload(device: torch.device, wanted: Sequence[tuple[Workload, Sequence[str]
     release(device)
 
 
-def rehearse(device: torch.device, rehearsal: Rehearsal, part: int) -> None:
+def rehearse(device: torch.device, rehearsal: Rehearsal) -> None:
     """Fills the disk caches, in a process that will time nothing."""
-    peers.compile_only(part, rehearsal.parts)
     try:
-        rehearsal.shape.build(machine.inputs(device)).providers[rehearsal.provider]().calls[0]()
+        with peers.compiling_only(device):
+            rehearsal.shape.build(machine.inputs(device)).providers[rehearsal.provider]().calls[0]()
     except Exception:  # the row itself will report it
         traceback.print_exc()
     release(device)

@@ -1,7 +1,7 @@
 """Importing peers, and keeping their compilers' time out of the sweep.
 
 Triton compiles every configuration of an autotuned kernel in turn, and then times each for 125 ms.
-Here the compilation is done beforehand by many processes, which fill Triton's disk cache. The
+Here the compilation is done beforehand on many cores, into Triton's disk cache. The
 measuring process still tries every configuration, alone on the GPU, but with fewer repetitions.
 """
 
@@ -14,6 +14,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,9 @@ import torch
 
 from hopkern.bench.case import Inputs, MissingError
 from hopkern.bench.worker import describe
+
+# Triton's front end holds the GIL. Its passes and ptxas, most of the time, do not.
+_COMPILING_THREADS = 6
 
 _tuners: set[Any] = set()
 _broken: dict[str, str] = {}
@@ -104,16 +108,27 @@ def forget_tuning() -> None:
         tuner.cache.clear()
 
 
-def compile_only(part: int, parts: int) -> None:
-    """From now on an autotuned kernel compiles this part of its configurations, and runs none."""
+@contextlib.contextmanager
+def compiling_only(device: torch.device) -> Iterator[None]:
+    """Inside, an autotuned kernel compiles all its configurations on threads, and runs none."""
+    autotuner = load("triton.runtime.autotuner").Autotuner
+
+    def build(kernel: Any, arguments: Any, options: Any, with_launcher: bool) -> None:
+        binary = kernel.run(*arguments, **{**options, "warmup": True})
+        if with_launcher:  # a C file that the configurations share
+            _ = binary.run
 
     def run(tuner: Any, *arguments: Any, **options: Any) -> None:
         tuner.nargs = dict(zip(tuner.arg_names, arguments, strict=False))
-        for config in tuner.prune_configs(options)[part::parts]:
-            with contextlib.suppress(Exception):  # the real tuner skips these too
-                kernel = tuner.fn.run(
-                    *arguments, **{**options, **config.all_kwargs(), "warmup": True}
-                )
-                _ = kernel.run  # builds the launcher, a C file
+        for index, config in enumerate(tuner.prune_configs(options)):
+            # Nobody asks for the result: the real tuner skips a configuration that fails, too.
+            threads.submit(build, tuner.fn, arguments, options | config.all_kwargs(), index == 0)
 
-    load("triton.runtime.autotuner").Autotuner.run = run
+    with ThreadPoolExecutor(
+        _COMPILING_THREADS, initializer=torch.cuda.set_device, initargs=(device,)
+    ) as threads:
+        real, autotuner.run = autotuner.run, run
+        try:
+            yield
+        finally:
+            autotuner.run = real

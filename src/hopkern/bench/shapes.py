@@ -60,11 +60,10 @@ class Shape:
 
 
 class Rehearsal(NamedTuple):
-    """One call of a peer that fills its compiler's disk cache, split among `parts` processes."""
+    """One call of a peer that fills its compiler's disk cache."""
 
     shape: Shape
     provider: str
-    parts: int = 1
 
 
 Sections = Mapping[str, Sequence[Shape]]

@@ -4,24 +4,34 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 
 from hopkern.bench import machine, measure, peers
 from hopkern.bench.plan import Entry
 from hopkern.bench.results import BenchError, Cell, Header, Row
-from hopkern.bench.worker import MOST_CRASHES, Worker, WorkerError
+from hopkern.bench.shapes import Rehearsal
+from hopkern.bench.worker import (
+    MOST_CRASHES,
+    Worker,
+    WorkerError,
+    share_imports,
+    stop_sharing_imports,
+)
 from hopkern.bench.workloads.delta import Step
 from hopkern.bench.workloads.step import StepBench
 
-# The package behind each peer that compiles.
-_COMPILERS = {"liger": "liger_kernel", "fla": "fla", "compiled": "triton"}
-# A compiling process holds a CUDA context and a row's inputs, and the libraries in host memory.
-_BYTES_A_COMPILER = 4 << 30
+# The package behind each peer that compiles, slowest first.
+_COMPILERS = {"fla": "fla", "compiled": "triton", "liger": "liger_kernel"}
+# Slow imports that leave CUDA alone. fla and Liger do not, and Qwen3.5's module imports fla.
+_INDUCTOR = ("torch._inductor.compile_fx", "torch._inductor.codegen.triton")
+_TRANSFORMERS = ("transformers.modeling_utils", "peft")
+
+_Answer = TypeVar("_Answer")
 
 
 @dataclass(frozen=True)
@@ -39,33 +49,38 @@ class Sweep:
         self._entries = entries
         self._settings = settings
         self._worker: Worker | None = None
+        self._compilers: list[Worker] = []
         self._steps: dict[str, StepBench] = {}  # by dtype
         self._crashes: collections.Counter[tuple[str, str]] = collections.Counter()
 
     def prepare(self, progress: Callable[[int, int], None]) -> Header:
         """Does all that needs no quiet machine, in parallel, and then measures the roofs."""
         device, timeout = self._settings.device, self._settings.timeout
+        peers.configure_compilers()
+        share_imports(self._imports())
+        try:
+            room = self._ask(machine.room_for_compilers)
+        except (BenchError, EOFError, OSError):
+            stop_sharing_imports()
+            room = self._ask(machine.room_for_compilers)
+
+        rehearsals = self._rehearsals()
+        self._compilers = [Worker(timeout, machine.enter, device) for _ in rehearsals[:room]]
         wanted = {e.workload: e.providers for e in self._entries if not isinstance(e.shape, Step)}
-        self._worker = Worker(timeout, machine.enter, device)
-        self._worker.submit(measure.preload, device, list(wanted.items()))
-        for entry in self._entries:
-            if isinstance(entry.shape, Step) and entry.shape.dtype not in self._steps:
-                self._steps[entry.shape.dtype] = StepBench(
-                    entry.shape, entry.providers, device, self._settings.model, timeout
-                )
-        if device.type == "cuda":
-            self._rehearse(progress)
+        self._measurer().submit(measure.preload, device, list(wanted.items()))
+        for _, _, shape, providers in self._entries:
+            if isinstance(shape, Step) and shape.dtype not in self._steps:
+                bench = StepBench(shape, providers, device, self._settings.model, timeout)
+                self._steps[shape.dtype] = bench
+        if self._compilers:
+            self._rehearse(rehearsals, progress)
         for bench in self._steps.values():
             bench.wait()
         try:
-            self._worker.result()
+            self._measurer().result()
         except WorkerError:  # a peer's import will fail again in its own cell
             self._worker = None
-        try:
-            header: Header = self._measurer().call(machine.header, device)
-        except WorkerError as error:
-            raise BenchError(f"cannot measure on {device}: {error}") from None
-        return header
+        return self._ask(machine.header)
 
     def measure(self, entry: Entry, header: Header) -> Row:
         cells = [measure.new_cell(provider) for provider in entry.providers]
@@ -79,7 +94,7 @@ class Sweep:
         return row
 
     def close(self) -> None:
-        for owner in (self._worker, *self._steps.values()):
+        for owner in (self._worker, *self._compilers, *self._steps.values()):
             if owner is not None:
                 owner.close()
 
@@ -87,6 +102,15 @@ class Sweep:
         if self._worker is None:
             self._worker = Worker(self._settings.timeout, machine.enter, self._settings.device)
         return self._worker
+
+    def _ask(self, function: Callable[[torch.device], _Answer]) -> _Answer:
+        device = self._settings.device
+        try:
+            answer: _Answer = self._measurer().call(function, device)
+        except WorkerError as error:
+            self._worker = None
+            raise BenchError(f"cannot measure on {device} (see --device): {error}") from None
+        return answer
 
     def _measure(self, header: Header, row: Row, entry: Entry) -> Row:
         """After a crash, measures the row again in a new process, without the culprit."""
@@ -108,8 +132,16 @@ class Sweep:
                     cell.fail("failed", str(error))
         return row
 
-    def _rehearse(self, progress: Callable[[int, int], None]) -> None:
-        device, timeout = self._settings.device, self._settings.timeout
+    def _imports(self) -> list[str]:
+        providers = {provider for entry in self._entries for provider in entry.providers}
+        has_step = any(isinstance(entry.shape, Step) for entry in self._entries)
+        return [
+            __name__,
+            *(_INDUCTOR if providers & {"compiled", "addmm-compiled"} else ()),
+            *(_TRANSFORMERS if has_step or "transformers" in providers else ()),
+        ]
+
+    def _rehearsals(self) -> list[Rehearsal]:
         rehearsals = dict.fromkeys(
             rehearsal
             for entry in self._entries
@@ -117,36 +149,26 @@ class Sweep:
             if any(provider.startswith(rehearsal.provider) for provider in entry.providers)
             and peers.installed(_COMPILERS[rehearsal.provider])
         )
-        longest_first = sorted(rehearsals, key=lambda rehearsal: -rehearsal.parts)
-        tasks = collections.deque((r, part) for r in longest_first for part in range(r.parts))
-        total, count = len(tasks), min(len(tasks), _compiler_count(device))
-        if count < 2:
-            return
+        return sorted(rehearsals, key=lambda rehearsal: list(_COMPILERS).index(rehearsal.provider))
+
+    def _rehearse(self, rehearsals: list[Rehearsal], progress: Callable[[int, int], None]) -> None:
+        tasks, total = collections.deque(rehearsals), len(rehearsals)
 
         def drain(worker: Worker) -> None:
             # Whatever a crash leaves out, the measuring process compiles for itself.
             with contextlib.closing(worker), contextlib.suppress(WorkerError, IndexError):
                 while True:
-                    worker.call(measure.rehearse, device, *tasks.popleft())
+                    worker.call(measure.rehearse, self._settings.device, tasks.popleft())
 
         progress(0, total)
-        workers = [Worker(timeout, machine.enter, device) for _ in range(count)]
-        with ThreadPoolExecutor(count) as threads:
+        with ThreadPoolExecutor(len(self._compilers)) as threads:
             try:
-                busy = {threads.submit(drain, worker) for worker in workers}
+                busy = {threads.submit(drain, worker) for worker in self._compilers}
                 while busy := wait(busy, timeout=1).not_done:
                     progress(max(total - len(tasks) - len(busy), 0), total)
             finally:
-                for worker in workers:
+                for worker in self._compilers:
                     worker.kill()
-
-
-def _compiler_count(device: torch.device) -> int:
-    memory = min(
-        torch.cuda.get_device_properties(device).total_memory * 3 // 4,
-        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
-    )
-    return int(min(len(os.sched_getaffinity(0)), memory // _BYTES_A_COMPILER))
 
 
 def _add_recorded(row: Row, entry: Entry) -> None:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import mmap
+import gc
 import multiprocessing
 import os
 import pickle
 import signal
-import subprocess
-import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
@@ -24,16 +22,9 @@ MOST_CRASHES = 2
 
 _START_SECONDS = 120.0  # importing PyTorch from a slow disk
 _ACTIVITY_BYTES = 64
-# Ctrl-C is for the parent, which saves its rows and then stops the workers.
-_PROGRAM = """
-import signal, sys
-signal.signal(signal.SIGINT, signal.SIG_IGN)
-sys.path[:] = sys.argv[3:]
-from hopkern.bench.worker import serve
-serve(int(sys.argv[1]), int(sys.argv[2]))
-"""
 
-_activity: mmap.mmap | None = None  # in a worker: memory shared with the parent
+_start_method = "spawn"
+_activity: Any = None  # in a worker: memory shared with the parent
 
 
 class WorkerError(Exception):
@@ -47,7 +38,7 @@ class WorkerError(Exception):
 def announce(activity: str) -> None:
     """Says who is to blame if this process now dies. It does not wake the parent."""
     if _activity is not None:
-        _activity[:] = activity.encode().ljust(_ACTIVITY_BYTES)[:_ACTIVITY_BYTES]
+        _activity.value = activity.encode()[: _ACTIVITY_BYTES - 1]
 
 
 def describe(error: BaseException) -> str:
@@ -57,26 +48,37 @@ def describe(error: BaseException) -> str:
     return text if len(text) <= 200 else text[:197] + "..."
 
 
+def share_imports(modules: Sequence[str]) -> None:
+    """Makes workers forks of one process that has imported `modules`, and has done nothing else.
+
+    Twenty processes that each import PyTorch's compiler take a minute.
+    """
+    global _start_method
+    _start_method = "forkserver"
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # CUDA, once started, is lost to forks
+    multiprocessing.set_forkserver_preload(list(modules))
+
+
+def stop_sharing_imports() -> None:
+    """For when one of those imports crashes, or starts CUDA after all."""
+    global _start_method
+    _start_method = "spawn"
+
+
 class Worker:
     """Starts at once with `start(*arguments)`. Neither that nor `submit` waits for the process."""
 
     def __init__(self, timeout: float, start: Callable[..., None], *arguments: object) -> None:
         self._timeout = timeout
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        # Peers' warnings would tear the tables.
-        output = sys.__stderr__ if os.environ.get("HOPKERN_BENCH_VERBOSE") else self._log
-        self._pipe, theirs = multiprocessing.Pipe()
-        with theirs, tempfile.TemporaryFile() as shared:
-            shared.truncate(_ACTIVITY_BYTES)
-            self._activity = mmap.mmap(shared.fileno(), _ACTIVITY_BYTES)
-            handles = (theirs.fileno(), shared.fileno())
-            self._process = subprocess.Popen(
-                [sys.executable, "-c", _PROGRAM, *map(str, (*handles, *sys.path))],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                pass_fds=handles,
-            )
+        context: Any = multiprocessing.get_context(_start_method)
+        self._activity = context.RawArray("c", _ACTIVITY_BYTES)
+        self._log = tempfile.NamedTemporaryFile(prefix="hopkern-bench-")  # noqa: SIM115
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(
+            target=_serve, args=(theirs, self._activity, self._log.name), daemon=True
+        )
+        with theirs:
+            self._process.start()
         self._started = False
         self.submit(start, *arguments)
 
@@ -102,17 +104,16 @@ class Worker:
     def close(self) -> None:
         """Returns once the process is gone, and its device memory with it."""
         self.kill()
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(30)
+        self._process.join(30)
         self._pipe.close()
         self._log.close()
 
     def _receive(self, timeout: float) -> Any:
-        activity, since = self._activity[:], time.monotonic()
+        activity, since = self._activity.value, time.monotonic()
         try:
-            while not self._pipe.poll(0.5) and self._process.poll() is None:
-                if self._activity[:] != activity:
-                    activity, since = self._activity[:], time.monotonic()
+            while not self._pipe.poll(0.5) and self._process.is_alive():
+                if self._activity.value != activity:
+                    activity, since = self._activity.value, time.monotonic()
                 elif time.monotonic() - since > timeout:
                     raise self._lost(f"no answer in {timeout:g} s (see --timeout)")
             if not self._pipe.poll():
@@ -126,26 +127,29 @@ class Worker:
 
     def _lost(self, message: str) -> WorkerError:
         self.close()
-        return WorkerError(message, self._activity[:].decode(errors="replace").strip("\0 "))
+        return WorkerError(message, self._activity.value.decode(errors="replace"))
 
     def _obituary(self) -> str:
-        with suppress(subprocess.TimeoutExpired):
-            self._process.wait(5)
-        code = self._process.returncode or 0
+        self._process.join(5)
+        code = self._process.exitcode or 0
         cause = signal.strsignal(-code) if code < 0 else f"exit code {code}"
         lines: list[str] = []
         if not self._log.closed and (code > 0 or code == -signal.SIGABRT):  # these say why
-            self._log.seek(0)
             lines = self._log.read().decode(errors="replace").strip().splitlines()
         last = f". Its last output: {printable(lines[-1])[:120]}" if lines else ""
         return f"its process died ({cause}){last}"
 
 
-def serve(pipe_handle: int, activity_handle: int) -> None:
-    """A worker's main loop."""
+def _serve(pipe: Connection, activity: Any, log: str) -> None:
     global _activity
-    _activity = mmap.mmap(activity_handle, _ACTIVITY_BYTES)
-    pipe = Connection(pipe_handle)
+    _activity = activity
+    gc.freeze()  # a collection would copy every page of the shared libraries' objects
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent saves its rows, then stops us
+    multiprocessing.set_start_method("fork", force=True)  # else libraries' locks leak on a kill
+    if not os.environ.get("HOPKERN_BENCH_VERBOSE"):  # peers' warnings would tear the tables
+        output = os.open(log, os.O_WRONLY | os.O_APPEND)
+        os.dup2(output, 1)
+        os.dup2(output, 2)
     while True:
         try:
             request = pipe.recv_bytes()

@@ -21,7 +21,6 @@ from hopkern.compat import fla as ours
 _LIMITS = {"output": 6e-3, "q": 1e-2, "k": 1e-2, "v": 1e-2, "g": 2e-2, "beta": 2e-2}
 _CHUNK = 256  # of the float64 check. Unlike any provider's, and long, to save launches
 _FLA = "fla.ops.gated_delta_rule"
-_FLA_PARTS = 6  # its kernels have up to 20 configurations, of about a second each
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +60,7 @@ class Rule(_Heads):
 
     def rehearsals(self) -> Sequence[Rehearsal]:
         short = dataclasses.replace(self, batch=1, tokens=max(1024, self.packed))
-        return [Rehearsal(short, "fla", _FLA_PARTS)]
+        return [Rehearsal(short, "fla")]
 
     def build(self, inputs: Inputs) -> Case:
         tensors = self.tensors(inputs, self.tokens)
