@@ -7,6 +7,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import (
     AutoModelForCausalLM,
+    DataCollatorWithFlattening,
     Qwen3_5Config,
     Qwen3_5ForCausalLM,
     Qwen3_5ForConditionalGeneration,
@@ -36,7 +37,7 @@ CONFIG = {
 
 @pytest.fixture(autouse=True)
 def _stock_is_plain_pytorch(monkeypatch):
-    """transformers binds fla and causal_conv1d at import, if they are installed."""
+    """transformers binds fla at import, if it is installed."""
     rules = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
     for name in rules:
         monkeypatch.setattr(modeling_qwen3_5, name, inspect.unwrap(getattr(modeling_qwen3_5, name)))
@@ -160,6 +161,30 @@ def test_no_bit_of_a_document_depends_on_the_one_before(device):
     positions = packing("positions", [30, 70], 1)["position_ids"].to(device)
     first, second = (model(row[None], position_ids=positions).logits[0] for row in ids)
     assert torch.equal(first[30:], second[30:])
+
+
+@pytest.mark.parametrize("implementation", ["sdpa", "hopkern"])
+@torch.no_grad()
+def test_tokens_past_the_last_offset_are_padding(device, implementation):
+    model, ids = qwen(attn_implementation=implementation), tokens(1, 40, device=device)
+    hopkern.patch(model.to(device, torch.bfloat16))
+    padded, whole = (
+        model(ids, cu_seq_lens_q=torch.tensor(offsets, device=device)).logits
+        for offsets in ([0, 9, 30], [0, 9, 30, 40])
+    )
+    assert padded.isfinite().all()
+    torch.testing.assert_close(padded[:, :30], whole[:, :30], rtol=0.02, atol=0.02)
+
+
+def test_batches_from_the_flattening_collator():
+    model, documents = qwen().train(), [tokens(n) for n in (12, 5, 20)]
+    losses = [model(ids[None], labels=ids[None]).loss * (len(ids) - 1) for ids in documents]
+    model.gradient_checkpointing_enable()
+    hopkern.patch(model)
+    collate = DataCollatorWithFlattening(return_flash_attn_kwargs=True)
+    loss = model(**collate([{"input_ids": ids.tolist()} for ids in documents])).loss
+    loss.backward()
+    assert_close(loss, sum(losses) / 34)
 
 
 def test_packed_documents_cannot_share_a_cache():

@@ -1,4 +1,4 @@
-"""Documents packed end to end. Offsets count through the whole batch, row after row."""
+"""Documents packed end to end. Offsets count through the batch, and none spans two rows."""
 
 import torch
 from torch import Tensor
@@ -20,3 +20,10 @@ def document_indices(offsets: Tensor, tokens: int) -> Tensor:
     """The document of each token. Tokens past the last offset form one more."""
     rows = torch.arange(tokens, device=offsets.device)
     return torch.bucketize(rows, offsets[1:].long(), right=True)
+
+
+def varlen_keywords(offsets: Tensor, batch: int, tokens: int) -> dict[str, Tensor | int]:
+    """How transformers tells a varlen attention kernel of the documents, and of any rest."""
+    closed = torch.nn.functional.pad(offsets.int(), (0, 1), value=batch * tokens)
+    lengths = {"max_length_q": tokens, "max_length_k": tokens}
+    return {"cu_seq_lens_q": closed, "cu_seq_lens_k": closed, **lengths}

@@ -17,7 +17,7 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import (
 )
 
 from hopkern.compat.fla import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
-from hopkern.models._packing import document_indices, document_offsets
+from hopkern.models._packing import document_indices, document_offsets, varlen_keywords
 from hopkern.models._replacement import Replacement
 
 # The keyword under which the text model hands its layers the offsets of packed documents.
@@ -139,7 +139,7 @@ class TextModel(Replacement):
                 input_ids, inputs_embeds = None, self.embed_tokens(input_ids)
             attention_mask = self._document_masks(inputs_embeds, attention_mask, offsets)
             use_cache = False  # One cache row cannot hold several documents' states.
-            kwargs[_DOCUMENTS] = offsets
+            kwargs |= {_DOCUMENTS: offsets, **varlen_keywords(offsets, *tokens.shape[:2])}
         return super().forward(
             input_ids=input_ids,
             attention_mask=attention_mask,
@@ -153,14 +153,18 @@ class TextModel(Replacement):
     def _document_masks(self: Any, embeddings: Tensor, mask: Any, offsets: Tensor) -> Any:
         if isinstance(mask, dict):
             return mask
+        if mask is None and self.config._attn_implementation == "hopkern":
+            return {"full_attention": None, "linear_attention": None}  # The offsets are enough.
         batch, tokens = embeddings.shape[:2]
         documents = document_indices(offsets.to(embeddings.device), batch * tokens)
         same_document = packed_sequence_mask_function(documents.view(batch, tokens))
         arguments = (self.config, embeddings, mask, None)
-        return {
-            "full_attention": create_causal_mask(*arguments, and_mask_function=same_document),
-            "linear_attention": create_recurrent_attention_mask(*arguments),
-        }
+        full = create_causal_mask(*arguments, and_mask_function=same_document)
+        if isinstance(full, Tensor) and full.ndim == 2:
+            # Given a padding mask, transformers' flash-attn path ignores the offsets.
+            raise ValueError("attention_mask must hide nothing with cu_seq_lens_q and flash-attn")
+        linear = create_recurrent_attention_mask(*arguments)
+        return {"full_attention": full, "linear_attention": linear}
 
 
 def _offsets_from_positions(position_ids: Tensor | None, tokens: Tensor | None) -> Tensor | None:
