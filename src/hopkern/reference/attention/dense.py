@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from hopkern.reference.attention.args import AttentionArgs, Extras
 
 # The most scores held at once, unless one query token has more.
-_BLOCK_SCORES = 1 << 25
+_BLOCK_SCORES = 1 << 24
 
 Result = tuple[Tensor, Tensor | None]  # The output, and the LSE if it was asked for.
 
