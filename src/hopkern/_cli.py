@@ -1,6 +1,7 @@
 """The `hopkern` command. What it needs beyond the library is the `bench` extra."""
 
 import importlib.util
+import io
 import sys
 
 _EXTRA = ("typer", "rich", "matplotlib")
@@ -8,6 +9,8 @@ _BAD_USAGE = 2
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # an ASCII terminal has no µ
     if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
         _stop(f"this command needs {', '.join(missing)}: pip install 'hopkern[bench]'")
 

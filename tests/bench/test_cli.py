@@ -85,6 +85,7 @@ def test_a_stopped_run_keeps_its_rows(tmp_path):
     [
         (["bench", "vits"], "unknown workload 'vits'"),
         (["bench", "vit", "--model", "x"], "--model is for delta's step"),
+        (["bench", "delta", "--model", "./qwen"], "there is no folder ./qwen"),
         (["bench", "--device", "tpu"], "--device must be cpu, cuda or cuda:N"),
         (["bench", "--device", "cuda:99"], "there is no device cuda:99"),
         (["report", "nothing.json"], "cannot read nothing.json"),

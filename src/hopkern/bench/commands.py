@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import re
 import signal
 from pathlib import Path
 from typing import Annotated
@@ -85,6 +86,8 @@ def bench(
     )
     has_step = any(entry.shape.kind == "step" for entry in entries)
     require(model is None or has_step, "--model is for delta's step, which is not among the rows")
+    if model is not None and not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):  # no hub name
+        require(Path(model).is_dir(), f"--model: there is no folder {model}")
     if list_rows:
         for entry in entries:
             typer.echo(f"{entry.workload.name}: {entry.section}: {entry.shape}")
@@ -117,18 +120,18 @@ def _run(
         TimeElapsedColumn(),
         TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1)),
         console=console,
-        auto_refresh=False,  # a drawing thread would share the cores with what is being timed
+        refresh_per_second=1,  # drawing shares the cores with what is being timed
         transient=True,
         expand=True,
         disable=not console.is_terminal,
     )
-    task = progress.add_task("loading", total=None)
+    task = progress.add_task("importing the peers and loading the models", total=None)
     results = None
 
     def compiling(done: int, total: int) -> None:
         if progress.tasks[0].total is None:
             console.print("Compiling the peers' kernels. They stay cached for later runs.")
-        progress.update(task, description="compiling", completed=done, total=total, refresh=True)
+        progress.update(task, description="compiling", completed=done, total=total)
 
     console.print(f"Preparing {len(entries)} row{'s' * (len(entries) > 1)}...")
     on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -142,7 +145,6 @@ def _run(
             for done, entry in enumerate(entries):
                 name = f"{entry.workload.name} {entry.shape}"
                 progress.update(task, description=name, completed=done, total=len(entries))
-                progress.refresh()
                 results.rows.append(sweep.measure(entry, results.header))
                 files.save(results, folder)
                 report.row(results.rows[-1])
