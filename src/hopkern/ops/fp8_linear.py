@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
 from hopkern import _native
@@ -74,40 +74,34 @@ def quantize_fp8(
 
 def new_output(x: Tensor, weight: Tensor, dtype: torch.dtype | None) -> Tensor:
     try:
-        shape = (*x.shape[:-1], weight.shape[0])
-        if dtype is None:
-            device = "cuda" if x.is_cuda else "cpu"
-            dtype = (
-                torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-            )
-            if dtype not in _OUT_DTYPES:
-                dtype = torch.bfloat16
-        elif dtype not in _OUT_DTYPES:
-            raise TypeError(f"out_dtype must be one of {_OUT_DTYPES}, got {dtype!r}")
-        return x.new_empty(shape, dtype=dtype)
-    except (AttributeError, IndexError):
+        *leading, _ = x.shape
+        channels = weight.shape[0]
+    except (AttributeError, IndexError, ValueError):
         _check_tensors(x=x, weight=weight)
-        raise ValueError("weight must have 2 dimensions, got a scalar") from None
+        name = "weight" if x.dim() else "x"
+        raise ValueError(f"{name} must have at least 1 dimension, got a scalar") from None
+    if dtype is None:
+        device = "cuda" if x.is_cuda else "cpu"
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
+        if dtype not in _OUT_DTYPES:
+            dtype = torch.bfloat16
+    elif dtype not in _OUT_DTYPES:
+        raise TypeError(f"out_dtype must be one of {_OUT_DTYPES}, got {dtype!r}")
+    # PyTorch parses separate sizes sooner than a tuple.
+    return x.new_empty(*leading, channels, dtype=dtype)
 
 
-def padded_buffers(
+def rows_in_use(
     x: Tensor, out: Tensor | None, input_fp8: Tensor | None, pad_to: int | None
 ) -> Tensor | None:
     """Checks buffers that have room for `pad_to` rows, and returns x's rows of `out`."""
-    if not isinstance(x, Tensor) or x.dim() != 2:
-        _check_tensors(input=x)
-        raise ValueError(f"input must have 2 dimensions, got shape {list(x.shape)}")
-    rows = x.shape[0]
     if pad_to is not None:
-        if isinstance(pad_to, bool) or not isinstance(pad_to, int):
-            raise TypeError(f"pad_to must be an int, got {type(pad_to).__name__}")
-        if pad_to < rows:
-            raise ValueError(f"pad_to must be at least input's {rows} rows, got {pad_to}")
-        for name, buffer in (("input_fp8", input_fp8), ("out", out)):
-            if isinstance(buffer, Tensor) and buffer.shape[:1] != (pad_to,):
-                raise ValueError(f"{name} must have {pad_to} rows, got shape {list(buffer.shape)}")
-    if isinstance(out, Tensor) and out.dim() == 2 and out.shape[0] > rows:
-        return out[:rows]
+        _check_padding(x, pad_to, out=out, input_fp8=input_fp8)
+    try:
+        if out is not None and out.shape[0] > x.shape[0] and x.dim() == 2:
+            return out[: x.shape[0]]
+    except (AttributeError, IndexError):
+        pass  # The operator's own checks say what is wrong.
     return out
 
 
@@ -131,13 +125,28 @@ def linear_into(
             out.copy_(result)
             if input_fp8 is not None and values is not None:
                 input_fp8.copy_(values)
-    else:
-        _linear(x, weight, weight_scale, input_scale, bias, activation, out, input_fp8)
-    if torch.is_grad_enabled():
+    elif not _native.run(
+        "fp8_linear", x, weight, weight_scale, input_scale, bias, activation, out, input_fp8
+    ):
+        reference.fp8_linear(x, weight, weight_scale, input_scale, bias, activation, out, input_fp8)
+    if is_grad_enabled():
         for source in (x, weight, weight_scale, input_scale, bias):
             if source is not None and source.requires_grad:
-                out = _InferenceOnly.apply(out, source)
+                out = _InferenceOnly.apply(out, source)  # type: ignore[no-untyped-call]
     return out
+
+
+def _check_padding(x: Tensor, pad_to: int, **buffers: Tensor | None) -> None:
+    _check_tensors(input=x)
+    if x.dim() != 2:
+        raise ValueError(f"input must have 2 dimensions, got shape {list(x.shape)}")
+    if isinstance(pad_to, bool) or not isinstance(pad_to, int):
+        raise TypeError(f"pad_to must be an int, got {type(pad_to).__name__}")
+    if pad_to < x.shape[0]:
+        raise ValueError(f"pad_to must be at least input's {x.shape[0]} rows, got {pad_to}")
+    for name, buffer in buffers.items():
+        if isinstance(buffer, Tensor) and buffer.shape[:1] != (pad_to,):
+            raise ValueError(f"{name} must have {pad_to} rows, got shape {list(buffer.shape)}")
 
 
 def _check_tensors(**arguments: object) -> None:
@@ -146,7 +155,8 @@ def _check_tensors(**arguments: object) -> None:
             raise TypeError(f"{name} must be a tensor, got {type(value).__name__}") from None
 
 
-def _linear(
+@torch.library.custom_op("hopkern::fp8_linear", mutates_args=("out", "input_fp8"))
+def _linear_op(
     x: Tensor,
     weight: Tensor,
     weight_scale: Tensor,
@@ -158,8 +168,7 @@ def _linear(
 ) -> None:
     arguments = x, weight, weight_scale, input_scale, bias, activation, out, input_fp8
     if not _native.run("fp8_linear", *arguments):
-        with torch.no_grad():
-            reference.fp8_linear(*arguments)
+        reference.fp8_linear(*arguments)
 
 
 def _quantize(x: Tensor, values: Tensor, scale: Tensor, granularity: str, dynamic: bool) -> None:
@@ -169,11 +178,6 @@ def _quantize(x: Tensor, values: Tensor, scale: Tensor, granularity: str, dynami
             values.copy_(quantized)
             if dynamic:
                 scale.copy_(found)
-
-
-_linear_op = torch.library.custom_op(
-    "hopkern::fp8_linear", _linear, mutates_args=("out", "input_fp8")
-)
 
 
 @torch.library.custom_op("hopkern::quantize_fp8_dynamic", mutates_args=("values", "scale"))

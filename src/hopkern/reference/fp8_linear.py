@@ -88,6 +88,7 @@ def quantize_weight(weight: Tensor, scheme: str) -> tuple[Tensor, Tensor]:
     return _to_fp8(weight / divisor).contiguous(), scale
 
 
+@torch.no_grad()
 def fp8_linear(
     x: Tensor,
     weight: Tensor,
