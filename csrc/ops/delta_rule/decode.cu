@@ -1,35 +1,58 @@
 // The rule token by token, in fp32, for generation. Its cost is reading and writing the state.
 //
-// A warp holds 16 value columns of one state and works alone. A lane holds 4 of them for 16 keys,
-// as four 4 x 4 squares, which load in 16-byte pieces whichever dimension is contiguous.
+// A block holds 128 value columns of one state. A thread holds 4 of them for 16 keys, as four 4 x 4
+// squares, which load in 16-byte pieces whichever dimension is contiguous.
 #include "ops/delta_rule/gates.cuh"
 #include "sm90/launch.cuh"
 
 namespace hopkern::delta {
 namespace {
 
-constexpr int kWarps = 4;
-constexpr int kWarpValues = 16;
 constexpr int kSquares = 4;
+constexpr int kKeyParts = kKeyDim / (4 * kSquares);
+constexpr int kValueParts = kLaneSlabs * kSlab / 4;
+constexpr int kThreads = kKeyParts * kValueParts;
+
+// Sums over keys. Each thread has a part of them.
+struct alignas(16) Dots {
+  float4 keyed;    // S^T k
+  float4 queried;  // S^T q
+  float4 inner;    // k . k, q . q and q . k
+};
+
+struct Shared {
+  Dots parts[kKeyParts][kValueParts + 1];  // padded against bank conflicts
+  float vectors[2][2][kKeyDim];            // [token % 2, k or q]
+};
+
+// Neighbouring threads lie along the state's contiguous dimension.
+struct Place {
+  int key_part;
+  int value_part;
+  int head;
+  int value;
+
+  [[nodiscard]] HOPKERN_DEVICE int first_key(int square) const {
+    return 4 * (square * kKeyParts + key_part);
+  }
+};
 
 struct Columns {
   float values[kSquares][4][4] = {};  // [square, key, value]
 };
 
-HOPKERN_DEVICE int first_key(int square) { return square * kWarp + lane_index() / 4 * 4; }
-
 // Calls visit(16 bytes of the stored state, the four registers that go with them).
-template <class Visit>
-HOPKERN_DEVICE void for_pieces(Columns& state, const States& states, int64_t row, int head,
-                               int value, const Problem& problem, Visit visit) {
-  if (states.data == nullptr || value >= problem.value_dim) return;
-  float* origin = states.at(row, head) + value * states.value_stride;
+template <bool kAlongKeys, class Visit>
+HOPKERN_DEVICE void for_pieces(Columns& state, const States& states, int64_t row,
+                               const Place& place, const Problem& problem, Visit visit) {
+  if (states.data == nullptr || place.value >= problem.value_dim) return;
+  float* origin = states.at(row, place.head) + place.value * states.value_stride;
 #pragma unroll
   for (int square = 0; square < kSquares; ++square) {
-    if (first_key(square) >= problem.key_dim) continue;
+    if (place.first_key(square) >= problem.key_dim) continue;
     auto& x = state.values[square];
-    float* corner = origin + first_key(square) * states.key_stride;
-    if (states.value_stride == 1) {
+    float* corner = origin + place.first_key(square) * states.key_stride;
+    if constexpr (!kAlongKeys) {
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         visit(*reinterpret_cast<float4*>(corner + i * states.key_stride), x[i][0], x[i][1], x[i][2],
@@ -45,98 +68,91 @@ HOPKERN_DEVICE void for_pieces(Columns& state, const States& states, int64_t row
   }
 }
 
-HOPKERN_DEVICE float sum_over_keys(float value) {
-#pragma unroll
-  for (int step = 4; step < kWarp; step *= 2) value += __shfl_xor_sync(kAllLanes, value, step);
-  return value;
+HOPKERN_DEVICE void add(float4& sum, const float4& x) {
+  sum = {sum.x + x.x, sum.y + x.y, sum.z + x.z, sum.w + x.w};
 }
-
-// Four neighbouring elements of a row, or zeros past its end.
-template <class T>
-struct Four {
-  uint2 bits{};
-
-  HOPKERN_DEVICE void load(const uint16_t* row, int first, int width) {
-    if (first < width) bits = *reinterpret_cast<const uint2*>(row + first);
-  }
-
-  HOPKERN_DEVICE float operator[](int i) const {
-    const float2 pair = unpack<T>(i < 2 ? bits.x : bits.y);
-    return i % 2 == 0 ? pair.x : pair.y;
-  }
-};
-
-// This lane's share of a query or key.
-template <class T>
-struct Key {
-  Four<T> parts[kSquares];
-
-  HOPKERN_DEVICE Key(const uint16_t* row, int key_dim) {
-#pragma unroll
-    for (int square = 0; square < kSquares; ++square) {
-      parts[square].load(row, first_key(square), key_dim);
-    }
-  }
-
-  HOPKERN_DEVICE float operator[](int i) const { return parts[i / 4][i % 4]; }
-
-  [[nodiscard]] HOPKERN_DEVICE float inverse_norm(const Problem& problem) const {
-    float sum = 0;
-#pragma unroll
-    for (int i = 0; i < 4 * kSquares; ++i) sum += (*this)[i] * (*this)[i];
-    return problem.normalize ? fast_rsqrt(sum_over_keys(sum) + kNormEpsilon) : 1;
-  }
-
-  [[nodiscard]] HOPKERN_DEVICE float dot(const Columns& state, int value) const {
-    float sum = 0;
-#pragma unroll
-    for (int i = 0; i < 4 * kSquares; ++i) sum += (*this)[i] * state.values[i / 4][i % 4][value];
-    return sum_over_keys(sum);
-  }
-};
 
 template <class T>
 HOPKERN_DEVICE uint2 advance(Columns& state, const DecodeParams& params, int batch, int token,
-                             int head, int value) {
+                             const Place& place) {
   const Problem& problem = params.problem;
-  const int key_head = problem.group.quotient(head);
-  const Key<T> q(params.q.at(batch, token, key_head), problem.key_dim);
-  const Key<T> k(params.k.at(batch, token, key_head), problem.key_dim);
-  Four<T> v;
-  v.load(params.v.at(batch, token, head), value, problem.value_dim);
+  auto& shared = dynamic_shared<Shared>();
+  auto& [k, q] = shared.vectors[token % 2];
+  static_assert(kThreads == 2 * kKeyDim);
+  const bool is_query = threadIdx.x >= kKeyDim;
+  const int element = static_cast<int>(threadIdx.x % kKeyDim);
+  const uint16_t* row =
+      (is_query ? params.q : params.k).at(batch, token, problem.group.quotient(place.head));
+  const uint32_t bits = element < problem.key_dim ? row[element] : 0;
+  uint2 v{};
+  if (place.value < problem.value_dim) {
+    v = *reinterpret_cast<const uint2*>(params.v.at(batch, token, place.head) + place.value);
+  }
   RawGates<1> raw;
-  raw.load_head(problem.gates, head);
-  raw.load_token(0, problem.gates, batch, token, head);
+  raw.load_head(problem.gates, place.head);
+  raw.load_token(0, problem.gates, batch, token, place.head);
+  (is_query ? q : k)[element] = unpack<T>(bits).x;
+  __syncthreads();
 
+  const auto key_index = [&](int i) { return place.first_key(i / 4) + i % 4; };
+  Dots own{};
+#pragma unroll
+  for (int i = 0; i < 4 * kSquares; ++i) {
+    const auto& x = state.values[i / 4][i % 4];
+    const float key = k[key_index(i)];
+    const float query = q[key_index(i)];
+    add(own.keyed, {key * x[0], key * x[1], key * x[2], key * x[3]});
+    add(own.queried, {query * x[0], query * x[1], query * x[2], query * x[3]});
+    add(own.inner, {key * key, query * query, query * key, 0});
+  }
+  shared.parts[place.key_part][place.value_part] = own;
+  __syncthreads();
+  Dots dots{};
+#pragma unroll 1
+  for (int part = 0; part < kKeyParts; ++part) {
+    add(dots.keyed, shared.parts[part][place.value_part].keyed);
+    add(dots.queried, shared.parts[part][place.value_part].queried);
+    add(dots.inner, shared.parts[part][place.value_part].inner);
+  }
+
+  const auto norm = [&](float sum) {
+    return problem.normalize ? fast_rsqrt(sum + kNormEpsilon) : 1;
+  };
   const float decay = fast_exp2(kLog2e * raw.log_decay(0, problem).value);
-  const float key_norm = k.inverse_norm(problem);
+  const float key_norm = norm(dots.inner.x);
   const float strength = raw.strength(0, problem).value * key_norm;
-  const float scale = problem.scale * q.inverse_norm(problem);
-  float out[4];
+  const float scale = problem.scale * norm(dots.inner.y);
+  const float values[] = {unpack<T>(v.x).x, unpack<T>(v.x).y, unpack<T>(v.y).x, unpack<T>(v.y).y};
+  const float keyed[] = {dots.keyed.x, dots.keyed.y, dots.keyed.z, dots.keyed.w};
+  float out[] = {dots.queried.x, dots.queried.y, dots.queried.z, dots.queried.w};
 #pragma unroll
   for (int column = 0; column < 4; ++column) {
-    const float update = strength * (v[column] - decay * key_norm * k.dot(state, column));
+    const float update = strength * (values[column] - decay * key_norm * keyed[column]);
+    out[column] = scale * (decay * out[column] + dots.inner.z * update);
 #pragma unroll
     for (int i = 0; i < 4 * kSquares; ++i) {
       float& cell = state.values[i / 4][i % 4][column];
-      cell = fmaf(k[i], update, decay * cell);
+      cell = fmaf(k[key_index(i)], update, decay * cell);
     }
-    out[column] = scale * q.dot(state, column);
   }
   return {pack<T>(out[0], out[1]), pack<T>(out[2], out[3])};
 }
 
 // With packed sequences, two more stand for the padding before and after them.
-template <class T>
-__global__ void __launch_bounds__(kWarps* kWarp, 3)
+template <class T, bool kAlongKeys>
+__global__ void __launch_bounds__(kThreads, 2)
     decode_tokens(const __grid_constant__ DecodeParams params) {
   wait_for_previous_grid();
   release_next_grid();
   const Problem& problem = params.problem;
-  const int slab = static_cast<int>(blockIdx.x % problem.slabs);
-  const int head = static_cast<int>(blockIdx.x / problem.slabs % problem.heads);
-  const int sequence = static_cast<int>(blockIdx.x / problem.slabs / problem.heads);
-  const int value = slab * kSlab + warp_index() * kWarpValues + lane_index() % 4 * 4;
+  const int lane = problem.lanes_per_head.remainder(static_cast<int>(blockIdx.x));
+  const int head = problem.lanes_per_head.quotient(static_cast<int>(blockIdx.x)) % problem.heads;
+  const int sequence =
+      problem.lanes_per_head.quotient(static_cast<int>(blockIdx.x)) / problem.heads;
+  const int thread = static_cast<int>(threadIdx.x);
+  const int value_part = kAlongKeys ? thread / kKeyParts : thread % kValueParts;
+  const Place place{kAlongKeys ? thread % kKeyParts : thread / kValueParts, value_part, head,
+                    4 * (lane * kValueParts + value_part)};
 
   int batch = sequence;
   int begin = 0;
@@ -158,37 +174,47 @@ __global__ void __launch_bounds__(kWarps* kWarp, 3)
 
   Columns state;
   if (live) {
-    for_pieces(state, params.start, row, head, value, problem,
-               [](const float4& stored, float& x, float& y, float& z, float& w) {
-                 const float4 piece = stored;
-                 x = piece.x, y = piece.y, z = piece.z, w = piece.w;
-               });
+    for_pieces<kAlongKeys>(state, params.start, row, place, problem,
+                           [](const float4& stored, float& x, float& y, float& z, float& w) {
+                             const float4 piece = stored;
+                             x = piece.x, y = piece.y, z = piece.z, w = piece.w;
+                           });
   }
 #pragma unroll 1
   for (int token = begin; token < end; ++token) {
-    const uint2 out = live ? advance<T>(state, params, batch, token, head, value) : uint2{};
-    if (lane_index() < 4 && value < problem.value_dim) {
-      *reinterpret_cast<uint2*>(params.out.at(batch, token, head) + value) = out;
+    const uint2 out = live ? advance<T>(state, params, batch, token, place) : uint2{};
+    if (place.key_part == 0 && place.value < problem.value_dim) {
+      *reinterpret_cast<uint2*>(params.out.at(batch, token, place.head) + place.value) = out;
     }
   }
   if (live) {
-    for_pieces(state, params.end, row, head, value, problem,
-               [](float4& stored, float x, float y, float z, float w) { stored = {x, y, z, w}; });
+    for_pieces<kAlongKeys>(
+        state, params.end, row, place, problem,
+        [](float4& stored, float x, float y, float z, float w) { stored = {x, y, z, w}; });
+  }
+}
+
+template <class T>
+void launch_for(const Call& call, const LaunchShape& shape, const DecodeParams& params) {
+  if (params.start.key_stride == 1 || params.end.key_stride == 1) {
+    launch<decode_tokens<T, true>, sizeof(Shared)>(call, shape, params);
+  } else {
+    launch<decode_tokens<T, false>, sizeof(Shared)>(call, shape, params);
   }
 }
 
 }  // namespace
 
 void launch_decode(const Call& call, DType dtype, const DecodeParams& params) {
-  static_assert(kWarps * kWarpValues == kSlab);
   const int64_t sequences = params.sequences + (params.cu_seqlens ? 2 : 0);
-  const LaunchShape shape{.grid = {sequences * params.problem.heads * params.problem.slabs},
-                          .threads = kWarps * kWarp,
-                          .overlap = true};
+  const LaunchShape shape{
+      .grid = {sequences * params.problem.heads * params.problem.lanes_per_head.value},
+      .threads = kThreads,
+      .overlap = true};
   if (dtype == DType::kFloat16) {
-    launch<decode_tokens<Half>>(call, shape, params);
+    launch_for<Half>(call, shape, params);
   } else {
-    launch<decode_tokens<BFloat16>>(call, shape, params);
+    launch_for<BFloat16>(call, shape, params);
   }
 }
 

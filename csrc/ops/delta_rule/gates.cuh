@@ -109,7 +109,7 @@ struct RawGates {
   }
 };
 
-// Every warp holds a whole chunk's: lane l has tokens l and l + 32.
+// A warp holds a whole chunk's: lane l has tokens l and l + 32.
 using ChunkGates = RawGates<kChunk / kWarp>;
 
 HOPKERN_DEVICE ChunkGates load_gates(const Problem& problem, const Chunk& chunk, int head) {
@@ -135,68 +135,75 @@ HOPKERN_DEVICE void clear_rows(Tile& tile, int first) {
   }
 }
 
+// One warp. The diagonal of a product on the tensor cores takes a sixth of the instructions that
+// unpacking and adding would.
 template <class T>
-HOPKERN_DEVICE float dot8(uint4 a, uint4 b) {
-  const uint32_t left[] = {a.x, a.y, a.z, a.w};
-  const uint32_t right[] = {b.x, b.y, b.z, b.w};
-  float sum = 0;
+HOPKERN_DEVICE void sum_squares(float* sums, KeyTile<T>& tile) {
+  const int lane = lane_index();
+#pragma unroll 1
+  for (int first = 0; first < kChunk; first += 16) {
+    float upper[4] = {};
+    float lower[4] = {};
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const float2 x = unpack<T>(left[i]);
-    const float2 y = unpack<T>(right[i]);
-    sum = fmaf(x.x, y.x, fmaf(x.y, y.y, sum));
+    for (int column = 0; column < kKeyDim; column += 16) {
+      uint32_t rows[4];
+      load_matrices(rows, tile.at(lane % 16, column % kSlab + lane / 16 * 8) + first * kSlab +
+                              column / kSlab * kSlab * kChunk);
+      const uint32_t upper_rows[] = {rows[0], rows[2]};
+      const uint32_t lower_rows[] = {rows[1], rows[3]};
+      warp_mma<T>(upper, rows, upper_rows);
+      warp_mma<T>(lower, rows, lower_rows);
+    }
+    const int row = lane / 4;
+    if (row / 2 == lane % 4) {
+      sums[first + row] = row % 2 == 0 ? upper[0] : upper[1];
+      sums[first + row + 8] = row % 2 == 0 ? lower[2] : lower[3];
+    }
   }
-  return sum;
 }
 
-template <class T>
-HOPKERN_DEVICE float inverse_norm(KeyTile<T>& tile, int row) {
-  float sum = kNormEpsilon;
-#pragma unroll 4
-  for (int column = 0; column < kKeyDim; column += 8) {
-    const uint4 piece = *reinterpret_cast<const uint4*>(tile.at(row, column));
-    sum += dot8<T>(piece, piece);
-  }
-  return fast_rsqrt(sum);
-}
-
-// One warpgroup: two warps take a key each, and two a query. Rows past `live_rows` get no decay and
-// a beta of zero, and the tiles are not read there.
-template <bool kQueries, class T>
-HOPKERN_DEVICE void prepare_gates(Gates& gates, const Problem& problem, const ChunkGates& raw,
-                                  int live_rows, KeyTile<T>& q, KeyTile<T>& k) {
-  const bool is_key = threadIdx.x % kWarpgroup < kChunk;
-  if (!kQueries && !is_key) return;
-  const int row = static_cast<int>(threadIdx.x % kChunk);
-  const bool upper = row >= kWarp;
-
-  float levels[2];
+// One warp, while the tiles are still on their way. Rows past `live_rows` get no decay and no beta.
+HOPKERN_DEVICE void activate_gates(Gates& gates, const Problem& problem, const ChunkGates& raw,
+                                   int live_rows) {
   float total = 0;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const bool live = half * kWarp + lane_index() < live_rows;
-    levels[half] = lane_prefix_sum(live ? kLog2e * raw.log_decay(half, problem).value : 0.0F);
+    const int row = half * kWarp + lane_index();
+    const bool live = row < live_rows;
+    const float level =
+        total + lane_prefix_sum(live ? kLog2e * raw.log_decay(half, problem).value : 0.0F);
+    total = __shfl_sync(kAllLanes, level, kWarp - 1);
+    gates.level[row] = level;
+    gates.beta[row] = live ? raw.strength(half, problem).value : 0;
+  }
+}
+
+// The same warp, once they have landed and their rows past the end are zero.
+template <bool kQueries, class T>
+HOPKERN_DEVICE void finish_gates(Gates& gates, const Problem& problem, KeyTile<T>& q,
+                                 KeyTile<T>& k) {
+  __syncwarp();
+  if (problem.normalize) {
+    sum_squares(gates.key_norm, k);
+    if constexpr (kQueries) sum_squares(gates.query_norm, q);
+    __syncwarp();
   }
 #pragma unroll
-  for (float& level : levels) {
-    level += total;
-    total = __shfl_sync(kAllLanes, level, kWarp - 1);
-  }
-  const float level = upper ? levels[1] : levels[0];
-
-  const bool live = row < live_rows;
-  const float norm = problem.normalize && live ? inverse_norm(is_key ? k : q, row) : 1;
-  if (is_key) {
-    const float beta = upper ? raw.strength(1, problem).value : raw.strength(0, problem).value;
-    gates.level[row] = level;
-    gates.key_norm[row] = norm;
-    gates.beta[row] = live ? beta : 0;
-    gates.column[row] = live ? beta * norm : 0;
-    gates.read[row] = fast_exp2(level) * norm;
-    gates.write[row] = live ? fast_exp2(total - level) * norm * beta : 0;
-  } else {
-    gates.query_norm[row] = norm;
-    gates.query[row] = fast_exp2(level) * norm * problem.scale;
+  for (int half = 0; half < 2; ++half) {
+    const int row = half * kWarp + lane_index();
+    const auto invert = [&](float& sum) {
+      return sum = problem.normalize ? fast_rsqrt(sum + kNormEpsilon) : 1;
+    };
+    const float from_start = fast_exp2(gates.level[row]);
+    const float to_end = fast_exp2(gates.level[kChunk - 1] - gates.level[row]);
+    const float key_norm = invert(gates.key_norm[row]);
+    const float column = gates.beta[row] * key_norm;
+    gates.column[row] = column;
+    gates.read[row] = from_start * key_norm;
+    gates.write[row] = to_end * column;
+    if constexpr (kQueries) {
+      gates.query[row] = from_start * invert(gates.query_norm[row]) * problem.scale;
+    }
   }
 }
 

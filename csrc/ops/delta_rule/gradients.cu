@@ -11,9 +11,9 @@ namespace {
 constexpr int kStages = 4;
 constexpr int kConsumers = 2 * kWarpgroup;
 constexpr int kConsumerBarrier = 1;
-constexpr int kProducerRegisters = 40;
+constexpr int kProducerRegisters = 48;
 constexpr int kQuerySideRegisters = 248;
-constexpr int kKeySideRegisters = 216;
+constexpr int kKeySideRegisters = 208;
 
 template <class T>
 struct Shared {
@@ -22,6 +22,7 @@ struct Shared {
     Keys<T> keys;
   } stages[kStages];
   Pipeline<kStages> ring;
+  Barrier gated[kStages];  // a ring of its own, with a place for each item
 };
 
 struct Item {
@@ -72,6 +73,34 @@ HOPKERN_DEVICE void produce(const GradientParams& params, Shared<T>& shared) {
       load_rows(keys.k, landed, params.k, item.chunk, item.key_head);
     }
     place.advance();
+  });
+}
+
+// One warp prepares each stage of keys, which lands long before it is needed.
+template <class T>
+HOPKERN_DEVICE void prepare_keys(const GradientParams& params, Shared<T>& shared) {
+  const Problem& problem = params.problem;
+  Cursor<kStages> place;
+  Cursor<kStages> turn;
+  for_items(params, [&](const Item& item) {
+    const int live_rows = item.chunk.live_rows();
+    const ChunkGates raw = load_gates(problem, item.chunk, item.head);
+#pragma unroll 1
+    for (int i = 0; i < problem.slabs; ++i, place.advance()) {
+      shared.ring.wait(place);
+      arrive_as_warp(shared.ring.empty[place.stage]);
+    }
+    shared.ring.wait(place);
+    Keys<T>& keys = shared.stages[place.stage].keys;
+    activate_gates(keys.gates, problem, raw, live_rows);
+    clear_rows<kWarp>(keys.q, live_rows);
+    clear_rows<kWarp>(keys.k, live_rows);
+    finish_gates<true>(keys.gates, problem, keys.q, keys.k);
+    fence_async_shared();
+    arrive_as_warp(shared.gated[turn.stage]);
+    arrive_as_warp(shared.ring.empty[place.stage]);
+    place.advance();
+    turn.advance();
   });
 }
 
@@ -131,10 +160,12 @@ HOPKERN_DEVICE void store_gradient(const Rows& to, Wide& grad, KeyTile<T>& tile,
 template <bool kKeySide, class T>
 HOPKERN_DEVICE void consume(const GradientParams& params, Shared<T>& shared) {
   const Problem& problem = params.problem;
+  const bool sums_gates = kKeySide && warp_index() == kGroupWarps;
   Cursor<kStages> place;
+  Cursor<kStages> turn;
   for_items(params, [&](const Item& item) {
     const int live_rows = item.chunk.live_rows();
-    const ChunkGates raw = kKeySide ? load_gates(problem, item.chunk, item.head) : ChunkGates{};
+    const ChunkGates raw = sums_gates ? load_gates(problem, item.chunk, item.head) : ChunkGates{};
     std::conditional_t<kKeySide, KeySide<T>, QuerySide<T>> side{};
     float carried = 0;
 #pragma unroll 1
@@ -151,17 +182,11 @@ HOPKERN_DEVICE void consume(const GradientParams& params, Shared<T>& shared) {
       arrive_as_warp(shared.ring.empty[place.stage]);
     }
 
-    shared.ring.wait(place);
+    shared.gated[turn.stage].wait(turn.parity);
+    turn.advance();
     Keys<T>& keys = shared.stages[place.stage].keys;
     carried = lane_sum(carried);
     if (lane_index() == 0) keys.terms.carried[threadIdx.x / kWarp] = carried;
-    if constexpr (kKeySide) {
-      prepare_gates<true>(keys.gates, problem, raw, live_rows, keys.q, keys.k);
-    } else {
-      clear_rows<kWarpgroup>(keys.q, live_rows);
-      clear_rows<kWarpgroup>(keys.k, live_rows);
-    }
-    sync_consumers();
     side.weigh(keys, problem.scale);
     sync_consumers();
     side.add_chunk_terms(keys);
@@ -171,7 +196,7 @@ HOPKERN_DEVICE void consume(const GradientParams& params, Shared<T>& shared) {
                      kKeySide ? keys.k : keys.q,
                      kKeySide ? keys.gates.key_norm : keys.gates.query_norm, problem, item);
     }
-    if (kKeySide && warp_index() == kGroupWarps) {
+    if (sums_gates) {
       store_gate_gradients(params, keys.terms, keys.gates, raw, item.chunk, item.index, item.head);
     }
     fence_async_shared();  // the next load overwrites what was stored here
@@ -185,7 +210,8 @@ __global__ void __launch_bounds__(kConsumers + kWarpgroup, 1)
     gradients(const __grid_constant__ GradientParams params) {
   auto& shared = dynamic_shared<Shared<T>>();
   if (threadIdx.x == 0) {
-    shared.ring.init(1, kConsumers / kWarp);
+    shared.ring.init(1, kConsumers / kWarp + 1);
+    for (Barrier& barrier : shared.gated) barrier.init(1);
     fence_barrier_init();
   }
   __syncthreads();
@@ -201,7 +227,11 @@ __global__ void __launch_bounds__(kConsumers + kWarpgroup, 1)
     consume<true>(params, shared);
   } else {
     shrink_registers<kProducerRegisters>();
-    if (threadIdx.x == kConsumers) produce(params, shared);
+    if (warp_index() == kConsumers / kWarp + 1) {
+      prepare_keys(params, shared);
+    } else if (threadIdx.x == kConsumers) {
+      produce(params, shared);
+    }
   }
 }
 

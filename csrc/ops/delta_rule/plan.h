@@ -12,11 +12,12 @@
 
 namespace hopkern::delta {
 
-inline constexpr int kChunk = 64;     // tokens
-inline constexpr int kKeyDim = 128;   // narrower keys are padded with zeros
-inline constexpr int kSlab = 64;      // value columns of one warpgroup: the rows of a wgmma
-inline constexpr int kLaneSlabs = 2;  // as many states as fit in a block's registers
-inline constexpr int kPadding = -1;   // the sequence of tokens that are in none
+inline constexpr int kChunk = 64;       // tokens
+inline constexpr int kKeyDim = 128;     // narrower keys are padded with zeros
+inline constexpr int kSlab = 64;        // value columns of one warpgroup: the rows of a wgmma
+inline constexpr int kLaneSlabs = 2;    // as many states as fit in a block's registers
+inline constexpr int kMaxBlocks = 256;  // more than any Hopper has multiprocessors
+inline constexpr int kPadding = -1;     // the sequence of tokens that are in none
 
 struct alignas(8) Chunk {
   int batch;
@@ -133,7 +134,7 @@ inline Schedule plan_schedule(const Timeline& timeline, int lanes, int multiproc
   Schedule best{.timeline = timeline, .lanes = lanes, .blocks = ceil_div(total, whole)};
   double best_time = std::max(kStep * whole, memory_time);
 
-  for (int blocks = multiprocessors; blocks > 1; blocks -= 1 + blocks / 16) {
+  for (int blocks = std::min(multiprocessors, kMaxBlocks); blocks > 1; blocks -= 1 + blocks / 16) {
     const int length = ceil_div(total, blocks);
     const int used = ceil_div(total, length);
     // The device may find fewer packed chunks than their bound, and so make shorter ranges.

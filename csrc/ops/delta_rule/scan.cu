@@ -52,64 +52,55 @@ HOPKERN_DEVICE Work find_work(const ScanParams& params, bool reverse) {
   return {transition && !handover.relays ? Range{} : handover.chunks, block, chunks, transition};
 }
 
-// Returns the gates, whose loads are under way too.
 template <Scan kScan, class T>
-HOPKERN_DEVICE ChunkGates start_loads(const ScanParams& params, const Work& work, int step,
-                                      Shared<T>& shared, Cursor<kStages> place) {
+HOPKERN_DEVICE void start_loads(const ScanParams& params, const Label& label, bool transition,
+                                Stage<T>& stage, Barrier& landed) {
   constexpr bool kQueries = kScan != Scan::kReplay;
-  const Problem& problem = params.problem;
-  const int lane = work.range[step] / work.chunks;
-  const int index = work.range[step] - lane * work.chunks;
-  const int head = problem.lanes_per_head.quotient(lane);
-  const Chunk chunk = params.schedule.timeline[index];
-
-  if (threadIdx.x % kWarpgroup == kWarpgroup - 1) {
-    Barrier& landed = shared.loads.acquire(place);
-    Stage<T>& stage = shared.stages[place.stage];
-    const int first_slab = problem.lanes_per_head.remainder(lane) * kLaneSlabs;
-    shared.labels[place.stage] = {chunk, index, head, first_slab};
-    const int tiles = chunk.live_rows() == 0 ? 0 : 1 + kQueries + !work.transition;
-    landed.arrive_expecting(tiles * KeyTile<T>::kBytes);
-    if (tiles > 0) {
-      const int key_head = problem.group.quotient(head);
-      load_rows(stage.k, landed, params.k, chunk, key_head);
-      if (kQueries) load_rows(stage.q, landed, params.q, chunk, key_head);
-      if (!work.transition) {
-        load_rows(stage.values, landed, params.values, chunk, head, first_slab * kSlab);
-      }
-    }
+  const Chunk& chunk = label.chunk;
+  const int tiles = chunk.live_rows() == 0 ? 0 : 1 + kQueries + !transition;
+  landed.arrive_expecting(tiles * KeyTile<T>::kBytes);
+  if (tiles == 0) return;
+  const int key_head = params.problem.group.quotient(label.head);
+  load_rows(stage.k, landed, params.k, chunk, key_head);
+  if (kQueries) load_rows(stage.q, landed, params.q, chunk, key_head);
+  if (!transition) {
+    load_rows(stage.values, landed, params.values, chunk, label.head, label.first_slab * kSlab);
   }
-  __syncwarp();
-  return load_gates(problem, chunk, head);
 }
 
+// Each stage has a warp of its own, so a wait for one stage never holds up another.
 template <Scan kScan, class T>
 HOPKERN_DEVICE void run_loader(const ScanParams& params, const Work& work, Shared<T>& shared) {
-  Cursor<kStages> ahead;
-  Cursor<kStages> place;
-  ChunkGates next;
+  const Problem& problem = params.problem;
+  Cursor<kStages> place{.stage = warp_index() % kWarps};
+  if (place.stage >= kStages) return;
+  Stage<T>& stage = shared.stages[place.stage];
 #pragma unroll 1
-  for (int step = -1; step < work.range.size; ++step) {
-    const ChunkGates gates = next;
-    if (step + 1 < work.range.size) {
-      next = start_loads<kScan>(params, work, step + 1, shared, ahead);
-      ahead.advance();
-    }
-    if (step < 0) continue;
+  for (int step = place.stage; step < work.range.size; step += kStages, place.parity ^= 1) {
+    const int lane = work.range[step] / work.chunks;
+    const int index = work.range[step] - lane * work.chunks;
+    const Label label{params.schedule.timeline[index], index, problem.lanes_per_head.quotient(lane),
+                      problem.lanes_per_head.remainder(lane) * kLaneSlabs};
+    const int live_rows = label.chunk.live_rows();
+    const ChunkGates gates = load_gates(problem, label.chunk, label.head);
 
-    Stage<T>& stage = shared.stages[place.stage];
+    Barrier& landed = shared.loads.acquire(place);
+    __syncwarp();
+    if (elect_one()) {
+      start_loads<kScan>(params, label, work.transition, stage, landed);
+      shared.labels[place.stage] = label;
+    }
+    __syncwarp();
+    activate_gates(stage.gates, problem, gates, live_rows);
     shared.loads.wait(place);
-    const int live_rows = shared.labels[place.stage].chunk.live_rows();
     if (live_rows < kChunk) {
-      clear_rows<kWarpgroup>(stage.q, live_rows);
-      clear_rows<kWarpgroup>(stage.k, live_rows);
-      clear_rows<kWarpgroup>(stage.values, live_rows);
+      clear_rows<kWarp>(stage.q, live_rows);
+      clear_rows<kWarp>(stage.k, live_rows);
+      clear_rows<kWarp>(stage.values, live_rows);
       fence_async_shared();
     }
-    prepare_gates<kScan != Scan::kReplay>(stage.gates, params.problem, gates, live_rows, stage.q,
-                                          stage.k);
+    finish_gates<kScan != Scan::kReplay>(stage.gates, problem, stage.q, stage.k);
     arrive_as_warp(shared.gated[place.stage]);
-    place.advance();
   }
 }
 
@@ -187,7 +178,7 @@ __global__ void __launch_bounds__(kThreads, 1) scan(const __grid_constant__ Scan
   auto& shared = dynamic_shared<Shared<T>>();
   if (threadIdx.x == 0) {
     shared.loads.init(1, kLaneSlabs * kWarps);
-    for (Barrier& barrier : shared.gated) barrier.init(kWarps);
+    for (Barrier& barrier : shared.gated) barrier.init(1);
     for (Barrier& barrier : shared.solved) barrier.init(kWarps);
     fence_barrier_init();
   }
