@@ -127,12 +127,13 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocksPerSm)
   sm90::release_next_grid();
   if (spare) return;
 
+  // Loads return in order. Behind the ring's, these would hold up the first step until it is full.
+  const Argument<C> argument(p);
+  const Fetched<C> fetched_weight = strip.steps() > 0 ? strip.fetch(p.weight) : Fetched<C>{};
   if constexpr (!C::kScalar) {
 #pragma unroll
     for (int stage = 0; stage < kStages; ++stage) request(strip, stage, shared, stage);
   }
-  const Fetched<C> fetched_weight = strip.steps() > 0 ? strip.fetch(p.weight) : Fetched<C>{};
-  const Argument<C> argument(p);
   const Floats<C> weight = fetched_weight.values();
 
   Sums<C> sums;

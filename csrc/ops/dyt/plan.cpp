@@ -63,12 +63,13 @@ int ceil_log2(int64_t value) {
 }
 
 // Tiles of 256 bytes suit DRAM best. Those of 128 waste fewer lanes on a ragged edge, and halve the
-// partial sums, which counts when the whole input is one short wave.
+// partial sums, which counts when the input is one short wave, or would be a single tile wide.
 Tiling tile_columns(const Layout& layout, int multiprocessors, int steps) {
   const int64_t vectors = layout.columns() / layout.width;
   const int64_t all = vectors * layout.rows.size * layout.slabs;
   const int64_t wave_threads = int64_t{multiprocessors} * kBackwardBlocksPerSm * kThreads;
-  int bits = vectors % 16 == 0 && vectors > 16 && all > wave_threads * kBestSteps ? 4 : 3;
+  const bool suits_wide = round_up(vectors, 16) == round_up(vectors, 8) && vectors != 16;
+  int bits = suits_wide && all > wave_threads * kBestSteps ? 4 : 3;
   if (layout.access == Access::kScalar) bits = 6;
   // Few rows make a block flat and wide, so that its threads still have their steps to take.
   const int64_t height = ceil_div(layout.rows.size, clamp<int64_t>(all / wave_threads, 1, steps));
@@ -172,7 +173,7 @@ Tiling plan_backward(const Layout& layout, int multiprocessors) {
 }
 
 int plan_sum_lane_bits(int64_t rows) {
-  return std::max(0, ceil_log2(kSumThreads) - ceil_log2(ceil_div(rows, kSumRows)));
+  return std::max(0, kSumThreadBits - ceil_log2(ceil_div(rows, kSumRows)));
 }
 
 }  // namespace hopkern::dynamic_tanh

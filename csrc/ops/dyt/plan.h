@@ -15,8 +15,9 @@ inline constexpr int kVectorBytes = 16;
 inline constexpr int kBackwardBlocksPerSm = 2;
 inline constexpr int kForwardBlocksPerSm = 4;
 inline constexpr int kScalarRows = 8;  // loaded at once by a thread that takes single elements
-inline constexpr int kSumThreads = 256;
-inline constexpr int kSumRows = 8;  // of partial sums, loaded at once by a thread
+inline constexpr int kSumThreadBits = 8;
+inline constexpr int kSumThreads = 1 << kSumThreadBits;
+inline constexpr int kSumRows = 4;  // of partial sums, loaded at once by a thread
 
 // The tensors of x's shape. The forward pass has no incoming gradient, and repeats x there.
 enum Operand : uint8_t { kX, kGradOut, kResult, kOperands };

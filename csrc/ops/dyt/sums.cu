@@ -8,7 +8,7 @@ namespace {
 using Terms = float[kSumThreads];  // [height, lanes]
 
 template <class T>
-__global__ void __launch_bounds__(kSumThreads)
+__global__ void __launch_bounds__(kSumThreads, 8)
     dyt_sums_kernel(const __grid_constant__ SumParams p) {
   sm90::release_next_grid();
   int64_t tile = blockIdx.x;
@@ -17,21 +17,27 @@ __global__ void __launch_bounds__(kSumThreads)
   const Sum sum = p.sums[index];
   const int thread = threadIdx.x;
   const int lanes = 1 << sum.lane_bits;
-  const int height = kSumThreads >> sum.lane_bits;
+  const int height_bits = kSumThreadBits - sum.lane_bits;
   const int64_t column = tile * lanes + (thread & (lanes - 1));
-  const int64_t rows = column < sum.columns ? sum.rows : 0;
+  const int64_t top = thread >> sum.lane_bits;
+  const int64_t stride = sum.columns << height_bits;
+  const float* from = sum.partial + top * sum.columns + column;
+  int left = column < sum.columns && top < sum.rows ? ((sum.rows - top - 1) >> height_bits) + 1 : 0;
   sm90::wait_for_previous_grid();
 
+  // To have a batch's loads in flight together, none is conditional (rows past the end repeat the
+  // last one), and the last is the first to be used.
   float total = 0;
 #pragma unroll 1
-  for (int64_t top = thread >> sum.lane_bits; top < rows; top += kSumRows * height) {
+  for (; left > 0; left -= kSumRows) {
     float batch[kSumRows];
 #pragma unroll
     for (int i = 0; i < kSumRows; ++i) {
-      const int64_t row = top + i * height;
-      batch[i] = row < rows ? sum.partial[row * sum.columns + column] : 0;
+      batch[i] = *from;
+      if (i + 1 < left) from += stride;
     }
-    for (const float term : batch) total += term;
+#pragma unroll
+    for (int i = kSumRows - 1; i >= 0; --i) total += i < left ? batch[i] : 0;
   }
 
   auto& terms = sm90::dynamic_shared<Terms>();
