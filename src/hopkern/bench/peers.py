@@ -1,8 +1,8 @@
 """Importing peers, and keeping their compilers' time out of the sweep.
 
 Triton compiles every configuration of an autotuned kernel in turn, and then times each for 125 ms.
-Here the compilation is done beforehand on many cores, into Triton's disk cache. The
-measuring process still tries every configuration, alone on the GPU, but with fewer repetitions.
+Here the compilation is done beforehand on many cores, into Triton's disk cache. The measuring
+process still tries every configuration, alone on the GPU, but with fewer repetitions.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import functools
 import importlib
 import importlib.util
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -45,6 +46,17 @@ def load(*modules: str) -> Any:
     raise MissingError(next((_broken[m] for m in modules if m in _broken), "not installed"))
 
 
+def fla_backward_obstacle(device: torch.device) -> str:
+    """Why fla's backward pass would refuse, which it does only after a minute of compiling."""
+    if not (device.type == "cuda" and installed("fla") and installed("triton")):
+        return ""
+    version = load("triton").__version__
+    affected = (3, 4) <= tuple(map(int, re.findall(r"\d+", version)[:3])) < (3, 7, 1)
+    if affected and torch.cuda.get_device_capability(device)[0] == 9 and not installed("tilelang"):
+        return f"on Hopper, its backward pass needs TileLang or Triton 3.7.1, not {version}"
+    return ""
+
+
 @contextlib.contextmanager
 def hidden(*packages: str) -> Iterator[None]:
     """Makes importing these packages fail for a while."""
@@ -64,6 +76,11 @@ def configure_compilers() -> None:
     # Left unset, this is redirected by torch.compile's first kernel, in mid-process.
     home = Path(os.environ.get("TRITON_HOME") or Path.home())
     os.environ.setdefault("TRITON_CACHE_DIR", str(home / ".triton" / "cache"))
+    # So is this, and the assembler's version is part of every key in Triton's cache.
+    if (triton := importlib.util.find_spec("triton")) and triton.origin:
+        ptxas = Path(triton.origin).parent / "backends" / "nvidia" / "bin" / "ptxas"
+        if ptxas.exists():
+            os.environ.setdefault("TRITON_PTXAS_PATH", str(ptxas))
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     os.environ["FLA_CACHE_RESULTS"] = "0"  # our short tuning must not outlive the run
 

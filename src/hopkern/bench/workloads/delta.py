@@ -76,6 +76,11 @@ class Rule(_Heads):
             call = functools.partial(_run, lambda *operands: rule(*operands)[0], tensors, dy)
             return Runner([call], check, capturable=capturable)
 
+        def fla() -> Runner:
+            if backward and (obstacle := peers.fla_backward_obstacle(inputs.device)):
+                raise RefusedError(obstacle)
+            return runner(_fla(inputs).chunk_gated_delta_rule)
+
         def stock() -> Runner:
             if self.packed:
                 raise RefusedError("ignores the ends of packed sequences")
@@ -86,7 +91,7 @@ class Rule(_Heads):
         return Case(
             {
                 OURS: lambda: runner(ours.chunk_gated_delta_rule),
-                "fla": lambda: runner(_fla(inputs).chunk_gated_delta_rule),
+                "fla": fla,
                 "transformers": stock,
             },
             # The recurrence has three products with the state. Backward has twice as many.

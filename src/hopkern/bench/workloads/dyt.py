@@ -142,9 +142,9 @@ def _rows(full: bool, on_gpu: bool) -> Sections:
     else:
         rows, sizes = 1024, (1024, 4096) if full else (1024,)
     titles: dict[Pass, str] = {
+        "both": "forward + backward",
         "forward": "forward",
         "backward": "backward",
-        "both": "forward + backward",
     }
     return {
         title: [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import statistics
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -12,7 +13,7 @@ import torch
 from hopkern.bench import machine, peers
 from hopkern.bench.case import relative_error
 from hopkern.bench.measure import new_cell
-from hopkern.bench.results import OURS, Cell, Error, Row
+from hopkern.bench.results import OURS, Cell, Error, Row, Status
 from hopkern.bench.worker import MOST_CRASHES, Worker, WorkerError
 from hopkern.bench.workloads import step_model
 from hopkern.bench.workloads.delta import Step
@@ -51,6 +52,8 @@ class StepBench:
                 self._verdicts[provider] = _failed(provider, "missing", "needs a GPU")
             elif absent:
                 self._verdicts[provider] = _failed(provider, "missing", f"needs {absent[0]}")
+            elif provider in _PACKAGES and (obstacle := peers.fla_backward_obstacle(device)):
+                self._verdicts[provider] = _failed(provider, "refused", obstacle)
             else:
                 worker = self._start(provider)
                 if provider not in _PACKAGES:  # fla waits for its kernels, and tunes them alone
@@ -118,14 +121,9 @@ class StepBench:
 
     def _verdict(self, provider: str) -> Cell:
         if provider not in self._verdicts:
-            cell, alone = new_cell(provider), self._verdicts.get("fla")
-            if alone is not None and alone.status == "refused":  # spares compiling Liger for that
-                self._reject(_failed(provider, "refused", alone.note))
-            else:
-                worker = self._workers[provider]
-                self._check(cell, lambda: worker.call(step_model.snapshots, cell))
-        verdict = self._verdicts[provider]
-        return Cell(**vars(verdict))
+            cell, worker = new_cell(provider), self._workers[provider]
+            self._check(cell, lambda: worker.call(step_model.snapshots, cell))
+        return dataclasses.replace(self._verdicts[provider])
 
     def _check(self, cell: Cell, answer: Callable[[], tuple[Cell, Any]]) -> None:
         self._snapshots.update(self._ask(cell, answer) or {})
@@ -145,7 +143,7 @@ class StepBench:
             self._workers.pop(cell.provider).close()
 
 
-def _failed(provider: str, status: Any, note: str) -> Cell:
+def _failed(provider: str, status: Status, note: str) -> Cell:
     cell = new_cell(provider)
     cell.fail(status, note)
     return cell
