@@ -5,8 +5,6 @@
 
 namespace hopkern::delta {
 
-inline constexpr int kBlock = 16;
-
 // Laid out like 16 columns of an Accumulator.
 struct Block {
   static constexpr int kSize = 8;
@@ -50,10 +48,19 @@ HOPKERN_DEVICE Block dropped(Block block) {
   return block;
 }
 
+// A block's 8 x 8 squares.
+enum Squares : uint8_t {
+  kTopLeft = 1,
+  kBottomLeft = 2,
+  kTopRight = 4,
+  kBottomRight = 8,
+  kAllSquares = 15
+};
+
 // d += a b^T in tf32. The instruction expects its operands' columns in another order than an
 // accumulator has them, but a sum over columns allows any order that both operands share.
-// kHalves says that only the two 8 x 8 squares on the diagonal matter, in all three.
-template <bool kHalves = false>
+// Those of b's squares that are not in kSquares count as zero.
+template <int kSquares = kAllSquares>
 HOPKERN_DEVICE void add_product(Block& d, const Block& a, const Block& b) {
 #pragma unroll
   for (int depth = 0; depth < 2; ++depth) {
@@ -64,7 +71,7 @@ HOPKERN_DEVICE void add_product(Block& d, const Block& a, const Block& b) {
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
       const uint32_t right[] = {bits(b, 2 * side), bits(b, 2 * side + 1)};
-      if (!kHalves || side == depth) warp_mma_tf32(&d[4 * side], left, right);
+      if ((kSquares >> (2 * depth + side) & 1) != 0) warp_mma_tf32(&d[4 * side], left, right);
     }
   }
 }

@@ -13,6 +13,7 @@ namespace hopkern::delta {
 
 using namespace sm90;
 
+inline constexpr int kBlock = 16;  // tokens: the rows of an accumulator that one warp holds
 inline constexpr float kLog2e = 1.4426950408889634F;
 inline constexpr float kNormEpsilon = 1e-6F;
 // exp of this is zero in fp32. Stopping here keeps sums of g finite and their differences precise.
@@ -28,10 +29,10 @@ struct alignas(16) Gates {
   float query_norm[kChunk];  // 1 / |q|, or 1
   float key_norm[kChunk];    // 1 / |k|, or 1
   float beta[kChunk];
-  float column[kChunk];  // beta / |k|
-  float query[kChunk];   // weighs S^T q, for the state at the chunk's start
-  float read[kChunk];    // weighs S^T k likewise
-  float write[kChunk];   // weighs k e^T in the state at the chunk's end
+  float query[kChunk];        // weighs S^T q, for the state at the chunk's start
+  float read[kChunk];         // weighs S^T k likewise
+  float write[kChunk];        // weighs k e^T in the state at the chunk's end
+  float block_write[kChunk];  // the same at the end of the token's block
 
   [[nodiscard]] HOPKERN_DEVICE float total_decay() const { return fast_exp2(level[kChunk - 1]); }
 };
@@ -135,31 +136,32 @@ HOPKERN_DEVICE void clear_rows(Tile& tile, int first) {
   }
 }
 
-// One warp. The diagonal of a product on the tensor cores takes a sixth of the instructions that
-// unpacking and adding would.
 template <class T>
-HOPKERN_DEVICE void sum_squares(float* sums, KeyTile<T>& tile) {
-  const int lane = lane_index();
-#pragma unroll 1
-  for (int first = 0; first < kChunk; first += 16) {
-    float upper[4] = {};
-    float lower[4] = {};
+HOPKERN_DEVICE float dot8(uint4 a, uint4 b) {
+  const uint32_t left[] = {a.x, a.y, a.z, a.w};
+  const uint32_t right[] = {b.x, b.y, b.z, b.w};
+  float sum = 0;
 #pragma unroll
-    for (int column = 0; column < kKeyDim; column += 16) {
-      uint32_t rows[4];
-      load_matrices(rows, tile.at(lane % 16, column % kSlab + lane / 16 * 8) + first * kSlab +
-                              column / kSlab * kSlab * kChunk);
-      const uint32_t upper_rows[] = {rows[0], rows[2]};
-      const uint32_t lower_rows[] = {rows[1], rows[3]};
-      warp_mma<T>(upper, rows, upper_rows);
-      warp_mma<T>(lower, rows, lower_rows);
-    }
-    const int row = lane / 4;
-    if (row / 2 == lane % 4) {
-      sums[first + row] = row % 2 == 0 ? upper[0] : upper[1];
-      sums[first + row + 8] = row % 2 == 0 ? lower[2] : lower[3];
-    }
+  for (int i = 0; i < 4; ++i) {
+    const float2 x = unpack<T>(left[i]);
+    const float2 y = unpack<T>(right[i]);
+    sum = fmaf(x.x, y.x, fmaf(x.y, y.y, sum));
   }
+  return sum;
+}
+
+// Not on the tensor cores: mma.sync waits behind every wgmma, and delays those in turn.
+template <class T>
+HOPKERN_DEVICE float inverse_norm(KeyTile<T>& tile, int row) {
+  float sum = kNormEpsilon;
+#pragma unroll 2
+  for (int column = 0; column < kSlab; column += 8) {
+    const auto* pieces = reinterpret_cast<const uint4*>(tile.at(row, column));
+    const uint4 left = pieces[0];
+    const uint4 right = pieces[KeyTile<T>::kPanelBytes / sizeof(uint4)];
+    sum += dot8<T>(left, left) + dot8<T>(right, right);
+  }
+  return fast_rsqrt(sum);
 }
 
 // One warp, while the tiles are still on their way. Rows past `live_rows` get no decay and no beta.
@@ -178,32 +180,34 @@ HOPKERN_DEVICE void activate_gates(Gates& gates, const Problem& problem, const C
   }
 }
 
-// The same warp, once they have landed and their rows past the end are zero.
-template <bool kQueries, class T>
-HOPKERN_DEVICE void finish_gates(Gates& gates, const Problem& problem, KeyTile<T>& q,
-                                 KeyTile<T>& k) {
+// One warp, once the gates are activated and the tile has landed. Zeroes its rows past the end.
+template <class T>
+HOPKERN_DEVICE void weigh_keys(Gates& gates, const Problem& problem, KeyTile<T>& k, int live_rows) {
+  clear_rows<kWarp>(k, live_rows);
   __syncwarp();
-  if (problem.normalize) {
-    sum_squares(gates.key_norm, k);
-    if constexpr (kQueries) sum_squares(gates.query_norm, q);
-    __syncwarp();
+#pragma unroll 1
+  for (int row = lane_index(); row < kChunk; row += kWarp) {
+    const float level = gates.level[row];
+    const float norm = problem.normalize ? inverse_norm(k, row) : 1;
+    const float strength = gates.beta[row] * norm;
+    gates.key_norm[row] = norm;
+    gates.read[row] = fast_exp2(level) * norm;
+    gates.write[row] = fast_exp2(gates.level[kChunk - 1] - level) * strength;
+    gates.block_write[row] = fast_exp2(gates.level[row | (kBlock - 1)] - level) * strength;
   }
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int row = half * kWarp + lane_index();
-    const auto invert = [&](float& sum) {
-      return sum = problem.normalize ? fast_rsqrt(sum + kNormEpsilon) : 1;
-    };
-    const float from_start = fast_exp2(gates.level[row]);
-    const float to_end = fast_exp2(gates.level[kChunk - 1] - gates.level[row]);
-    const float key_norm = invert(gates.key_norm[row]);
-    const float column = gates.beta[row] * key_norm;
-    gates.column[row] = column;
-    gates.read[row] = from_start * key_norm;
-    gates.write[row] = to_end * column;
-    if constexpr (kQueries) {
-      gates.query[row] = from_start * invert(gates.query_norm[row]) * problem.scale;
-    }
+}
+
+// Likewise.
+template <class T>
+HOPKERN_DEVICE void weigh_queries(Gates& gates, const Problem& problem, KeyTile<T>& q,
+                                  int live_rows) {
+  clear_rows<kWarp>(q, live_rows);
+  __syncwarp();
+#pragma unroll 1
+  for (int row = lane_index(); row < kChunk; row += kWarp) {
+    const float norm = problem.normalize ? inverse_norm(q, row) : 1;
+    gates.query_norm[row] = norm;
+    gates.query[row] = fast_exp2(gates.level[row]) * norm * problem.scale;
   }
 }
 

@@ -93,9 +93,8 @@ HOPKERN_DEVICE void prepare_keys(const GradientParams& params, Shared<T>& shared
     shared.ring.wait(place);
     Keys<T>& keys = shared.stages[place.stage].keys;
     activate_gates(keys.gates, problem, raw, live_rows);
-    clear_rows<kWarp>(keys.q, live_rows);
-    clear_rows<kWarp>(keys.k, live_rows);
-    finish_gates<true>(keys.gates, problem, keys.q, keys.k);
+    weigh_keys(keys.gates, problem, keys.k, live_rows);
+    weigh_queries(keys.gates, problem, keys.q, live_rows);
     fence_async_shared();
     arrive_as_warp(shared.gated[turn.stage]);
     arrive_as_warp(shared.ring.empty[place.stage]);

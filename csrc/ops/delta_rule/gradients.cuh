@@ -75,20 +75,6 @@ HOPKERN_DEVICE void store_rows(float* to, RowPair parts) {
   if (lane_index() % 4 == 0) to[Square::row(0)] = sums[0], to[Square::row(2)] = sums[2];
 }
 
-template <class T>
-HOPKERN_DEVICE float dot8(uint4 a, uint4 b) {
-  const uint32_t left[] = {a.x, a.y, a.z, a.w};
-  const uint32_t right[] = {b.x, b.y, b.z, b.w};
-  float sum = 0;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    const float2 x = unpack<T>(left[i]);
-    const float2 y = unpack<T>(right[i]);
-    sum = fmaf(x.x, y.x, fmaf(x.y, y.y, sum));
-  }
-  return sum;
-}
-
 // This thread's share of S . dS, among both warpgroups.
 template <class T>
 HOPKERN_DEVICE float state_dot(const Slab<T>& slab) {

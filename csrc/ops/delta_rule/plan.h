@@ -119,30 +119,36 @@ struct Schedule {
 // Chooses the number of blocks, and whether to split sequences, by a model of the forward pass.
 inline Schedule plan_schedule(const Timeline& timeline, int lanes, int multiprocessors) {
   // Microseconds on an H100.
-  constexpr double kStep = 1.8;         // a chunk, when memory keeps up
-  constexpr double kBusyStep = 3.0;     // a chunk, when every multiprocessor shares the memory
-  constexpr double kSummaryStep = 1.4;  // a chunk of a handover
-  constexpr double kRelay = 1.0;        // passing a state through one range
-  constexpr double kLaunch = 4.0;
+  constexpr double kStep = 3.3;         // a chunk
+  constexpr double kSummaryStep = 2.1;  // a chunk of a handover
+  constexpr double kRelay = 2.2;        // passing a state through one range
+  constexpr double kLaunch = 5.0;
 
   const int total = lanes * timeline.capacity;
-  const double memory_time = kBusyStep * total / multiprocessors;
   const bool packed = timeline.table != nullptr;
   const int longest = timeline.per_row.value;
   const int whole =
       round_up(ceil_div(total, multiprocessors), packed ? timeline.capacity : longest);
   Schedule best{.timeline = timeline, .lanes = lanes, .blocks = ceil_div(total, whole)};
-  double best_time = std::max(kStep * whole, memory_time);
+  double best_time = kStep * whole;
 
-  for (int blocks = std::min(multiprocessors, kMaxBlocks); blocks > 1; blocks -= 1 + blocks / 16) {
+  for (int blocks = std::min({multiprocessors, kMaxBlocks, total}); blocks > 1;) {
     const int length = ceil_div(total, blocks);
+    if (kStep * length >= best_time) break;
     const int used = ceil_div(total, length);
-    // The device may find fewer packed chunks than their bound, and so make shorter ranges.
-    const bool relays = longest >= (packed ? 1 : length) + 2;
-    const int waves = relays && 2 * used > multiprocessors ? 2 : 1;
-    const double time = std::max(kStep * length, memory_time) + kLaunch +
+    blocks = used - 1;
+
+    // The ranges that a sequence can span. The device may find fewer packed chunks than their
+    // bound, and so make shorter ranges.
+    const bool aligned = !packed && longest % length == 0;
+    const int spanned = aligned ? longest / length : ceil_div(longest - 1, length) + 1;
+    const bool relays = (packed ? longest : spanned) > 2;
+    // Of those, all but the last hand over, and all but the first and last need a transition.
+    const double summaries = used * (aligned ? 2 - 3.0 / spanned : 2);
+    const int waves = relays && summaries > multiprocessors ? 2 : 1;
+    const double time = kStep * length + kLaunch +
                         kSummaryStep * std::min(length * waves, longest) +
-                        (relays ? kLaunch + kRelay * longest / length : 0);
+                        (relays ? kLaunch + kRelay * (spanned - 2) : 0);
     if (time < best_time) {
       best_time = time;
       best = {timeline, lanes, used, true, relays};

@@ -73,7 +73,6 @@ template <Scan kScan, class T>
 HOPKERN_DEVICE void run_loader(const ScanParams& params, const Work& work, Shared<T>& shared) {
   const Problem& problem = params.problem;
   Cursor<kStages> place{.stage = warp_index() % kWarps};
-  if (place.stage >= kStages) return;
   Stage<T>& stage = shared.stages[place.stage];
 #pragma unroll 1
   for (int step = place.stage; step < work.range.size; step += kStages, place.parity ^= 1) {
@@ -92,14 +91,26 @@ HOPKERN_DEVICE void run_loader(const ScanParams& params, const Work& work, Share
     }
     __syncwarp();
     activate_gates(stage.gates, problem, gates, live_rows);
+    arrive_as_warp(landed);
     shared.loads.wait(place);
-    if (live_rows < kChunk) {
-      clear_rows<kWarp>(stage.q, live_rows);
-      clear_rows<kWarp>(stage.k, live_rows);
-      clear_rows<kWarp>(stage.values, live_rows);
-      fence_async_shared();
-    }
-    finish_gates<kScan != Scan::kReplay>(stage.gates, problem, stage.q, stage.k);
+    clear_rows<kWarp>(stage.values, live_rows);
+    weigh_keys(stage.gates, problem, stage.k, live_rows);
+    if (live_rows < kChunk) fence_async_shared();
+    arrive_as_warp(shared.gated[place.stage]);
+  }
+}
+
+// The loaders' fourth warp takes the queries of every stage.
+template <class T>
+HOPKERN_DEVICE void run_queries(const ScanParams& params, const Work& work, Shared<T>& shared) {
+  Cursor<kStages> place;
+#pragma unroll 1
+  for (int step = 0; step < work.range.size; ++step, place.advance()) {
+    Stage<T>& stage = shared.stages[place.stage];
+    shared.loads.wait(place);
+    const int live_rows = shared.labels[place.stage].chunk.live_rows();
+    weigh_queries(stage.gates, params.problem, stage.q, live_rows);
+    if (live_rows < kChunk) fence_async_shared();
     arrive_as_warp(shared.gated[place.stage]);
   }
 }
@@ -177,8 +188,8 @@ template <Scan kScan, class T>
 __global__ void __launch_bounds__(kThreads, 1) scan(const __grid_constant__ ScanParams params) {
   auto& shared = dynamic_shared<Shared<T>>();
   if (threadIdx.x == 0) {
-    shared.loads.init(1, kLaneSlabs * kWarps);
-    for (Barrier& barrier : shared.gated) barrier.init(1);
+    shared.loads.init(2, kLaneSlabs * kWarps);  // full: the tiles, and the activated gates
+    for (Barrier& barrier : shared.gated) barrier.init(kScan == Scan::kReplay ? 1 : 2);
     for (Barrier& barrier : shared.solved) barrier.init(kWarps);
     fence_barrier_init();
   }
@@ -198,7 +209,11 @@ __global__ void __launch_bounds__(kThreads, 1) scan(const __grid_constant__ Scan
     run_solver<kScan>(params, work, shared);
   } else {
     shrink_registers<kLoaderRegisters>();
-    run_loader<kScan>(params, work, shared);
+    if (warp_index() % kWarps < kStages) {
+      run_loader<kScan>(params, work, shared);
+    } else if constexpr (kScan != Scan::kReplay) {
+      run_queries(params, work, shared);
+    }
   }
 }
 

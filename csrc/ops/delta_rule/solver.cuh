@@ -28,17 +28,18 @@ struct Inverse {
 // that holds both: its corner is -X2 L21 X1. This is substitution, and as stable.
 template <int kSize>
 HOPKERN_DEVICE void merge_squares(Inverse& inverse, const Block& lower) {
-  constexpr bool kHalves = kSize < kBlock / 2;
+  constexpr bool kWhole = kSize == kBlock / 2;
+  constexpr int kDiagonal = kTopLeft | kBottomRight;
   Block corner;
-  add_product<kHalves>(corner, rounded(inverse.transposed), lower);
+  add_product<kWhole ? int{kBottomLeft} : kDiagonal>(corner, rounded(inverse.transposed), lower);
 #pragma unroll
   for (int i = 0; i < Block::kSize; ++i) {
     corner[i] = (Block::row(i) ^ Block::column(i)) / kSize == 1 ? -corner[i] : 0;
   }
   corner = rounded(corner);
   const Block plain = rounded(inverse.plain);
-  add_product<kHalves>(inverse.plain, plain, corner);
-  add_product<kHalves>(inverse.transposed, corner, plain);
+  add_product<kWhole ? int{kTopRight} : kDiagonal>(inverse.plain, plain, corner);
+  add_product<kWhole ? int{kBottomRight} : kDiagonal>(inverse.transposed, corner, plain);
 }
 
 // Of I + lower, for a strictly lower triangular block.
@@ -48,11 +49,12 @@ HOPKERN_DEVICE Inverse invert(const Block& lower) {
   for (int i : {0, 6}) {
     // Squares of two rows. Entry (2 m + 1, 2 m) is four lanes above entry (2 m, 2 m + 1).
     const float below = __shfl_down_sync(kAllLanes, lower[i], 4);
-    const int offset = Block::row(i) - Block::column(i);
-    inverse.plain[i] = offset == 0 ? 1 : (offset == 1 ? -lower[i] : 0);
-    inverse.plain[i + 1] = offset == 1 ? 1 : 0;
-    inverse.transposed[i] = offset == 0 ? 1 : 0;
-    inverse.transposed[i + 1] = offset == 0 ? -below : inverse.plain[i + 1];
+    const float first = Block::row(i) == Block::column(i) ? 1 : 0;
+    const float second = Block::row(i) == Block::column(i + 1) ? 1 : 0;
+    inverse.plain[i] = fmaf(-second, lower[i], first);
+    inverse.plain[i + 1] = second;
+    inverse.transposed[i] = first;
+    inverse.transposed[i + 1] = fmaf(-first, below, second);
   }
   const Block operand = rounded(lower);
   merge_squares<2>(inverse, operand);
@@ -85,7 +87,7 @@ HOPKERN_DEVICE void substitute(SquareTile<T>& correction, Triangle& triangle, co
     } else if (j > warp) {
 #pragma unroll
       for (float& value : sums[j].values) value = -value;
-      add_product(found, rounded(sums[j]), triangle.at(j, j).get());
+      add_product<kAllSquares - kTopRight>(found, rounded(sums[j]), triangle.at(j, j).get());
     }
     if (j >= warp) {
 #pragma unroll
@@ -121,30 +123,50 @@ HOPKERN_DEVICE void solve_chunk(SquareTile<T>& correction, SquareTile<T>& scores
   finish_products(key_dots);
   if constexpr (kScores) pin_tile(query_dots);
 
-  Block own;
+  Block lower;
+  Block score;
 #pragma unroll
   for (int j = 0; j < kBlocks; ++j) {
-    Block lower;
-    Block score;
-    if (j <= warp) {
+    const int first = j * Block::kSize;
+    if (j < warp) {
+      // Split at the block's last token, the decay is a row's factor times a column's.
+      const float split = gates.level[j * kBlock + kBlock - 1];
+      Block off_lower;
+      Block off_score;
 #pragma unroll
       for (int i = 0; i < Block::kSize; ++i) {
-        const int at = j * Block::kSize + i;
-        const int column = Accumulator<kChunk>::column(at);
-        const float weight = fast_exp2(level[i] - gates.level[column]) * gates.column[column];
-        const int distance = j < warp ? 1 : Block::row(i) - Block::column(i);
-        lower[i] = distance > 0 ? key_dots[at] * key_norm[i] * weight : 0;
+        const float decay = fast_exp2(level[i] - split);
+        const float write = gates.block_write[Accumulator<kChunk>::column(first + i)];
+        off_lower[i] = key_dots[first + i] * write * (key_norm[i] * decay);
         if constexpr (kScores) {
-          score[i] = distance >= 0 ? query_dots[at] * (scale * query_norm[i]) * weight : 0;
+          off_score[i] = query_dots[first + i] * write * (scale * query_norm[i] * decay);
         }
       }
-      if (j < warp) triangle.at(warp, j).put(rounded(lower));
-      if (j == warp) own = lower;
+      triangle.at(warp, j).put(rounded(off_lower));
+      if constexpr (kScores) store_block(scores, j, off_score);
+    } else if (j == warp) {
+#pragma unroll
+      for (int i = 0; i < Block::kSize; ++i) {
+        lower[i] = key_dots[first + i];
+        if constexpr (kScores) score[i] = query_dots[first + i];
+      }
+    } else if constexpr (kScores) {
+      store_block(scores, j, Block{});
     }
-    if constexpr (kScores) store_block(scores, j, score);
   }
+#pragma unroll
+  for (int i = 0; i < Block::kSize; ++i) {
+    const int column = warp * kBlock + Block::column(i);
+    const int distance = Block::row(i) - Block::column(i);
+    const float write =
+        fast_exp2(level[i] - gates.level[column]) * (gates.beta[column] * gates.key_norm[column]);
+    const bool top_right = i / 2 == 2;
+    lower[i] = !top_right && distance > 0 ? lower[i] * write * key_norm[i] : 0;
+    score[i] = !top_right && distance >= 0 ? score[i] * write * (scale * query_norm[i]) : 0;
+  }
+  if constexpr (kScores) store_block(scores, warp, score);
 
-  const Inverse inverse = invert(own);
+  const Inverse inverse = invert(lower);
   triangle.at(warp, warp).put(rounded(inverse.plain));
   named_sync(barrier, kWarpgroup);
   substitute(correction, triangle, inverse.transposed, warp);

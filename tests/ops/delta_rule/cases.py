@@ -64,7 +64,9 @@ def random_weights(call):
     """Gradients for the output and the final state, of about equal effect."""
     with torch.no_grad():
         out, state = ours(**call)
-    return torch.randn_like(out), torch.randn_like(state) * call["q"].shape[3] ** -0.5
+    # Drawn on the CPU, so that every back end gets the same numbers.
+    grad_out, grad_state = (torch.randn_like(x, device="cpu").to(x.device) for x in (out, state))
+    return grad_out, grad_state * call["q"].shape[3] ** -0.5
 
 
 def differentiate(function, call, weights, dtype=None):
