@@ -9,6 +9,7 @@ from torch.compiler import is_compiling
 from hopkern.ops import delta_rule_passes as passes
 
 _HALF_DTYPES = (torch.bfloat16, torch.float16)
+_AUTOCAST_DTYPES = (*_HALF_DTYPES, torch.float32)
 
 
 class _Keywords(TypedDict, total=False):
@@ -82,12 +83,13 @@ def gated_delta_rule(
         state_indices: [N], for generation. `initial_state` is then an fp32 pool whose chosen rows
             advance in place. A sequence with a negative index is skipped, and its output is zero.
     """
-    _check_tensors(q=q, k=k, v=v, g=g, beta=beta)
+    if not isinstance(v, Tensor):  # the binding checks the others
+        raise TypeError(f"v must be a tensor, got {type(v).__name__}")
     device_type = "cuda" if v.is_cuda else "cpu"
     if torch.is_autocast_enabled(device_type):
         dtype = torch.get_autocast_dtype(device_type)
         q, k, v = (
-            x.to(dtype) if x.dtype in (torch.float32, *_HALF_DTYPES) else x for x in (q, k, v)
+            x.to(dtype) if getattr(x, "dtype", None) in _AUTOCAST_DTYPES else x for x in (q, k, v)
         )
     if (
         state_indices is None
@@ -97,8 +99,9 @@ def gated_delta_rule(
         initial_state = initial_state.float()
 
     inputs = (q, k, v, g, beta, a_log, dt_bias, initial_state)
-    call = (*inputs, cu_seqlens, scale, normalize_qk, sigmoid_beta, allow_neg_eigval, state_v_first)
-    needs_grad = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
+    options = (scale, normalize_qk, sigmoid_beta, allow_neg_eigval, state_v_first)
+    call = (*inputs, cu_seqlens, *options)
+    needs_grad = torch.is_grad_enabled() and _any_requires_grad(inputs)
 
     if state_indices is not None:
         if needs_grad:
@@ -112,13 +115,14 @@ def gated_delta_rule(
     if is_compiling():
         results = passes.forward_op(*call, return_state)
     elif needs_grad:
-        results = passes.Differentiable.apply(*call, return_state)  # type: ignore[no-untyped-call]
+        results = passes.Differentiable.apply((*options, return_state), *inputs, cu_seqlens)  # type: ignore[no-untyped-call]
     else:
         results = passes.forward(*call, return_state)
     return (results[0], results[1]) if return_state else results[0]
 
 
-def _check_tensors(**arguments: object) -> None:
-    for name, value in arguments.items():
-        if not isinstance(value, Tensor):
-            raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+def _any_requires_grad(inputs: tuple[Tensor | None, ...]) -> bool:
+    for x in inputs:  # noqa: SIM110 (a generator costs a microsecond more)
+        if x is not None and getattr(x, "requires_grad", False):
+            return True
+    return False

@@ -26,7 +26,7 @@ _CALL_SCHEMA = (
 def forward(*arguments: Any) -> list[Tensor]:
     """The output, and if the last argument is true the final state."""
     *call, return_state = arguments
-    results = _new_results(*arguments)
+    results = _new_results(call, return_state)
     state = results[1] if return_state else None
     if not _native.run("gated_delta_rule", *call, results[0], state):
         out, final_state = reference.gated_delta_rule(*_for_reference(call))
@@ -65,13 +65,13 @@ def _new_like(x: Tensor) -> Tensor:
     return torch.empty_like(x, memory_format=torch.contiguous_format)
 
 
-def _new_results(*arguments: Any) -> list[Tensor]:
-    q, v, offsets = arguments[0], arguments[2], arguments[_OFFSETS]
-    if not arguments[-1]:
-        return [_new_like(v)]
+def _new_results(call: Sequence[Any], return_state: bool) -> list[Tensor]:
+    if not return_state:
+        return [_new_like(call[2])]
+    q, v, offsets = call[0], call[2], call[_OFFSETS]
     try:
         sequences = v.shape[0] if offsets is None else torch.sym_max(offsets.shape[0] - 1, 0)  # type: ignore[no-untyped-call]
-        sizes = (v.shape[3], q.shape[3]) if arguments[_V_FIRST] else (q.shape[3], v.shape[3])
+        sizes = (v.shape[3], q.shape[3]) if call[_V_FIRST] else (q.shape[3], v.shape[3])
         shape = (sequences, v.shape[2], *sizes)
     except (AttributeError, IndexError):
         shape = (0,)  # the binding names the argument at fault
@@ -98,20 +98,25 @@ def _save_call(ctx: Any, inputs: Sequence[Any], output: object = None) -> None:
 def _differentiate(
     ctx: Any, grad_results: Sequence[Tensor | None], run: Any, **keywords: str
 ) -> tuple[Tensor | None, ...]:
+    """A gradient, or None, for each saved tensor."""
     tensors = ctx.saved_tensors
     grad_out, grad_state = (*grad_results, None)[:2]
     if grad_out is None:
         grad_out = torch.zeros_like(tensors[2])
     grads = iter(run(*tensors, *ctx.options, grad_out, grad_state, **keywords))
     found = [None if x is None else next(grads) for x in tensors[:_INPUTS]]
-    return (*found, None, *(None for _ in ctx.options), None)
+    return (*found, None)
 
 
 class Differentiable(torch.autograd.Function):
-    """Saves only the inputs: the backward pass recomputes the rest."""
+    """Saves only the inputs: the backward pass recomputes the rest.
+
+    The options and `return_state` come as one tuple, because `apply` takes time for each argument.
+    """
 
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, options: tuple[Any, ...], *tensors: Tensor | None) -> tuple[Tensor, ...]:
+        arguments = tensors + options
         results = forward(*arguments)
         _save_call(ctx, arguments)
         ctx.backend = _backend.current()
@@ -121,7 +126,11 @@ class Differentiable(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grad_results: Tensor | None) -> tuple[Tensor | None, ...]:
-        return _differentiate(ctx, grad_results, backward, backend=ctx.backend)
+        return (None, *_differentiate(ctx, grad_results, backward, backend=ctx.backend))
+
+
+def _backward_flat(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    return (*_differentiate(ctx, grads, backward_op), *(None for _ in ctx.options), None)
 
 
 forward_op = torch.library.custom_op(
@@ -142,9 +151,7 @@ decode_op = torch.library.custom_op(
     mutates_args=("initial_state",),
     schema=f"({_CALL_SCHEMA.format('(a!)')}, Tensor state_indices) -> Tensor",
 )
-forward_op.register_fake(_new_results)
+forward_op.register_fake(lambda *call: _new_results(call, call[-1]))
 backward_op.register_fake(lambda *call: [_new_like(x) for x in call[:_INPUTS] if x is not None])
 decode_op.register_fake(lambda *call: _new_like(call[2]))
-forward_op.register_autograd(
-    lambda ctx, grads: _differentiate(ctx, grads, backward_op), setup_context=_save_call
-)
+forward_op.register_autograd(_backward_flat, setup_context=_save_call)

@@ -13,7 +13,7 @@ def ints(*values):
 
 # The argument, how to spoil it, and the error.
 BAD = [
-    ("q", lambda c: None, TypeError, "q must be a tensor, got NoneType"),
+    ("q", lambda c: None, TypeError, "q must be a tensor, got None"),
     (
         "q",
         lambda c: c["q"][0],
@@ -24,11 +24,12 @@ BAD = [
     ("q", lambda c: c["q"][..., :0], ValueError, "q must have a head size of at least 1"),
     ("k", lambda c: c["k"].half(), TypeError, "k must be bfloat16, got float16"),
     ("k", lambda c: c["k"][..., :8], ValueError, r"k must have shape \[1, 6, 2, 16\]"),
+    ("v", lambda c: [1.0], TypeError, "v must be a tensor, got list"),
     ("v", lambda c: c["v"].float(), TypeError, "v must be bfloat16, got float32"),
     ("v", lambda c: c["v"][:, :5], ValueError, r"v must have shape \[1, 6, \*, \*\]"),
     ("v", lambda c: c["v"][:, :, :3], ValueError, "v must have a multiple of q's 2 heads, got 3"),
     ("g", lambda c: c["g"].mT, ValueError, r"g must have shape \[1, 6, 4\], got \[1, 4, 6\]"),
-    ("beta", lambda c: 0.5, TypeError, "beta must be a tensor, got float"),
+    ("beta", lambda c: 0.5, TypeError, "beta must be a tensor, got a float"),
     ("beta", lambda c: c["v"], ValueError, r"beta must have shape \[1, 6, 4\]"),
     ("a_log", lambda c: c["g"][0, :, 0], ValueError, r"a_log must have shape \[4\], got \[6\]"),
     ("dt_bias", lambda c: c["g"][0, 0], ValueError, "a_log must be given with dt_bias"),
