@@ -51,4 +51,16 @@ HOPKERN_DEVICE float2 unpack(uint32_t pair) {
   }
 }
 
+// Four FP8 values as 16-bit ones, exactly.
+template <class T>
+HOPKERN_DEVICE uint2 widen_fp8(uint32_t four) {
+  const auto widen = [](uint32_t two) {
+    const auto halves = bits_as<uint32_t>(__nv_cvt_fp8x2_to_halfraw2(two & 0xffff, __NV_E4M3));
+    if constexpr (std::is_same_v<T, Half>) return halves;
+    const float2 values = unpack<Half>(halves);
+    return pack<T>(values.x, values.y);
+  };
+  return {widen(four), widen(four >> 16)};
+}
+
 }  // namespace hopkern::sm90

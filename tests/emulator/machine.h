@@ -113,7 +113,7 @@ void tma_store(uint32_t from, const sm90::TensorMap& map, Coordinates at, int ra
 void bulk_load(int rank, uint32_t to, uint32_t barrier, const void* from, int bytes);
 void bulk_store(void* to, uint32_t from, int bytes);
 void store_to_block(int rank, uint32_t to, uint32_t barrier, const void* value, int bytes);
-void copy_async(uint32_t to, const void* from, bool valid);
+void copy_async(uint32_t to, const void* from, int bytes, bool valid);
 void arrive_after_copies(uint32_t barrier);
 void move_matrices(uint32_t* registers, uint32_t row, bool transposed, bool store);
 

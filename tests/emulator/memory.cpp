@@ -105,7 +105,7 @@ void barrier_init(uint32_t barrier, int arrivals) {
 
 void barrier_update(int rank, uint32_t barrier, int arrivals, int bytes) {
   BarrierState& state = barrier_at(rank, barrier);
-  if (state.word >> 16 < static_cast<uint32_t>(arrivals)) crash("too many arrivals at an mbarrier");
+  if (static_cast<int>(state.word >> 16) < arrivals) crash("too many arrivals at an mbarrier");
   state.bytes += bytes;
   state.word -= arrivals << 16;
   if (state.word >> 16 == 0 && state.bytes == 0) {
@@ -169,11 +169,11 @@ void store_to_block(int rank, uint32_t to, uint32_t barrier, const void* value, 
   });
 }
 
-void copy_async(uint32_t to, const void* from, bool valid) {
-  check_aligned(to | (valid ? reinterpret_cast<uintptr_t>(from) : 0), 16, "cp.async");
-  unsigned char* place = poison(cluster_rank(), to, 16);
+void copy_async(uint32_t to, const void* from, int bytes, bool valid) {
+  check_aligned(to | (valid ? reinterpret_cast<uintptr_t>(from) : 0), bytes, "cp.async");
+  unsigned char* place = poison(cluster_rank(), to, bytes);
   in_flight().copies.open.emplace_back(
-      [=] { valid ? std::memcpy(place, from, 16) : std::memset(place, 0, 16); });
+      [=] { valid ? std::memcpy(place, from, bytes) : std::memset(place, 0, bytes); });
 }
 
 void arrive_after_copies(uint32_t barrier) {

@@ -69,6 +69,26 @@ def test_more_tiles_than_multiprocessors(device, sizes, causal):
     check_dense(*dense(device, 210, 390, batch=3, heads=(3, 3), sizes=sizes), causal=causal)
 
 
+@pytest.mark.native
+@pytest.mark.usefixtures("few_multiprocessors")
+@pytest.mark.parametrize("option", ["plain", "causal", "mask", "softcap"])
+@pytest.mark.parametrize(
+    ("queries", "keys"), [(120, 250), (120, 400), (190, 330)], ids=["short", "long", "tall"]
+)
+def test_each_tile_shape_of_head_size_64(device, queries, keys, option):
+    """With a sequence for each SM, these lengths make the planner take each of its three kernels."""
+    is_gpu = device.type == "cuda"
+    batch = torch.cuda.get_device_properties(device).multi_processor_count if is_gpu else 4
+    options = {
+        "plain": {},
+        "causal": {"causal": True},
+        "mask": {"mask": torch.rand(batch, 1, queries, keys, device=device) < 0.7},
+        "softcap": {"softcap": 2.0},
+    }
+    inputs = dense(device, queries, keys, batch=batch, heads=(1, 1), dtype=torch.float16)
+    check_dense(*inputs, **options[option])
+
+
 @pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 @pytest.mark.parametrize(
     "window", [(0, 0), (5, None), (None, 7), (128, 0), (70, 200), (2**40, 2**40)], ids=str

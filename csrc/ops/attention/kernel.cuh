@@ -1,0 +1,91 @@
+// The attention kernel: a scheduler warp, three loader warps and two or three consumer warpgroups.
+#pragma once
+
+#include "ops/attention/consumer.cuh"
+#include "ops/attention/kernels.h"
+#include "ops/attention/loader.cuh"
+#include "ops/attention/scheduler.cuh"
+#include "ops/attention/wide_consumer.cuh"
+#include "sm90/launch.cuh"
+
+namespace hopkern::attn {
+
+template <class Storage>
+HOPKERN_DEVICE void produce(const Params& p, Storage& shared, int warp) {
+  if (warp == 0) return Scheduler<Storage>(p, shared).run();
+  Loader<Storage> loader(p, shared, warp - 1);
+  for_each_work(shared, [&](const Work& work) { loader.load(work); });
+  commit_copies();
+  wait_copies();
+}
+
+template <class Storage>
+HOPKERN_DEVICE void consume(const Params& p, Storage& shared, int warp) {
+  if constexpr (Storage::kC.wide()) {
+    WideConsumer<Storage> consumer(p, shared);
+    if (warp < 4) return for_each_work(shared, [&](const Work& work) { consumer.lead(work); });
+    consumer.open_mailbox();
+    for_each_work(shared, [&](const Work& work) { consumer.follow(work); });
+  } else {
+    Consumer<Storage> consumer(p, shared, warp);
+    for_each_work(shared, [&](const Work& work) { consumer.attend(work); });
+    wait_stores();
+  }
+}
+
+// Tuning has `static constexpr Config kConfig`.
+template <class T, class Tuning>
+__global__ void __launch_bounds__(Tuning::kConfig.threads(), 1)
+    attention_kernel(const __grid_constant__ Params p) {
+  using Storage = Shared<T, Tuning>;
+  constexpr int kConsumers = Tuning::kConfig.consumers;
+  // What the block has at launch, shared out.
+  constexpr int kProducerRegisters = 56;
+  constexpr int kConsumerRegisters = kConsumers == 2 ? 224 : 152;
+
+  auto& shared = dynamic_shared<Storage>();
+  const int warp = warp_index();
+  if (elect_one()) {
+    shared.init(warp);
+    fence_barrier_init();
+    if (warp == 4 && p.k.data) prefetch_map(p.k_map);
+    if (warp == 5 && p.k.data) prefetch_map(p.v_map);
+    if (warp == 6 && p.has_row_maps) prefetch_map(p.q_map);
+    if (warp == 7 && p.has_row_maps) prefetch_map(p.out_map);
+  }
+  __syncthreads();
+  release_next_grid();
+
+  if (warp < 4) {
+    shrink_registers<kProducerRegisters>();
+    produce(p, shared, warp);
+  } else {
+    grow_registers<kConsumerRegisters>();
+    wait_for_previous_grid();
+    consume(p, shared, warp - 4);
+  }
+}
+
+template <class Tuning>
+void launch_attention(const Call& call, DType dtype, const Params& params) {
+  const LaunchShape shape{
+      .grid = {params.plan.blocks}, .threads = Tuning::kConfig.threads(), .overlap = true};
+  constexpr int kBytes = sizeof(Shared<Half, Tuning>);
+  if (dtype == DType::kFloat16) {
+    launch<attention_kernel<Half, Tuning>, kBytes>(call, shape, params);
+  } else {
+    launch<attention_kernel<BFloat16, Tuning>, kBytes>(call, shape, params);
+  }
+}
+
+// Tuning also has kStepMicroseconds, the time of a step on an H100.
+template <class Tuning>
+constexpr Variant variant() {
+  constexpr Config kC = Tuning::kConfig;
+  return {kC.key_size,
+          kC.value_size,
+          {kC.shape(), Tuning::kStepMicroseconds},
+          launch_attention<Tuning>};
+}
+
+}  // namespace hopkern::attn

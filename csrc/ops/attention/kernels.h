@@ -1,0 +1,28 @@
+// The compiled attention kernels, as the host sees them.
+#pragma once
+
+#include <span>
+
+#include "ops/attention/params.h"
+#include "sm90/call.h"
+
+namespace hopkern::attn {
+
+struct Variant {
+  int key_size;  // smaller heads run padded with zeros
+  int value_size;
+  KernelTraits traits;
+  void (*launch)(const sm90::Call& call, DType dtype, const Params& params);
+};
+
+// The variants for each head size, a file each.
+std::span<const Variant> variants_64();
+std::span<const Variant> variants_128();
+std::span<const Variant> variants_192();
+std::span<const Variant> variants_256();
+std::span<const Variant> variants_576();
+
+// Follows a launch that may have split tiles.
+void launch_join(const sm90::Call& call, DType dtype, const Params& params, int tile_rows);
+
+}  // namespace hopkern::attn

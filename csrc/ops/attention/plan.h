@@ -1,0 +1,95 @@
+// From shapes to a launch: which kernel, how many blocks, and whether keys are split.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include "ops/attention/schedule.h"
+
+namespace hopkern::attn {
+
+// What the host knows. Lengths that live on the device count as their mean.
+struct Workload {
+  Geometry geometry;
+  Sequence typical;
+  bool ragged = false;
+  int64_t query_tokens = 0;  // of all sequences, at most
+  int multiprocessors = 1;
+};
+
+// What the planner knows of a kernel.
+struct KernelTraits {
+  TileShape shape;
+  double step_microseconds;
+};
+
+struct Plan {
+  int blocks = 0;
+  bool paired = false;
+  bool split = false;  // tiles may be cut, and a second launch joins their pieces
+  // Where sequences are alike: the jobs that are dealt out whole, and the rest.
+  int whole_jobs = 0;
+  int cut_jobs = 0;
+  int job_cost = 1;
+  int quantum = 1;
+  double microseconds = 0;  // a forecast, to compare kernels
+};
+
+// Measured on an H100: a tile's first and last products with its output, and what writing and
+// joining partial results adds to a call.
+inline constexpr double kTileMicroseconds = 1.2;
+inline constexpr double kJoinMicroseconds = 6;
+
+inline Plan plan_with_pairing(Workload work, KernelTraits kernel, bool paired) {
+  Geometry& geometry = work.geometry;
+  geometry.paired = paired;
+  const int sms = work.multiprocessors;
+  const int64_t groups = int64_t{geometry.batch} * geometry.kv_heads.value;
+  const int64_t jobs = groups * std::max(1, count_jobs(geometry, work.typical, kernel.shape));
+  Plan plan{.paired = paired, .job_cost = job_cost(geometry, work.typical, kernel.shape)};
+  const int64_t waves = ceil_div(jobs, sms);
+  const int tiles = paired && count_tiles(geometry, work.typical, kernel.shape) > 1 ? 2 : 1;
+  const double job_time = (plan.job_cost - tiles * kTileOverhead) * kernel.step_microseconds +
+                          tiles * kTileMicroseconds;
+  const double dealt = static_cast<double>(waves) * job_time;
+
+  // Alike sequences cut only their last, partial wave. Ragged ones cut everything.
+  const int64_t cut = work.ragged ? jobs : jobs % sms;
+  const int64_t quantum = ceil_div(cut * plan.job_cost, sms);
+  const int64_t whole_waves = (jobs - cut) / sms;
+  const double split = static_cast<double>(whole_waves) * job_time +
+                       static_cast<double>(quantum) * kernel.step_microseconds + kJoinMicroseconds;
+
+  if (work.ragged) {
+    // Unknown lengths are likely to be uneven. But blocks that each work through a KV head of
+    // their own share no keys in the L2 cache, which matters once a head has several tiles.
+    constexpr double kUnevenness = 1.5;
+    const bool shares_keys = 3 * groups <= sms || jobs <= 2 * groups;
+    const int64_t most_waves = work.typical.cached > 0 ? 16 : 4;
+    plan.split = split < dealt * (geometry.batch > 1 ? kUnevenness : 1) &&
+                 (shares_keys || waves <= most_waves);
+    const int64_t most_tiles =
+        geometry.kv_heads.value *
+        (work.query_tokens * geometry.group.value / kernel.shape.rows + geometry.batch);
+    plan.blocks = plan.split ? sms : static_cast<int>(std::min<int64_t>(sms, most_tiles));
+  } else {
+    plan.split = cut > 0 && split < dealt && cut * plan.job_cost < kMaxLine;
+    plan.cut_jobs = plan.split ? static_cast<int>(cut) : 0;
+    plan.whole_jobs = static_cast<int>(jobs) - plan.cut_jobs;
+    plan.quantum = plan.split ? static_cast<int>(quantum) : 1;
+    plan.blocks = plan.split ? sms : static_cast<int>(std::min<int64_t>(sms, jobs));
+  }
+  plan.microseconds = plan.split ? split : dealt;
+  return plan;
+}
+
+inline Plan make_plan(const Workload& work, KernelTraits kernel) {
+  const Plan single = plan_with_pairing(work, kernel, false);
+  const bool triangular = work.geometry.right != kUnbounded && work.geometry.left == kUnbounded;
+  if (!triangular) return single;
+  const Plan paired = plan_with_pairing(work, kernel, true);
+  // A cut assumes that a sequence's jobs cost the same, which only pairs do.
+  return single.split || paired.microseconds < single.microseconds ? paired : single;
+}
+
+}  // namespace hopkern::attn

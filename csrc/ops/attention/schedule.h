@@ -1,0 +1,205 @@
+// Which block does what. Host and device share this arithmetic, so it is tested without a GPU.
+//
+// The query heads of one KV head are packed together: row r of a sequence is head r % group of
+// token r / group. A *tile* is some rows, and a *step* is one tile against one tile of keys. A
+// *job* is a tile or, under a causal mask, a long tile with a short one, so that a sequence's jobs
+// cost about the same. Jobs are either dealt out whole, or laid end to end and cut into equal
+// lengths, one for each block (stream-K). What a block gets of a tile is a *piece*.
+#pragma once
+
+#include <climits>
+#include <cstdint>
+
+#include "core/arithmetic.h"
+
+namespace hopkern::attn {
+
+// Limits that keep every sum of positions and window bounds inside an int.
+inline constexpr int kMaxLength = 1 << 28;
+inline constexpr int kUnbounded = 1 << 30;
+
+// Loading the queries and storing the output cost about as much as this many steps.
+inline constexpr int kTileOverhead = 1;
+
+struct TileShape {
+  int rows;
+  int keys;
+};
+
+struct Sequence {
+  int q_start = 0;
+  int queries = 0;
+  int cache_start = 0;
+  int cached = 0;
+  int k_start = 0;
+  int fresh = 0;  // new keys
+
+  // Of the first query.
+  [[nodiscard]] HOPKERN_HOST_DEVICE int position() const { return cached + fresh - queries; }
+};
+
+// What is the same for all sequences.
+struct Geometry {
+  int batch = 0;
+  Divisor kv_heads;
+  Divisor group;
+  int left = kUnbounded;
+  int right = kUnbounded;
+  bool skip_cached = false;
+  bool skip_new = false;
+  bool paired = false;  // jobs have two tiles
+};
+
+// Keys are numbered by position: the cached ones, then the new ones. No step mixes the two.
+struct KeyRange {
+  int first_cached = 0;
+  int cached_steps = 0;
+  int first_new = 0;
+  int steps = 0;  // of both kinds
+
+  [[nodiscard]] HOPKERN_HOST_DEVICE int first_key(int step, TileShape shape) const {
+    return step < cached_steps ? first_cached + step * shape.keys
+                               : first_new + (step - cached_steps) * shape.keys;
+  }
+
+  [[nodiscard]] HOPKERN_HOST_DEVICE KeyRange slice(int begin, int end, TileShape shape) const {
+    return {first_cached + begin * shape.keys, clamp(cached_steps - begin, 0, end - begin),
+            first_new + greater(begin - cached_steps, 0) * shape.keys, end - begin};
+  }
+};
+
+struct Tile {
+  int first_row;
+  int rows;
+  int first_position;  // of its queries
+  int last_position;
+  KeyRange keys;  // all that any of its rows can see
+};
+
+HOPKERN_HOST_DEVICE int count_tiles(const Geometry& geometry, const Sequence& sequence,
+                                    TileShape shape) {
+  return ceil_div(sequence.queries * geometry.group.value, shape.rows);
+}
+
+// For one KV head.
+HOPKERN_HOST_DEVICE int count_jobs(const Geometry& geometry, const Sequence& sequence,
+                                   TileShape shape) {
+  const int tiles = count_tiles(geometry, sequence, shape);
+  return geometry.paired ? (tiles + 1) / 2 : tiles;
+}
+
+HOPKERN_HOST_DEVICE Tile make_tile(const Geometry& geometry, const Sequence& sequence, int index,
+                                   TileShape shape) {
+  Tile tile{};
+  tile.first_row = index * shape.rows;
+  tile.rows = lesser(shape.rows, sequence.queries * geometry.group.value - tile.first_row);
+  tile.first_position = sequence.position() + geometry.group.quotient(tile.first_row);
+  tile.last_position =
+      sequence.position() + geometry.group.quotient(tile.first_row + tile.rows - 1);
+  const int begin = greater(tile.first_position - geometry.left, 0);
+  const int end = lesser(tile.last_position + geometry.right + 1, sequence.cached + sequence.fresh);
+  const auto steps = [&](int from, int to, bool skip) {
+    return skip ? 0 : ceil_div(greater(to - from, 0), shape.keys);
+  };
+  KeyRange& keys = tile.keys;
+  keys.first_cached = begin;
+  keys.cached_steps = steps(begin, lesser(end, sequence.cached), geometry.skip_cached);
+  keys.first_new = greater(begin, sequence.cached);
+  keys.steps = keys.cached_steps + steps(keys.first_new, end, geometry.skip_new);
+  return tile;
+}
+
+// The first job's cost stands for all of the sequence's. An error costs balance, and nothing else.
+HOPKERN_HOST_DEVICE int job_cost(const Geometry& geometry, const Sequence& sequence,
+                                 TileShape shape) {
+  const int tiles = count_tiles(geometry, sequence, shape);
+  if (tiles == 0) return 1;
+  int cost = kTileOverhead + make_tile(geometry, sequence, tiles - 1, shape).keys.steps;
+  if (geometry.paired && tiles > 1) {
+    cost += kTileOverhead + make_tile(geometry, sequence, 0, shape).keys.steps;
+  }
+  return cost;
+}
+
+// A job's place on the line that is cut every `quantum` steps, seen by one block. The defaults
+// describe a whole job.
+struct Cut {
+  int position = 0;
+  int cost = 1;
+  int quantum = INT_MAX;
+  int block = 0;
+};
+
+// Consecutive blocks share a tile.
+struct Sharing {
+  int first_block = 0;
+  int blocks = 0;
+};
+
+// Calls visit(tile, sharing) for each piece of the job that falls to cut.block. tile.keys is the
+// piece's. Steps beyond the job's nominal cost stay with the block that has its end.
+template <class Visit>
+HOPKERN_HOST_DEVICE void for_each_piece(const Geometry& geometry, const Sequence& sequence, int job,
+                                        TileShape shape, Cut cut, Visit visit) {
+  const auto owner = [&](int offset) {
+    return cut.quantum == INT_MAX ? 0 : (cut.position + lesser(offset, cut.cost - 1)) / cut.quantum;
+  };
+  int index = count_tiles(geometry, sequence, shape) - 1 - job;
+  for (int offset = kTileOverhead;; index = job) {
+    Tile tile = make_tile(geometry, sequence, index, shape);
+    const int steps = tile.keys.steps;
+    const int first = owner(offset);
+    const int last = owner(offset + greater(steps, 1) - 1);
+    if (first <= cut.block && cut.block <= last) {
+      const int step_at_cut = cut.block * cut.quantum - cut.position - offset;
+      tile.keys = tile.keys.slice(cut.block == first ? 0 : step_at_cut,
+                                  cut.block == last ? steps : step_at_cut + cut.quantum, shape);
+      visit(tile, Sharing{first, last - first + 1});
+    }
+    if (!geometry.paired || index == job) return;
+    offset += steps + kTileOverhead;
+  }
+}
+
+// A block's jobs of one sequence, or of all sequences if they are alike.
+struct JobRun {
+  int first = 0;
+  int count = 0;
+  int cost = 0;      // of each, if they are cut. They are then consecutive, else `blocks` apart
+  int position = 0;  // job 0's on the line
+
+  // A cut run's first job comes last: it alone starts in the middle of its keys, and blocks that
+  // move through the keys in step share them in the L2 cache.
+  [[nodiscard]] HOPKERN_HOST_DEVICE int job(int i, int blocks) const {
+    return first + (cost == 0 ? i * blocks : i + 1 == count ? 0 : i + 1);
+  }
+
+  [[nodiscard]] HOPKERN_HOST_DEVICE Cut cut(int job, int quantum, int block) const {
+    return cost == 0 ? Cut{} : Cut{position + job * cost, cost, quantum, block};
+  }
+};
+
+// Of `jobs` jobs, every blocks-th from `first` on.
+HOPKERN_HOST_DEVICE JobRun dealt_jobs(int jobs, int first, int blocks) {
+  return {first, first < jobs ? (jobs - first - 1) / blocks + 1 : 0};
+}
+
+// Of `jobs` jobs from cut.position on, those that reach into cut.block's length of the line.
+HOPKERN_HOST_DEVICE JobRun cut_jobs(int jobs, Cut cut) {
+  const int from = greater(cut.block * cut.quantum - cut.position, 0);
+  const int to = lesser((cut.block + 1) * cut.quantum - cut.position, jobs * cut.cost);
+  if (from >= to) return {};
+  const int first = from / cut.cost;
+  return {first, (to - 1) / cut.cost - first + 1, cut.cost, cut.position};
+}
+
+// A line longer than this is not cut, so that places on it fit an int.
+inline constexpr int kMaxLine = 1 << 30;
+
+// A block has at most two pieces of shared tiles: the end or middle of one, and the start of
+// another.
+HOPKERN_HOST_DEVICE int partial_slot(int block, Sharing sharing) {
+  return 2 * block + (block == sharing.first_block ? 1 : 0);
+}
+
+}  // namespace hopkern::attn
