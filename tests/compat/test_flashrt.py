@@ -10,7 +10,9 @@ def operands(p):
     return p.x, p.weight, p.bias, p.input_scale.view(1), p.weight_scale.view(1)
 
 
-@pytest.mark.parametrize(("m", "k", "n"), [(1, 512, 64), (51, 384, 200), (130, 136, 8)])
+@pytest.mark.parametrize(
+    ("m", "k", "n"), [(1, 512, 64), (11, 272, 24), (51, 384, 200), (130, 136, 8)]
+)
 @pytest.mark.parametrize("padding", [None, 0, 13, 200])
 def test_both_entries_and_the_padded_buffers(device, m, k, n, padding):
     problem = Problem.random(device, m, k, n)

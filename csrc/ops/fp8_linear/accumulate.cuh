@@ -17,75 +17,124 @@ using BlockTile = sm90::SharedTile<T, kRows, kBlock>;
 template <class Out>
 inline constexpr int kStepsPerPromotion = std::is_same_v<Out, sm90::Half> ? 1 : kSteps;
 
-// 64 rows of FP8, which wgmma reads from shared memory.
-template <class Tile>
-struct StoredRows {
-  Tile& tile;
-  int first;
-
-  template <int kN, class Weights>
-  HOPKERN_DEVICE void multiply(sm90::Accumulator<kN>& part, Weights weights, int step,
-                               bool accumulate) {
-    if (!accumulate) sm90::begin_products(part);
-    sm90::wgmma<sm90::Float8, kN, false, false>(part.values, tile.operand(first).descriptor(step),
-                                                weights.descriptor(step), accumulate);
-  }
-};
-
 // The tile's row that stands in row `row` of the product, when x is quantized in registers. A half
 // warp reads 32 bytes of four rows at once, and under the swizzle only alternate rows miss each
 // other's banks.
 HOPKERN_DEVICE int interleaved_row(int row) { return row / 8 * 8 + row % 4 * 2 + row / 4 % 2; }
 
-// 64 rows of 16-bit values, quantized on their way into wgmma's registers.
-template <class Tile>
-struct QuantizedRows {
-  Tile& tile;
-  int row;            // this thread's upper one
-  float2 multiplier;  // for that row, and for the one 8 below
-  sm90::Fragment<sm90::Float8, kBlock> fragment;
+using QuantizedRows = sm90::Fragment<sm90::Float8, kBlock>;
 
-  template <int kN, class Weights>
-  HOPKERN_DEVICE void multiply(sm90::Accumulator<kN>& part, Weights weights, int step,
-                               bool accumulate) {
-    using T = typename Tile::Element;
-    uint32_t* registers = &fragment.values[4 * step];
+// Fills the registers of one of the thread's two rows. `row` is the upper one's place in the tile.
+template <int kHalf, class Tile>
+HOPKERN_DEVICE void quantize_row(QuantizedRows& rows, Tile& tile, int row, float multiplier) {
+  using T = typename Tile::Element;
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      // The swizzle repeats every 8 rows and in each panel, so four addresses serve all 16 loads.
-      const int column = step % 2 * kStep + i / 2 * 16 + static_cast<int>(threadIdx.x % 4) * 4;
-      const T* from =
-          tile.at(row, column) + (step / 2 * Tile::kRows + i % 2 * 8) * Tile::kPanelColumns;
-      const uint2 four = *reinterpret_cast<const uint2*>(from);
-      registers[i] = quantize(sm90::unpack<T>(four.x), sm90::unpack<T>(four.y),
-                              i % 2 == 0 ? multiplier.x : multiplier.y);
-    }
-#pragma unroll
-    for (int i = 0; i < 4; ++i) sm90::pin(registers[i]);
-    if (!accumulate) sm90::pin_tile(part);
-    sm90::wgmma_begin();
-    sm90::wgmma<sm90::Float8, kN, false>(part.values, registers, weights.descriptor(step),
-                                         accumulate);
+  for (int i = 0; i < QuantizedRows::kSize / 2; ++i) {
+    // The swizzle repeats every 8 rows and in each panel, so four addresses serve all 16 loads.
+    const int column = i % 4 * 16 + static_cast<int>(threadIdx.x % 4) * 4;
+    const T* from = tile.at(row, column) + (i / 4 * Tile::kRows + kHalf * 8) * Tile::kPanelColumns;
+    const uint2 four = *reinterpret_cast<const uint2*>(from);
+    rows.values[2 * i + kHalf] =
+        quantize(sm90::unpack<T>(four.x), sm90::unpack<T>(four.y), multiplier);
   }
-};
+}
 
-// sum += scale * rows * weights^T, with a scale for each of the thread's two rows. `part` is
-// scratch. `when_read` runs as soon as the operands' shared memory is free.
+// Starts part = rows * weights^T over kCount steps. `rows` is in shared memory or in registers.
+template <int kCount, int kN, class Rows, class Weights>
+HOPKERN_DEVICE void start_product(sm90::Accumulator<kN>& part, Rows& rows, Weights weights,
+                                  int first = 0) {
+  constexpr bool kInRegisters = std::is_same_v<Rows, QuantizedRows>;
+  if constexpr (kInRegisters) sm90::pin_tile(rows);
+  sm90::wgmma_begin();
+#pragma unroll
+  for (int step = first; step < first + kCount; ++step) {
+    if constexpr (kInRegisters) {
+      sm90::wgmma<sm90::Float8, kN, false>(part.values, &rows.values[4 * step],
+                                           weights.descriptor(step), step > first);
+    } else {
+      sm90::wgmma<sm90::Float8, kN, false, false>(part.values, rows.descriptor(step),
+                                                  weights.descriptor(step), step > first);
+    }
+  }
+  sm90::wgmma_commit();
+}
+
+// There is a scale for each of the thread's two rows.
+template <int kN>
+HOPKERN_DEVICE void promote(sm90::Accumulator<kN>& sum, const sm90::Accumulator<kN>& part,
+                            float2 scale) {
+#pragma unroll
+  for (int i = 0; i < sum.kSize; ++i) {
+    sum[i] = fmaf(part[i], sum.half(i) == 0 ? scale.x : scale.y, sum[i]);
+  }
+}
+
+// sum += scale * rows * weights^T over a block. `part` is scratch. `when_read` runs as soon as the
+// operands' shared memory is free.
 template <class Out, int kN, class Rows, class Weights, class Callback>
 HOPKERN_DEVICE void accumulate_block(sm90::Accumulator<kN>& sum, sm90::Accumulator<kN>& part,
                                      Rows rows, Weights weights, float2 scale, Callback when_read) {
   constexpr int kInterval = kStepsPerPromotion<Out>;
 #pragma unroll
-  for (int step = 0; step < kSteps; ++step) {
-    rows.multiply(part, weights, step, step % kInterval > 0);
-    if ((step + 1) % kInterval != 0) continue;
-    sm90::wgmma_commit();
+  for (int step = 0; step < kSteps; step += kInterval) {
+    sm90::pin_tile(part);
+    start_product<kInterval>(part, rows, weights, step);
     sm90::finish_products(part);
-    if (step == kSteps - 1) when_read();
-#pragma unroll
-    for (int i = 0; i < sum.kSize; ++i) {
-      sum[i] = fmaf(part[i], sum.half(i) == 0 ? scale.x : scale.y, sum[i]);
+    if (step + kInterval == kSteps) when_read();
+    promote(sum, part, scale);
+  }
+}
+
+// The operands of one block of K.
+template <class Rows, class Weights>
+struct Block {
+  Rows rows;
+  Weights weights;
+  float2 scale;
+};
+
+template <class Rows, class Weights>
+Block(Rows, Weights, float2) -> Block<Rows, Weights>;
+
+// The same bits as accumulate_block gives for bf16, over all the blocks that `reader` has left.
+// Each product runs while the next block is fetched and the last is promoted.
+template <int kN, class Reader>
+HOPKERN_DEVICE void accumulate_overlapped(sm90::Accumulator<kN>& sum, Reader& reader) {
+  struct Flight {
+    decltype(reader.fetch()) block;
+    sm90::Accumulator<kN> part;
+
+    HOPKERN_DEVICE void start(Reader& reader) {
+      block = reader.fetch();
+      sm90::pin_tile(part);
+      start_product<kSteps>(part, block.rows, block.weights);
     }
+
+    HOPKERN_DEVICE void land(Reader& reader, sm90::Accumulator<kN>& sum, bool last) {
+      last ? sm90::finish_products<0>(part) : sm90::finish_products<1>(part);
+      reader.release();
+      promote(sum, part, block.scale);
+    }
+  };
+  if (reader.left() == 0) return;
+  Flight even;
+  Flight odd;
+  even.part.fill(0.0F);
+  odd.part.fill(0.0F);
+  even.start(reader);
+#pragma unroll 1
+  while (reader.left() >= 2) {
+    odd.start(reader);
+    even.land(reader, sum, false);
+    even.start(reader);
+    odd.land(reader, sum, false);
+  }
+  if (reader.left() == 1) {
+    odd.start(reader);
+    even.land(reader, sum, false);
+    odd.land(reader, sum, true);
+  } else {
+    even.land(reader, sum, true);
   }
 }
 

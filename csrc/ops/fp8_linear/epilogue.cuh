@@ -11,6 +11,14 @@ HOPKERN_DEVICE const void* bias_address(const Epilogue& epilogue, int channel) {
   return static_cast<const char*>(epilogue.bias) + channel * epilogue.bias_stride * bytes;
 }
 
+HOPKERN_DEVICE float load_bias(const Epilogue& epilogue, int channel) {
+  const void* bias = bias_address(epilogue, channel);
+  if (epilogue.bias_dtype == DType::kFloat32) return *static_cast<const float*>(bias);
+  const uint32_t bits = *static_cast<const uint16_t*>(bias);
+  return epilogue.bias_dtype == DType::kFloat16 ? sm90::unpack<sm90::Half>(bits).x
+                                                : sm90::unpack<sm90::BFloat16>(bits).x;
+}
+
 // A tile's scales and bias, in shared memory.
 template <int kRows, int kChannels>
 struct alignas(16) EpilogueTables {
@@ -19,21 +27,12 @@ struct alignas(16) EpilogueTables {
                            int first_channel, int index) {
     const int row = lesser(first_row + index, extents.rows - 1);
     const int channel = lesser(first_channel + lesser(index, kChannels - 1), extents.channels - 1);
-    const ScalePair& scales = epilogue.scales;
-    const float row_scale = scales.input.data != nullptr ? *scales.input.at(row) : 1.0F;
-    float2 entry{scales.weight.data != nullptr ? *scales.weight.at(channel) : 1.0F, 0.0F};
-    if (epilogue.bias != nullptr) {
-      const void* bias = bias_address(epilogue, channel);
-      if (epilogue.bias_dtype == DType::kFloat32) {
-        entry.y = *static_cast<const float*>(bias);
-      } else {
-        const uint32_t bits = *static_cast<const uint16_t*>(bias);
-        entry.y = epilogue.bias_dtype == DType::kFloat16 ? sm90::unpack<sm90::Half>(bits).x
-                                                         : sm90::unpack<sm90::BFloat16>(bits).x;
-      }
-    }
+    const auto& [input, weight] = epilogue.scales;
+    const float row_scale = input.data != nullptr ? *input.at(row) : 1.0F;
+    const float channel_scale = weight.data != nullptr ? *weight.at(channel) : 1.0F;
+    const float bias = epilogue.bias != nullptr ? load_bias(epilogue, channel) : 0.0F;
     if (index < kRows) row_scales[index] = row_scale;
-    if (index < kChannels) channels[index] = entry;
+    if (index < kChannels) channels[index] = {channel_scale, bias};
   }
 
   float2 channels[kChannels];  // scale, bias

@@ -77,8 +77,7 @@ const Plans& cached_plans(const Extents& extents, int multiprocessors) {
 // Whether the kernel can quantize this call's x itself.
 bool can_fuse(const LinearArgs& args) {
   return size_of(args.x.dtype) == 2 && args.options.input_scale.has_value() &&
-         args.input_granularity != Granularity::kBlock &&
-         args.weight_granularity != Granularity::kBlock;
+         args.input_granularity != Granularity::kBlock;
 }
 
 // The kernels write whole groups of 8 channels, which only scratch has room for.
@@ -107,8 +106,8 @@ void launch_product(Call& call, Product& product, const Plan& plan) {
     product.x = call.scratch_like(original);
     copy(call, product.x, original);
   }
-  if (plan.persistent) {
-    launch_persistent(call, product, plan);
+  if (plan.kernel == Kernel::kPersistent) {
+    launch_persistent(call, product);
   } else if (product.x.dtype == DType::kBFloat16) {
     launch_split_bf16(call, product, plan);
   } else if (product.x.dtype == DType::kFloat16) {
@@ -134,7 +133,8 @@ void linear_hopper(const Context& context, const LinearArgs& args) {
   const bool in_blocks = args.input_granularity == Granularity::kBlock;
   (in_blocks ? product.block_scales : product.epilogue.scales).input = scales;
 
-  const bool fused = plans.fused.has_value() && can_fuse(args);
+  const bool fused =
+      plans.fused.has_value() && can_fuse(args) && (!options.input_fp8 || plans.fuses_side_output);
   if (fused && options.input_fp8) {
     const Tensor values = call.aligned_matrix_output(*options.input_fp8);
     product.side_output = quantization(product.x, values, scales);

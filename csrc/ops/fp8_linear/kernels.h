@@ -25,6 +25,10 @@ struct Scales {
 struct ScalePair {
   Scales input;
   Scales weight;
+
+  [[nodiscard]] HOPKERN_HOST_DEVICE bool any() const {
+    return input.data != nullptr || weight.data != nullptr;
+  }
 };
 
 struct Epilogue {
@@ -76,6 +80,6 @@ void launch_split_bf16(const sm90::Call& call, const Product& product, const Pla
 void launch_split_fp16(const sm90::Call& call, const Product& product, const Plan& plan);
 
 // x is FP8, and K is not zero.
-void launch_persistent(const sm90::Call& call, const Product& product, const Plan& plan);
+void launch_persistent(const sm90::Call& call, const Product& product);
 
 }  // namespace hopkern::fp8

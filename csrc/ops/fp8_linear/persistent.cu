@@ -12,7 +12,10 @@ namespace {
 using namespace sm90;
 
 constexpr int kPair = 2;
+constexpr int kPasses = 2;  // each of the two consumers multiplies its rows 64 at a time
+constexpr int kRows = 2 * kPasses * kGroupRows;
 constexpr int kWidth = 128;
+constexpr int kStages = 4;
 constexpr int kConsumerWarps = 2 * kWarpgroup / kWarp;
 constexpr int kThreads = 3 * kWarpgroup;
 
@@ -27,13 +30,10 @@ struct Params {
   Epilogue epilogue;
 };
 
-// Each of the two consumers has kPasses times 64 rows of a tile, and multiplies them in turn.
-template <class T, int kTilePasses>
+template <class T, bool kWithBlockScales>
 struct Config {
   using Out = T;
-  static constexpr int kPasses = kTilePasses;
-  static constexpr int kRows = 2 * kPasses * kGroupRows;
-  static constexpr int kStages = kPasses == 2 ? 4 : 6;
+  static constexpr bool kBlockScales = kWithBlockScales;
 
   struct Stage {
     BlockTile<Float8, kRows> x;
@@ -50,21 +50,21 @@ struct Config {
 };
 
 // Calls visit(row, channel) for each of this block's tiles.
-template <class C, class Visitor>
+template <class Visitor>
 HOPKERN_DEVICE void for_each_tile(const Params& params, Visitor visit) {
 #pragma unroll 1
   for (int index = static_cast<int>(blockIdx.x / kPair); index < params.order.count();
        index += static_cast<int>(gridDim.x / kPair)) {
     const TileOrder::Tile tile = params.order[index];
-    visit(tile.row * C::kRows, (tile.column * kPair + cluster_rank()) * kWidth);
+    visit(tile.row * kRows, (tile.column * kPair + cluster_rank()) * kWidth);
   }
 }
 
 template <class C>
 HOPKERN_DEVICE void load_operands(const Params& params, typename C::Shared& shared) {
-  const int half = cluster_rank() * C::kRows / kPair;
-  Cursor<C::kStages> place;
-  for_each_tile<C>(params, [&](int row, int channel) {
+  const int half = cluster_rank() * kRows / kPair;
+  Cursor<kStages> place;
+  for_each_tile(params, [&](int row, int channel) {
 #pragma unroll 1
     for (int block = 0; block < params.blocks; ++block, place.advance()) {
       auto& stage = shared.stages[place.stage];
@@ -79,10 +79,10 @@ HOPKERN_DEVICE void load_operands(const Params& params, typename C::Shared& shar
 template <class C>
 HOPKERN_DEVICE void load_tables(const Params& params, typename C::Shared& shared) {
   Cursor<1> place;
-  for_each_tile<C>(params, [&](int row, int channel) {
+  for_each_tile(params, [&](int row, int channel) {
     Barrier& full = shared.table_pipeline.acquire(place);
 #pragma unroll 1
-    for (int index = static_cast<int>(threadIdx.x % (2 * kWarp)); index < C::kRows;
+    for (int index = static_cast<int>(threadIdx.x % (2 * kWarp)); index < kRows;
          index += 2 * kWarp) {
       shared.tables.fill(params.epilogue, params.extents, row, channel, index);
     }
@@ -116,41 +116,43 @@ HOPKERN_DEVICE void store_rows(const Params& params, typename C::Shared& shared,
 
 template <class C>
 HOPKERN_DEVICE void consume(const Params& params, typename C::Shared& shared) {
-  using X = decltype(C::Stage::x);
-  const int group_row = warpgroup_index() * C::kPasses * kGroupRows;
-  Cursor<C::kStages> place;
+  const int group_row = warpgroup_index() * kPasses * kGroupRows;
+  Cursor<kStages> place;
   Cursor<1> table_place;
-  for_each_tile<C>(params, [&](int row, int channel) {
-    Accumulator<kWidth> sums[C::kPasses];
+  for_each_tile(params, [&](int row, int channel) {
+    Accumulator<kWidth> sums[kPasses];
     Accumulator<kWidth> part;
-    BlockScales scales[C::kPasses];
+    BlockScales scales[kPasses];
     part.fill(0.0F);
 #pragma unroll
-    for (int pass = 0; pass < C::kPasses; ++pass) {
+    for (int pass = 0; pass < kPasses; ++pass) {
       sums[pass].fill(0.0F);
-      scales[pass] = {params.block_scales, params.extents,
-                      row + group_row + pass * kGroupRows + part.row(0), channel, 0};
+      if constexpr (C::kBlockScales)
+        scales[pass] = {params.block_scales, params.extents,
+                        row + group_row + pass * kGroupRows + part.row(0), channel, 0};
     }
 #pragma unroll 1
     for (int block = 0; block < params.blocks; ++block, place.advance()) {
       auto& stage = shared.stages[place.stage];
 #pragma unroll
-      for (int pass = 0; pass < C::kPasses; ++pass) {
-        const float2 scale = scales[pass].next(params.block_scales, block + 1 < params.blocks);
+      for (int pass = 0; pass < kPasses; ++pass) {
+        const float2 scale = C::kBlockScales
+                                 ? scales[pass].next(params.block_scales, block + 1 < params.blocks)
+                                 : float2{1.0F, 1.0F};
         if (pass == 0) shared.operands.wait(place);
         const auto release = [&] {
-          if (pass == C::kPasses - 1 && lane_index() < kPair) {
+          if (pass == kPasses - 1 && lane_index() < kPair) {
             shared.operands.empty[place.stage].arrive_at_block(lane_index());
           }
         };
         accumulate_block<typename C::Out>(sums[pass], part,
-                                          StoredRows<X>{stage.x, group_row + pass * kGroupRows},
+                                          stage.x.operand(group_row + pass * kGroupRows),
                                           stage.weight.operand(), scale, release);
       }
     }
     shared.table_pipeline.wait(table_place);
 #pragma unroll
-    for (int pass = 0; pass < C::kPasses; ++pass) {
+    for (int pass = 0; pass < kPasses; ++pass) {
       store_rows<C>(params, shared, sums[pass], group_row + pass * kGroupRows, row, channel);
     }
     if (lane_index() == 0) shared.table_pipeline.release(table_place);
@@ -195,12 +197,12 @@ __global__ void __launch_bounds__(kThreads, 1)
 template <class C>
 void launch_tiles(const Call& call, const Product& product) {
   const Extents extents = extents_of(product);
-  const Params params{.x = tensor_map(product.x, {C::kRows / kPair, kBlock}),
+  const Params params{.x = tensor_map(product.x, {kRows / kPair, kBlock}),
                       .weight = tensor_map(product.weight, {kWidth, kBlock}),
                       .out = tensor_map(product.out, {16, 64}),
                       .extents = extents,
-                      .order = {ceil_div(extents.rows, C::kRows),
-                                ceil_div(extents.channels, kPair * kWidth), 2048 / C::kRows},
+                      .order = {ceil_div(extents.rows, kRows),
+                                ceil_div(extents.channels, kPair * kWidth), 2048 / kRows},
                       .blocks = ceil_div(extents.depth, kBlock),
                       .block_scales = product.block_scales,
                       .epilogue = product.epilogue};
@@ -210,22 +212,15 @@ void launch_tiles(const Call& call, const Product& product) {
   launch<fp8_linear_persistent<C>, sizeof(typename C::Shared)>(call, shape, params);
 }
 
-template <class Out>
-void launch_for(const Call& call, const Product& product, const Plan& plan) {
-  if (plan.groups == 4) {
-    launch_tiles<Config<Out, 2>>(call, product);
-  } else {
-    launch_tiles<Config<Out, 1>>(call, product);
-  }
-}
-
 }  // namespace
 
-void launch_persistent(const Call& call, const Product& product, const Plan& plan) {
+void launch_persistent(const Call& call, const Product& product) {
   if (product.out.dtype == DType::kFloat16) {
-    launch_for<Half>(call, product, plan);
+    launch_tiles<Config<Half, true>>(call, product);
+  } else if (product.block_scales.any()) {
+    launch_tiles<Config<BFloat16, true>>(call, product);
   } else {
-    launch_for<BFloat16>(call, product, plan);
+    launch_tiles<Config<BFloat16, false>>(call, product);
   }
 }
 

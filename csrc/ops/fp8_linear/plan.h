@@ -10,6 +10,10 @@ namespace hopkern::fp8 {
 
 inline constexpr int kGroupRows = 64;  // rows of x in one wgmma
 
+// Quantizing costs the same for each row that a thread holds, used or not. So a tile of 16-bit
+// input with at most this many rows gives each thread one row instead of two.
+inline constexpr int kShortRows = kGroupRows / 2;
+
 struct Extents {
   int rows = 0;               // M
   int channels = 0;           // N
@@ -19,19 +23,31 @@ struct Extents {
   friend bool operator==(const Extents&, const Extents&) = default;
 };
 
+enum class Kernel : uint8_t { kSplit, kPersistent };
+
 struct Plan {
-  bool persistent = false;  // which kernel: persistent.cu, or split.cuh
-  int groups = 1;           // a tile has room for this many times 64 rows
-  int width = 0;            // and for this many channels
-  int tile_rows = 0;        // of which it uses these
-  int tile_channels = 0;    // a multiple of 8
-  int split = 1;            // blocks of a cluster that share a tile's K
+  Kernel kernel = Kernel::kSplit;
+  int groups = 1;         // a tile has room for this many times 64 rows
+  int width = 0;          // and for this many channels
+  int tile_rows = 0;      // of which it uses these
+  int tile_channels = 0;  // a multiple of 8
+  int split = 1;          // blocks of a cluster that share a tile's K
+  int prefetch = 0;  // the blocks of K, up to 32, that each part of a split fetches into L2 early
 };
+
+inline int64_t count_blocks(const Extents& extents, const Plan& plan) {
+  return int64_t{ceil_div(extents.rows, plan.tile_rows)} *
+         ceil_div(extents.channels, plan.tile_channels) * plan.split;
+}
+
+// The split kernel's blocks on an SM. With two, the next launch starts while this one works.
+constexpr int resident_blocks(int groups, int width) { return groups == 1 || width <= 64 ? 2 : 1; }
 
 // Both have the same split, so both give the same bits.
 struct Plans {
-  Plan plain;                 // for FP8 input
-  std::optional<Plan> fused;  // for 16-bit input, unless a separate launch quantizes it sooner
+  Plan plain;                      // for FP8 input
+  std::optional<Plan> fused;       // for 16-bit input, unless a separate launch quantizes it sooner
+  bool fuses_side_output = false;  // whether that holds if the quantized x is wanted too
 };
 
 Plans plans_for(const Extents& extents, int multiprocessors);

@@ -51,10 +51,10 @@ HOPKERN_DEVICE uint32_t largest_in_block(uint32_t magnitude) {
 
 HOPKERN_DEVICE float scale_for(uint32_t magnitude) { return bits_as<float>(magnitude) / kLargest; }
 
-template <class T>
+template <class T, int kBatch>
 __global__ void __launch_bounds__(kThreads) quantize_static(const __grid_constant__ Params params) {
   overlap_with_neighbours();
-  quantize_segments<T, 1>(params.job, warp_in_grid());
+  quantize_segments<T, kBatch>(params.job, warp_in_grid() * kBatch);
 }
 
 template <class T>
@@ -128,8 +128,14 @@ void launch_for(Call& call, const Quantization& job, Granularity granularity, bo
   const int64_t blocks = std::max<int64_t>(ceil_div(segments, kThreads / kWarp), 1);
   const LaunchShape flat{.grid = {blocks}, .threads = kThreads, .overlap = true};
   Params params{job, nullptr};
-  if (!dynamic) {
-    launch<quantize_static<T>>(call, flat, params);
+  if (!dynamic && blocks <= call.multiprocessors()) {
+    launch<quantize_static<T, 1>>(call, flat, params);
+  } else if (!dynamic) {
+    // Fewer blocks leave room on each SM for the product's, which start early.
+    constexpr int kBatch = 4;
+    const LaunchShape batched{
+        .grid = {ceil_div(blocks, kBatch)}, .threads = kThreads, .overlap = true};
+    launch<quantize_static<T, kBatch>>(call, batched, params);
   } else if (granularity == Granularity::kBlock) {
     launch<quantize_blocks<T>>(call, flat, params);
   } else if (granularity == Granularity::kToken) {

@@ -2,8 +2,10 @@
 #pragma once
 
 #include "ops/fp8_linear/accumulate.cuh"
+#include "ops/fp8_linear/destination.cuh"
 #include "ops/fp8_linear/epilogue.cuh"
-#include "ops/fp8_linear/split_output.cuh"
+#include "ops/fp8_linear/prefetch.cuh"
+#include "ops/fp8_linear/reduce_scatter.cuh"
 #include "sm90/launch.cuh"
 #include "sm90/pipeline.cuh"
 
@@ -26,6 +28,7 @@ struct Params {
   ScalePair block_scales;
   Epilogue epilogue;
   Quantization side_output;
+  Prefetch prefetch;
 };
 
 template <class T, int kTileGroups, int kTileWidth>
@@ -36,8 +39,7 @@ struct Config {
   static constexpr int kWidth = kTileWidth;
   static constexpr int kConsumers = kTileGroups * kWarpgroup;
   static constexpr int kThreads = kConsumers + (kQuantizes ? 2 : 1) * kWarp;
-  // Two blocks on an SM let the next launch prefetch its weights while this one works.
-  static constexpr int kResident = kTileGroups == 1 || (kWidth <= 64 && !kQuantizes) ? 2 : 1;
+  static constexpr int kResident = resident_blocks(kTileGroups, kWidth);
   static constexpr int kSharedBytes = (228 / kResident - 1) * 1024;
 
   struct Stage {
@@ -55,6 +57,11 @@ struct Config {
   };
   static_assert(kRows * kWidth * sizeof(float) <= (kStages - 1) * sizeof(Stage));
 };
+
+template <class C>
+HOPKERN_DEVICE int rows_in_warp(const Params& params) {
+  return C::kQuantizes && params.tile_rows <= kShortRows ? 8 : 16;
+}
 
 // What one block does.
 struct Work {
@@ -90,36 +97,13 @@ struct Place : Cursor<kStages> {
   int buffer;
 };
 
-// All that is safe while the previous kernel runs, since it may be writing any operand.
-HOPKERN_DEVICE void prefetch_weights(const Params& params, const Work& work) {
-  constexpr int kMostBlocks = 16;  // so that a wave of blocks does not overrun L2
-  const int blocks = lesser(work.blocks, kMostBlocks);
-  for (int i = work.row_tile; i < blocks; i += params.row_tiles.value) {
-    tma_prefetch(params.weight, (work.block + i) * kBlock, work.channel);
-  }
-}
-
-HOPKERN_DEVICE void prefetch_scales(const Params& params, const Work& work) {
-  const int index = lesser(static_cast<int>(threadIdx.x), params.tile_channels - 1);
-  const int channel = lesser(work.channel + index, params.extents.channels - 1);
-  const ScalePair& scales = params.epilogue.scales;
-  const Scales& block_scales = params.block_scales.weight;
-  if (params.epilogue.bias != nullptr) prefetch_line(bias_address(params.epilogue, channel));
-  if (index == 0 && scales.input.data != nullptr) prefetch_line(scales.input.at(work.row));
-  if (scales.weight.data != nullptr) {
-    prefetch_line(scales.weight.at(channel));
-  } else if (index < work.blocks) {
-    prefetch_line(block_scales.at(channel / kBlock, work.block + index));
-  }
-}
-
 // Returns when every stage but the last is free for good.
 template <class C>
 HOPKERN_DEVICE void produce(const Params& params, const Work& work, typename C::Shared& shared) {
   using X = decltype(C::Stage::x);
   const int bytes = (params.tile_rows * sizeof(typename C::Input) + params.tile_channels) * kBlock;
   prefetch_map(params.x);
-  prefetch_weights(params, work);
+  prefetch_map(params.weight);
   Place<C::kStages> place(work.blocks);
 #pragma unroll 1
   for (int i = 0; i < work.blocks; ++i, place.advance()) {
@@ -128,7 +112,8 @@ HOPKERN_DEVICE void produce(const Params& params, const Work& work, typename C::
     Barrier& full = shared.pipeline.acquire(place);
     full.arrive_expecting(bytes);
     if (i == 0) wait_for_previous_grid();
-    tma_load(stage.weight.panel(0), full, params.weight, column, work.channel);
+    // The weight is read once, and must not push the next launch's out of L2.
+    tma_load<Eviction::kFirst>(stage.weight.panel(0), full, params.weight, column, work.channel);
 #pragma unroll
     for (int panel = 0; panel < X::kPanels; ++panel) {
       tma_load(stage.x.panel(panel), full, params.x, column + panel * X::kPanelColumns, work.row);
@@ -139,36 +124,83 @@ HOPKERN_DEVICE void produce(const Params& params, const Work& work, typename C::
   }
 }
 
-// Sums this block's part of K. `row` is the thread's upper one in the tile.
-template <class C, class Out, bool kBlockScales>
+// A consumer's end of the ring. It may fetch the next stage before it releases the last.
+template <class C, bool kBlockScales, bool kShort>
+class Reader {
+ public:
+  // `row` is the thread's upper one in the tile.
+  HOPKERN_DEVICE Reader(const Params& params, const Work& work, typename C::Shared& shared, int row)
+      : params_(params), shared_(shared), row_(row), left_(work.blocks), fetched_(work.blocks) {
+    if constexpr (C::kQuantizes) {
+      const float* scales = &shared.tables.row_scales[row];
+      multiplier_ = {multiplier_for(scales[0]), multiplier_for(scales[8])};
+    }
+    if constexpr (kBlockScales) {
+      scales_ = {params.block_scales, params.extents, work.row + row, work.channel, work.block};
+    }
+    if constexpr (C::kRows > kGroupRows) group_row_ = warpgroup_index() * kGroupRows;
+  }
+
+  HOPKERN_DEVICE int left() const { return left_; }
+
+  HOPKERN_DEVICE auto fetch() {
+    --left_;
+    const float2 scale =
+        kBlockScales ? scales_.next(params_.block_scales, left_ > 0) : float2{1.0F, 1.0F};
+    auto& [x, weight] = shared_.stages[fetched_.buffer];
+    shared_.pipeline.wait(fetched_);
+    fetched_.advance();
+    if constexpr (C::kQuantizes) {
+      QuantizedRows rows;
+      quantize_row<0>(rows, x, row_, multiplier_.x);
+      if constexpr (!kShort) {
+        quantize_row<1>(rows, x, row_, multiplier_.y);
+      } else {
+        // The lower row is not stored. A constant or a copy here makes ptxas serialise wgmma.
+#pragma unroll
+        for (int i = 0; i < rows.kSize; i += 2) rows.values[i + 1] = ~rows.values[i];
+      }
+      return Block{rows, weight.operand(), scale};
+    } else {
+      return Block{x.operand(group_row_), weight.operand(), scale};
+    }
+  }
+
+  HOPKERN_DEVICE void release() {
+    if (lane_index() == 0) shared_.pipeline.release(released_);
+    released_.advance();
+  }
+
+ private:
+  const Params& params_;
+  typename C::Shared& shared_;
+  int row_;
+  int group_row_ = 0;
+  int left_;
+  Place<C::kStages> fetched_;
+  Cursor<C::kStages> released_;
+  float2 multiplier_;
+  BlockScales scales_;
+};
+
+// Sums this block's part of K.
+template <class C, class Out, bool kBlockScales, bool kShort = false>
 HOPKERN_DEVICE void sum_blocks(const Params& params, const Work& work, typename C::Shared& shared,
                                int row, Accumulator<C::kWidth>& sum) {
-  using X = decltype(C::Stage::x);
-  const int group_row = C::kRows > kGroupRows ? warpgroup_index() * kGroupRows : 0;
-  const float* row_scales = &shared.tables.row_scales[row];
-  const float2 multiplier{multiplier_for(row_scales[0]), multiplier_for(row_scales[8])};
-  BlockScales scales;
-  if constexpr (kBlockScales) {
-    scales = {params.block_scales, params.extents, work.row + row, work.channel, work.block};
-  }
-  Place<C::kStages> place(work.blocks);
-  Accumulator<C::kWidth> part;
-  part.fill(0.0F);
+  Reader<C, kBlockScales, kShort> reader(params, work, shared, row);
+  // A lone warpgroup keeps two products in flight, if it has the registers.
+  constexpr bool kOverlaps =
+      C::kRows == kGroupRows && C::kWidth <= (C::kQuantizes || kBlockScales ? 64 : 96);
+  if constexpr (kOverlaps && kStepsPerPromotion<Out> == kSteps) {
+    accumulate_overlapped(sum, reader);
+  } else {
+    Accumulator<C::kWidth> part;
+    part.fill(0.0F);
 #pragma unroll 1
-  for (int i = 0; i < work.blocks; ++i, place.advance()) {
-    auto& [x, weight] = shared.stages[place.buffer];
-    const float2 scale =
-        kBlockScales ? scales.next(params.block_scales, i + 1 < work.blocks) : float2{1.0F, 1.0F};
-    const auto release = [&] {
-      if (lane_index() == 0) shared.pipeline.release(place);
-    };
-    shared.pipeline.wait(place);
-    if constexpr (C::kQuantizes) {
-      accumulate_block<Out>(sum, part, QuantizedRows<X>{x, row, multiplier}, weight.operand(),
-                            scale, release);
-    } else {
-      accumulate_block<Out>(sum, part, StoredRows<X>{x, group_row}, weight.operand(), scale,
-                            release);
+    while (reader.left() > 0) {
+      const auto block = reader.fetch();
+      accumulate_block<Out>(sum, part, block.rows, block.weights, block.scale,
+                            [&] { reader.release(); });
     }
   }
 }
@@ -180,24 +212,27 @@ HOPKERN_DEVICE void finish(const Params& params, const Work& work, typename C::S
   auto sum = reduce_scatter<kSplit, C::kConsumers>(partial, work.rank, inbox, shared.gathered);
   apply_epilogue(sum, shared.tables, row, work.rank * C::kWidth / kSplit,
                  params.epilogue.activation);
-  if (params.half_out) {
-    to.store(narrow<Half>(sum), params.out, params.out_stride);
-  } else {
-    to.store(narrow<BFloat16>(sum), params.out, params.out_stride);
-  }
+  to.store(sum, params.out, params.out_stride, params.half_out);
 }
 
 template <class C>
 HOPKERN_DEVICE void consume(const Params& params, const Work& work, typename C::Shared& shared) {
+  constexpr int kWarps = C::kConsumers / kWarp;
   const int split = params.split.value;
-  const int plain_row = static_cast<int>(threadIdx.x / kWarp * 16 + threadIdx.x % kWarp / 4);
+  const int plain_row =
+      static_cast<int>(threadIdx.x / kWarp) * rows_in_warp<C>(params) + lane_index() / 4;
   const int row = C::kQuantizes ? interleaved_row(plain_row) : plain_row;
   const int channel = work.rank * params.split.quotient(C::kWidth);
   const Destination to((work.row + row) * params.out_stride + work.channel + channel,
-                       work.rows - row, work.channels - channel);
+                       lesser(work.rows - row, rows_in_warp<C>(params)), work.channels - channel);
   if (split > 1) cluster_arrive_relaxed();
-  prefetch_scales(params, work);
+  prefetch_weights(params.prefetch, work.channel, work.channels, work.block, work.blocks,
+                   work.row_tile * kWarps + warp_index(), params.row_tiles.value * kWarps);
+  prefetch_scales(params.epilogue, params.block_scales, work.channel, work.channels, work.block,
+                  work.blocks);
   wait_for_previous_grid();
+  // Any sooner, and the launch after next would put two of its blocks on some SMs.
+  release_next_grid();
 
   // These loads take no longer than the first stage does.
   shared.tables.fill(params.epilogue, params.extents, work.row, work.channel,
@@ -206,10 +241,11 @@ HOPKERN_DEVICE void consume(const Params& params, const Work& work, typename C::
 
   Accumulator<C::kWidth> sum;
   sum.fill(0.0F);
-  const auto& [x_scales, weight_scales] = params.block_scales;
   if (params.half_out) {
     sum_blocks<C, Half, !C::kQuantizes>(params, work, shared, row, sum);
-  } else if (C::kQuantizes || (x_scales.data == nullptr && weight_scales.data == nullptr)) {
+  } else if (rows_in_warp<C>(params) == 8) {
+    sum_blocks<C, BFloat16, false, C::kQuantizes>(params, work, shared, row, sum);
+  } else if (C::kQuantizes || !params.block_scales.any()) {
     sum_blocks<C, BFloat16, false>(params, work, shared, row, sum);
   } else {
     sum_blocks<C, BFloat16, !C::kQuantizes>(params, work, shared, row, sum);
@@ -245,11 +281,11 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
   auto& shared = dynamic_shared<typename C::Shared>();
   const Work work(params);
   constexpr int kConsumerWarps = C::kConsumers / kWarp;
-  release_next_grid();
   if (threadIdx.x == 0) {
     shared.pipeline.init(1, kConsumerWarps);
-    // A warp sends its 16 rows if any of them is part of the output.
-    const int values = round_up(work.rows, 16) * params.split.quotient(C::kWidth);
+    // A warp sends all its sums if any of them is part of the output.
+    const int values =
+        ceil_div(work.rows, rows_in_warp<C>(params)) * 16 * params.split.quotient(C::kWidth);
     shared.gathered.init(1);
     shared.gathered.arrive_expecting((params.split.value - 1) * values * sizeof(float));
     fence_barrier_init();
@@ -286,23 +322,27 @@ void launch_tiles(const Call& call, const Product& product, const Plan& plan) {
                 .half_out = product.out.dtype == DType::kFloat16,
                 .block_scales = product.block_scales,
                 .epilogue = product.epilogue,
-                .side_output = product.side_output};
+                .side_output = product.side_output,
+                .prefetch = prefetch_of(product, plan)};
   if (extents.depth > 0) {
     params.x = tensor_map(product.x, {plan.tile_rows, decltype(C::Stage::x)::kPanelColumns});
     params.weight = tensor_map(product.weight, {plan.tile_channels, kBlock});
   }
-  const int64_t tiles = int64_t{row_tiles} * ceil_div(extents.channels, plan.tile_channels);
-  const LaunchShape shape{
-      .grid = {tiles * plan.split}, .threads = C::kThreads, .cluster = plan.split, .overlap = true};
+  const LaunchShape shape{.grid = {count_blocks(extents, plan)},
+                          .threads = C::kThreads,
+                          .cluster = plan.split,
+                          .overlap = true};
   launch<fp8_linear_split<C>, C::kSharedBytes>(call, shape, params);
 }
 
 template <class T>
 void launch_for(const Call& call, const Product& product, const Plan& plan) {
-  if (plan.groups == 2) {
-    if (plan.width == 64) return launch_tiles<Config<T, 2, 64>>(call, product, plan);
-    if (plan.width == 96) return launch_tiles<Config<T, 2, 96>>(call, product, plan);
-    return launch_tiles<Config<T, 2, 128>>(call, product, plan);
+  if constexpr (sizeof(T) == 1) {
+    if (plan.groups == 2) {
+      if (plan.width == 64) return launch_tiles<Config<T, 2, 64>>(call, product, plan);
+      if (plan.width == 96) return launch_tiles<Config<T, 2, 96>>(call, product, plan);
+      return launch_tiles<Config<T, 2, 128>>(call, product, plan);
+    }
   }
   if (plan.width == 32) return launch_tiles<Config<T, 1, 32>>(call, product, plan);
   if (plan.width == 64) return launch_tiles<Config<T, 1, 64>>(call, product, plan);

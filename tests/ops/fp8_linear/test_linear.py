@@ -19,7 +19,16 @@ def check_both_entries(problem, **options):
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize(
     ("m", "k", "n"),
-    [(1, 1024, 256), (4, 32, 15), (51, 640, 392), (70, 200, 136), (130, 129, 1), (9, 1, 40)],
+    [
+        (1, 1024, 256),
+        (4, 32, 15),
+        (8, 4368, 40),
+        (13, 2320, 136),
+        (51, 640, 392),
+        (70, 200, 136),
+        (130, 129, 1),
+        (9, 1, 40),
+    ],
 )
 def test_fp8_and_bf16_input_give_the_same_right_bits(device, m, k, n, scheme):
     check_both_entries(Problem.random(device, m, k, n, scheme))
@@ -35,7 +44,10 @@ def test_fp8_and_bf16_input_give_the_same_right_bits(device, m, k, n, scheme):
         (33, 2304, 120),
         (60, 1280, 250),
         (60, 1152, 376),
-        (16, 768, 512),
+        (17, 768, 512),
+        (27, 2048, 96),
+        (60, 768, 512),
+        (64, 2048, 192),
         (120, 1024, 512),
         (250, 896, 520),
         (500, 384, 760),
@@ -47,23 +59,27 @@ def test_wide_tiles_and_several_waves(device, m, k, n, scheme, dtype):
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("dtype", [*HALVES, torch.float32])
-def test_dynamic_scales(device, scheme, dtype):
-    problem = Problem.random(device, 19, 400, 144, scheme, dtype, static=False)
+@pytest.mark.parametrize(("m", "k"), [(3, 2448), (12, 400), (19, 400)])
+def test_dynamic_scales(device, m, k, scheme, dtype):
+    problem = Problem.random(device, m, k, 144, scheme, dtype, static=False)
     check_both_entries(problem)
 
 
 @pytest.mark.parametrize("weight_scheme", SCHEMES)
 @pytest.mark.parametrize("input_scheme", SCHEMES)
-def test_any_input_scale_goes_with_any_weight_scale(device, weight_scheme, input_scheme):
-    problem = Problem.random(device, 10, 300, 136, weight_scheme)
-    problem.input_scale = Problem.random(device, 10, 300, 8, input_scheme).input_scale
+@pytest.mark.parametrize("m", [10, 20])
+def test_any_input_scale_goes_with_any_weight_scale(device, m, weight_scheme, input_scheme):
+    problem = Problem.random(device, m, 304, 136, weight_scheme)
+    problem.input_scale = Problem.random(device, m, 304, 8, input_scheme).input_scale
     check_both_entries(problem)
 
 
 @pytest.mark.usefixtures("few_multiprocessors")
 @pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu"])
 @pytest.mark.parametrize("dtype", HALVES)
-@pytest.mark.parametrize(("m", "k", "n"), [(7, 1024, 32), (40, 256, 200), (512, 256, 256)])
+@pytest.mark.parametrize(
+    ("m", "k", "n"), [(7, 1024, 32), (17, 1024, 32), (40, 256, 200), (512, 256, 256)]
+)
 def test_activations(device, m, k, n, activation, dtype):
     problem = Problem.random(device, m, k, n, dtype=dtype)
     check_both_entries(problem, activation=activation, out_dtype=dtype)
@@ -87,8 +103,9 @@ def test_bias_is_optional_and_of_any_float_dtype(device, bias_dtype):
 
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("kind", ["normal", "positive", "outliers"])
-def test_long_sums_keep_their_precision(device, kind, dtype):
-    problem = Problem.random(device, 16, 16384, 32, static=False)
+@pytest.mark.parametrize("m", [8, 24])
+def test_long_sums_keep_their_precision(device, m, kind, dtype):
+    problem = Problem.random(device, m, 16384, 32, static=False)
     if kind == "positive":
         problem.x = problem.x.abs()
         problem.weight = problem.weight.float().abs().to(FP8)
@@ -123,8 +140,9 @@ def test_empty_output(device, scheme, m, n):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_nan_spoils_only_its_row(device, scheme):
-    problem = Problem.random(device, 20, 256, 40, scheme)
+@pytest.mark.parametrize("m", [10, 20])
+def test_nan_spoils_only_its_row(device, m, scheme):
+    problem = Problem.random(device, m, 256, 40, scheme)
     clean = problem.call()
     problem.x[7, 200] = math.nan
     result = problem.call()
@@ -159,9 +177,9 @@ def inside_nan(tensor, layout):
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("layout", ["aligned", "shifted", "stepped", "transposed"])
-@pytest.mark.parametrize("n", [136, 133])
-def test_strides(device, scheme, layout, n):
-    problem = Problem.random(device, 6, 200, n, scheme)
+@pytest.mark.parametrize(("k", "n"), [(200, 136), (208, 136), (200, 133)])
+def test_strides(device, scheme, layout, k, n):
+    problem = Problem.random(device, 6, k, n, scheme)
     expected = problem.check().view(2, 3, n)
     problem.x = problem.x.view(2, 3, -1)
     if scheme != "tensor":

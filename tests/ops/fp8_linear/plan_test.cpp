@@ -1,0 +1,96 @@
+#include "ops/fp8_linear/plan.h"
+
+#include <gtest/gtest.h>
+
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "ops/fp8_linear/scales.h"
+
+namespace hopkern::fp8 {
+namespace {
+
+constexpr int kMultiprocessors = 132;
+
+std::vector<Extents> many_shapes() {
+  constexpr int kHuge = 2'000'000'000;
+  std::vector<Extents> shapes{{kHuge, 8, 16}, {1, kHuge, 16}, {17, kHuge, 1}, {1, 8, kHuge}};
+  for (const int rows : {1, 8, 9, 16, 17, 64, 65, 105, 129, 512, 1000, 70000}) {
+    for (const int channels : {1, 15, 136, 1536, 4100, 14336}) {
+      for (const int depth : {0, 1, 128, 200, 400, 2048, 14336}) {
+        shapes.push_back({rows, channels, depth, false});
+        shapes.push_back({rows, channels, depth, true});
+      }
+    }
+  }
+  return shapes;
+}
+
+void expect_runnable(const Extents& extents, const Plan& plan) {
+  EXPECT_GE(plan.tile_rows, 1);
+  EXPECT_LE(plan.tile_rows, plan.groups * kGroupRows);
+  EXPECT_GE(plan.tile_channels, 8);
+  EXPECT_LE(plan.tile_channels, plan.width);
+  EXPECT_EQ(plan.tile_channels % 8, 0);
+  EXPECT_TRUE(!extents.block_scales || kBlock % plan.tile_channels == 0);
+  EXPECT_LE(plan.prefetch, 32);
+  EXPECT_TRUE(extents.depth > 0 || plan.kernel == Kernel::kSplit);
+  EXPECT_TRUE(plan.split == 1 || plan.split == 2 || plan.split == 4);
+  EXPECT_TRUE(plan.split == 1 || plan.split <= ceil_div(extents.depth, kBlock));
+}
+
+TEST(Fp8Plan, EveryPlanFitsItsKernel) {
+  for (const int multiprocessors : {1, 4, 114, kMultiprocessors}) {
+    for (const Extents& extents : many_shapes()) {
+      SCOPED_TRACE(testing::Message() << extents.rows << " x " << extents.depth << " x "
+                                      << extents.channels << " on " << multiprocessors);
+      const Plans plans = plans_for(extents, multiprocessors);
+      expect_runnable(extents, plans.plain);
+      if (!plans.fused) continue;
+      expect_runnable(extents, *plans.fused);
+      EXPECT_NE(plans.fused->kernel, Kernel::kPersistent);
+      // What equal bits from FP8 and 16-bit input rest on.
+      EXPECT_EQ(plans.fused->split, plans.plain.split);
+      EXPECT_EQ(plans.fused->groups, 1);
+    }
+  }
+}
+
+TEST(Fp8Plan, FewRowsAreOneLaunchAndManyArePersistent) {
+  for (const int rows : {1, 16, 64}) {
+    EXPECT_TRUE(plans_for({rows, 2048, 2048}, kMultiprocessors).fused.has_value());
+  }
+  const Plans large = plans_for({8192, 4096, 4096}, kMultiprocessors);
+  EXPECT_EQ(large.plain.kernel, Kernel::kPersistent);
+  EXPECT_FALSE(large.fused.has_value());
+}
+
+TEST(Fp8Plan, SplitsShareOutEveryBlockOfK) {
+  for (const int split : {1, 2, 4}) {
+    for (int blocks = split; blocks < 40; ++blocks) {
+      const Divisor divisor(split);
+      EXPECT_EQ(first_block(blocks, 0, divisor), 0);
+      EXPECT_EQ(first_block(blocks, split, divisor), blocks);
+      for (int rank = 0; rank < split; ++rank) {
+        EXPECT_LT(first_block(blocks, rank, divisor), first_block(blocks, rank + 1, divisor));
+      }
+    }
+  }
+}
+
+TEST(Fp8Plan, TileOrderVisitsEachTileOnce) {
+  for (const int rows : {1, 7, 8, 9, 25}) {
+    const TileOrder order{rows, 5, 8};
+    std::set<std::pair<int, int>> seen;
+    for (int index = 0; index < order.count(); ++index) {
+      const auto [row, column] = order[index];
+      EXPECT_TRUE(row >= 0 && row < rows && column >= 0 && column < 5);
+      seen.emplace(row, column);
+    }
+    EXPECT_EQ(std::ssize(seen), rows * 5);
+  }
+}
+
+}  // namespace
+}  // namespace hopkern::fp8
