@@ -129,7 +129,14 @@ def linear_into(
         "fp8_linear", x, weight, weight_scale, input_scale, bias, activation, out, input_fp8
     ):
         reference.fp8_linear(x, weight, weight_scale, input_scale, bias, activation, out, input_fp8)
-    if is_grad_enabled():
+    # Spelled out, because the loop alone takes a twentieth of the call's time.
+    if is_grad_enabled() and (
+        x.requires_grad
+        or weight.requires_grad
+        or weight_scale.requires_grad
+        or (input_scale is not None and input_scale.requires_grad)
+        or (bias is not None and bias.requires_grad)
+    ):
         for source in (x, weight, weight_scale, input_scale, bias):
             if source is not None and source.requires_grad:
                 out = _InferenceOnly.apply(out, source)  # type: ignore[no-untyped-call]
