@@ -6,7 +6,7 @@ import torch
 
 
 def relative_error(result, exact):
-    """The relative L2 error against float64. NaN, which fails every bound, if the result has one."""
+    """The relative L2 error against float64. A NaN in the result fails every bound."""
     assert result.shape == exact.shape
     exact = exact.detach().double()
     difference = (result.detach().to(exact.device).double() - exact).norm().item()

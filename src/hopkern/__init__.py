@@ -27,8 +27,8 @@ __all__ = [
     "merge_attention",
     "nn",
     "patch",
-    "unpatch",
     "quantize",
     "quantize_fp8",
+    "unpatch",
     "varlen_attention",
 ]

@@ -65,7 +65,7 @@ def run(name: str, *arguments: object, backend: str | None = None) -> bool:
 
 
 def fall_back(name: str, reason: str, backend: str | None = None) -> None:
-    """Comes before the reference stands in for a kernel: raises if that is forbidden, else warns."""
+    """Before the reference stands in for a kernel: raises if that is forbidden, else warns."""
     choice = backend or current()
     if choice == "hopper":
         raise RuntimeError(f"{name} cannot run on the hopper back end: {reason}")

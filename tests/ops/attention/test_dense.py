@@ -76,7 +76,7 @@ def test_more_tiles_than_multiprocessors(device, sizes, causal):
     ("queries", "keys"), [(120, 250), (120, 400), (190, 330)], ids=["short", "long", "tall"]
 )
 def test_each_tile_shape_of_head_size_64(device, queries, keys, option):
-    """With a sequence for each SM, these lengths make the planner take each of its three kernels."""
+    """With a sequence for each SM, these lengths make the planner take each of three kernels."""
     is_gpu = device.type == "cuda"
     batch = torch.cuda.get_device_properties(device).multi_processor_count if is_gpu else 4
     options = {
