@@ -1,14 +1,11 @@
-#include "core/check.h"
+#include "ops/layers/checks.h"
 #include "ops/layers/qk_norm_rope.h"
 #include "sm90/device.h"
 
 namespace hopkern {
 namespace {
 
-void check_floating(const char* name, const Tensor& tensor, Device device) {
-  check_dtype(name, tensor, {DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64});
-  check_device(name, tensor, device);
-}
+using layers::check_floating;
 
 void check_heads(const char* name, const NormedHeads& heads, const Tensor& q) {
   for (const Tensor* tensor : {&heads.in, &heads.out}) {

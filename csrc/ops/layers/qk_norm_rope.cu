@@ -8,6 +8,7 @@
 
 #include "core/check.h"
 #include "core/indices.h"
+#include "ops/layers/channels.cuh"
 #include "ops/layers/qk_norm_rope.h"
 #include "sm90/launch.cuh"
 #include "sm90/warp.cuh"
@@ -18,12 +19,6 @@ namespace {
 using namespace sm90;
 
 constexpr int kThreads = 256;
-constexpr int kChannels = 8;  // 16 bytes
-
-struct Parameter {
-  const void* data;  // contiguous, or null
-  bool is_fp32;
-};
 
 struct Side {
   const void* in;
@@ -43,35 +38,6 @@ struct Params {
   int64_t position_strides[3];
   float frequency_step;  // log2 of the ratio of neighbouring channels' frequencies
 };
-
-struct Channels {
-  float at[kChannels];
-};
-
-template <class T>
-HOPKERN_DEVICE Channels load(const T* from) {
-  const uint4 bits = *reinterpret_cast<const uint4*>(from);
-  const float2 a = unpack<T>(bits.x), b = unpack<T>(bits.y);
-  const float2 c = unpack<T>(bits.z), d = unpack<T>(bits.w);
-  return {a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y};
-}
-
-template <class T>
-HOPKERN_DEVICE Channels load(const Parameter& parameter, int channel, float absent) {
-  if (parameter.data == nullptr) {
-    return {absent, absent, absent, absent, absent, absent, absent, absent};
-  }
-  if (!parameter.is_fp32) return load(static_cast<const T*>(parameter.data) + channel);
-  const auto* from = static_cast<const float4*>(parameter.data) + channel / 4;
-  const float4 a = from[0], b = from[1];
-  return {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
-}
-
-template <class T>
-HOPKERN_DEVICE void store(T* to, const Channels& x) {
-  *reinterpret_cast<uint4*>(to) = {pack<T>(x.at[0], x.at[1]), pack<T>(x.at[2], x.at[3]),
-                                   pack<T>(x.at[4], x.at[5]), pack<T>(x.at[6], x.at[7])};
-}
 
 // Over a head, from each of its threads' sums.
 HOPKERN_DEVICE float head_mean(float sum, int lanes) {
@@ -154,9 +120,7 @@ __global__ void __launch_bounds__(kThreads) qk_norm_rope_kernel(const __grid_con
 
 void require_kernel(const QkNormRopeArgs& args) {
   const Tensor& q = args.q.in;
-  if (q.dtype != DType::kFloat16 && q.dtype != DType::kBFloat16) {
-    fail<Unsupported>("the kernel takes float16 and bfloat16, not ", q.dtype);
-  }
+  require_half(q);
   const int64_t size = q.size(3);
   if (size < 4 * kChannels || size > kWarp * kChannels || (size & (size - 1)) != 0) {
     fail<Unsupported>("the kernel takes head sizes 32, 64, 128 and 256, not ", size);
@@ -165,16 +129,13 @@ void require_kernel(const QkNormRopeArgs& args) {
     fail<Unsupported>("the kernel takes fewer than 2^31 heads in all");
   }
   for (const auto* parameter : {&args.q.weight, &args.q.bias, &args.k.weight, &args.k.bias}) {
-    if (*parameter && (*parameter)->dtype != q.dtype && (*parameter)->dtype != DType::kFloat32) {
-      fail<Unsupported>("the norms' parameters are neither float32 nor ", q.dtype);
-    }
+    if (*parameter) require_parameter(**parameter, q.dtype);
   }
 }
 
 Side describe(Call& call, const NormedHeads& heads) {
   const auto parameter = [&](const std::optional<Tensor>& tensor) {
-    return tensor ? Parameter{call.contiguous(*tensor).data, tensor->dtype == DType::kFloat32}
-                  : Parameter{};
+    return tensor ? parameter_of(call, *tensor) : Parameter{};
   };
   const Tensor in = call.aligned(heads.in);
   return {.in = in.data,

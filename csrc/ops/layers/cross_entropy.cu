@@ -1,0 +1,120 @@
+// A block takes a row. It reads it once for the log-sum-exp, and again as it writes the gradient.
+#include "core/indices.h"
+#include "ops/layers/channels.cuh"
+#include "ops/layers/decoder.h"
+#include "sm90/warp.cuh"
+
+namespace hopkern::layers {
+namespace {
+
+constexpr int kThreads = 512;
+constexpr int kWarps = kThreads / kWarp;
+// Finite, so that the difference of two of them is not NaN.
+constexpr float kLowest = std::numeric_limits<float>::lowest();
+constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
+
+struct Params {
+  Rows logits;
+  Indices labels;
+  int64_t ignored;
+  float* losses;
+  int classes;
+};
+
+// The sum of exp(x - most).
+struct Exponentials {
+  float most, sum;
+};
+
+struct Shared {
+  Exponentials warps[kWarps];
+};
+
+HOPKERN_DEVICE Exponentials across_warp(const Exponentials& own) {
+  const float most = lane_max(own.most);
+  return {most, lane_sum(own.sum * exponential(own.most - most))};
+}
+
+template <class T>
+HOPKERN_DEVICE Channels read(const T* row, int first, int classes) {
+  if (first + kChannels <= classes) return load(row + first);
+  Channels x;
+#pragma unroll
+  for (int i = 0; i < kChannels; ++i) {
+    x.at[i] = first + i < classes ? static_cast<float>(row[first + i]) : kLowest;
+  }
+  return x;
+}
+
+template <class T>
+HOPKERN_DEVICE void write(T* row, int first, int classes, const Channels& x) {
+  if (first + kChannels <= classes) return store(row + first, x);
+#pragma unroll
+  for (int i = 0; i < kChannels; ++i) {
+    if (first + i < classes) row[first + i] = static_cast<T>(x.at[i]);
+  }
+}
+
+template <class T>
+HOPKERN_DEVICE float log_sum_exp(const T* row, int classes) {
+  Exponentials own{kLowest, 0};
+  for (int first = threadIdx.x * kChannels; first < classes; first += kThreads * kChannels) {
+    const Channels x = read(row, first, classes);
+    float most = own.most;
+#pragma unroll
+    for (const float value : x.at) most = fmaxf(most, value);
+    own = {most, own.sum * exponential(own.most - most)};
+#pragma unroll
+    for (const float value : x.at) own.sum += exponential(value - most);
+  }
+  Shared& shared = dynamic_shared<Shared>();
+  own = across_warp(own);
+  if (lane_index() == 0) shared.warps[threadIdx.x / kWarp] = own;
+  __syncthreads();
+  own = across_warp(lane_index() < kWarps ? shared.warps[lane_index()] : Exponentials{kLowest, 0});
+  return own.most + logf(own.sum);
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) cross_entropy_kernel(const __grid_constant__ Params p) {
+  T* row = p.logits.at<T>(blockIdx.x, 0, 0);
+  const int64_t label = p.labels[blockIdx.x];
+  const bool is_ignored = label == p.ignored, is_class = label >= 0 && label < p.classes;
+  const float total = is_ignored ? 0 : is_class ? log_sum_exp(row, p.classes) : kNaN;
+  if (threadIdx.x == 0 && (is_ignored || !is_class)) p.losses[blockIdx.x] = total;
+
+  for (int first = threadIdx.x * kChannels; first < p.classes; first += kThreads * kChannels) {
+    Channels gradient{};
+    if (!is_ignored) {
+      const Channels x = read(row, first, p.classes);
+#pragma unroll
+      for (int i = 0; i < kChannels; ++i) {
+        const bool is_label = is_class && first + i == static_cast<int>(label);
+        gradient.at[i] = exponential(x.at[i] - total) - (is_label ? 1 : 0);
+        if (is_label) p.losses[blockIdx.x] = total - x.at[i];
+      }
+    }
+    write(row, first, p.classes, gradient);
+  }
+}
+
+}  // namespace
+
+void run_hopper(const Context& context, const CrossEntropyArgs& args) {
+  const Tensor& logits = args.logits;
+  require_half(logits);
+  if (greater(logits.size(0), logits.size(1)) >= 1 << 30) {
+    fail<Unsupported>("the kernel takes fewer than 2^30 rows and classes");
+  }
+  if (logits.numel() == 0) return;
+  Call call(context, logits.device);
+  const Params p{.logits = rows_of(call.aligned_output(logits, true)),
+                 .labels = Indices(args.labels),
+                 .ignored = args.ignored,
+                 .losses = static_cast<float*>(call.contiguous_output(args.losses).data),
+                 .classes = static_cast<int>(logits.size(1))};
+  launch_last<cross_entropy_kernel<Half>, cross_entropy_kernel<BFloat16>, sizeof(Shared)>(
+      call, logits.dtype, logits.size(0), kThreads, p);
+}
+
+}  // namespace hopkern::layers

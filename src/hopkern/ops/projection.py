@@ -1,0 +1,72 @@
+"""Frozen linear layers that share an input, and their LoRA adapters, as one wide product.
+
+    t = x A^T        y = [x  t] [W  sB]^T
+
+The input is made with spare columns for t. So the adapters' sum happens inside the product, in
+fp32, and no activation is cast, copied or read again to be added to.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from hopkern.ops.decoder import pack_linears, wide_product
+from hopkern.reference.decoder import AdaptedLinear
+
+# The spare columns come in multiples of this, so that rows still begin on a cache line.
+_MARGIN_STEP = 64
+
+
+class Projection:
+    """Both passes, for use inside an `autograd.Function` whose inputs include `adapters`."""
+
+    def __init__(self, linears: Sequence[AdaptedLinear]) -> None:
+        self.sizes = [linear.weight.shape[0] for linear in linears]
+        self.adapters = [x for _, a, b, _ in linears for x in (a, b) if x is not None]
+        self._linears = linears
+        self._width = linears[0].weight.shape[1]
+        rank = sum(a.shape[0] for a in self.adapters[::2])
+        self._margin = -(-rank // _MARGIN_STEP) * _MARGIN_STEP
+
+    def new_operand(self, like: Tensor) -> tuple[Tensor, Tensor]:
+        """`[x t]` for `like`'s rows, and its view x, which the caller fills."""
+        operand = like.new_empty(like.shape[0], self._width + self._margin)
+        return operand, operand[:, : self._width]
+
+    def forward(self, operand: Tensor, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """The layers' outputs, side by side."""
+        weights, a = self._pack()
+        if self._margin:
+            torch.mm(x, a.T, out=operand[:, self._width :])
+        if residual is None:
+            return torch.mm(operand, weights.T)
+        return torch.addmm(residual, operand, weights.T)
+
+    def backward(self, operand: Tensor, grad_y: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The gradients of x and of the adapters."""
+        weights, a = self._pack()  # Keeping them would hold a second copy of the model.
+        grad_operand = torch.mm(grad_y, weights)
+        if not self._margin:
+            return grad_operand, []
+        columns = (self._width, self._margin)
+        x, t = operand.split_with_sizes(columns, dim=1)
+        grad_x, grad_t = grad_operand.split_with_sizes(columns, dim=1)
+        grad_x.addmm_(grad_t, a)
+        grad_a, grad_b = wide_product(grad_t.T, x), wide_product(grad_y.T, t)
+
+        gradients, row, first = [], 0, 0
+        for linear, size in zip(self._linears, self.sizes, strict=True):
+            if linear.a is not None:
+                ranks = slice(first, first + linear.a.shape[0])
+                gradients += [grad_a[ranks], grad_b[row : row + size, ranks] * linear.scale]
+                first = ranks.stop
+            row += size
+        return grad_x, gradients
+
+    def _pack(self) -> tuple[Tensor, Tensor]:
+        """`[W sB]` and A, in the weights' dtype."""
+        rows, margin = sum(self.sizes), self._margin
+        packed = self._linears[0].weight.new_empty(rows + margin, self._width + margin)
+        pack_linears(self._linears, packed)
+        return packed[:rows], packed[rows:, : self._width]
