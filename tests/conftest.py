@@ -5,6 +5,8 @@ A test that takes `device` runs inside `hopkern.backend(...)`, once for each of 
   hopper     on a Hopper GPU, or on the CPU if HOPKERN_BUILD_DIR names the emulator's build
 """
 
+import inspect
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -60,6 +62,16 @@ def device(backend):
 def few_multiprocessors(monkeypatch):
     """On the emulator, makes small shapes take several waves."""
     monkeypatch.setenv("HOPKERN_EMULATED_SMS", "4")
+
+
+@pytest.fixture
+def plain_pytorch_rule(monkeypatch):
+    """transformers binds fla at import, if it is installed."""
+    from transformers.models.qwen3_5 import modeling_qwen3_5
+
+    rules = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
+    for name in rules:
+        monkeypatch.setattr(modeling_qwen3_5, name, inspect.unwrap(getattr(modeling_qwen3_5, name)))
 
 
 @pytest.fixture(autouse=True)

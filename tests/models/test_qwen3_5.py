@@ -1,67 +1,20 @@
 import copy
-import inspect
 import pickle
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 from transformers import (
     AutoModelForCausalLM,
     DataCollatorWithFlattening,
     Qwen3_5Config,
-    Qwen3_5ForCausalLM,
     Qwen3_5ForConditionalGeneration,
-    Qwen3_5TextConfig,
 )
-from transformers.models.qwen3_5 import modeling_qwen3_5
 
 import hopkern
 from models.compare import assert_as_close_as_stock, variants
+from models.tiny_qwen import CONFIG, packing, qwen, tokens, weaken_gates, with_lora
 
-CONFIG = {
-    "vocab_size": 97,
-    "hidden_size": 64,
-    "intermediate_size": 64,
-    "num_hidden_layers": 3,
-    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "head_dim": 32,
-    "linear_num_key_heads": 1,
-    "linear_num_value_heads": 2,
-    "linear_key_head_dim": 128,
-    "linear_value_head_dim": 128,
-    "initializer_range": 0.1,
-}
-
-
-@pytest.fixture(autouse=True)
-def _stock_is_plain_pytorch(monkeypatch):
-    """transformers binds fla at import, if it is installed."""
-    rules = ("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule")
-    for name in rules:
-        monkeypatch.setattr(modeling_qwen3_5, name, inspect.unwrap(getattr(modeling_qwen3_5, name)))
-
-
-def weaken_gates(model):
-    """Strong decay would hide a state that is lost or leaked."""
-    for name, parameter in model.named_parameters():
-        if name.endswith("A_log"):
-            parameter.data.fill_(-6)
-    return model.eval()
-
-
-def qwen(**options):
-    return weaken_gates(Qwen3_5ForCausalLM(Qwen3_5TextConfig(**CONFIG, **options)))
-
-
-def with_lora(model):
-    config = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
-    return get_peft_model(model, config)
-
-
-def tokens(*shape, device="cpu"):
-    return torch.randint(1, CONFIG["vocab_size"], shape, device=device)
+pytestmark = pytest.mark.usefixtures("plain_pytorch_rule")
 
 
 def assert_close(ours, expected):
@@ -69,7 +22,12 @@ def assert_close(ours, expected):
 
 
 def test_report():
-    assert str(hopkern.patch(qwen())) == "packed documents: 1 module\ngated delta rule: 2 modules"
+    assert str(hopkern.patch(qwen())).splitlines() == [
+        "fused loss: 1 module",
+        "packed documents: 1 module",
+        "fused LoRA layer: 3 modules",
+        "gated delta rule: 2 modules",
+    ]
 
 
 @pytest.mark.parametrize("kind", ["lora", "full"])
@@ -127,17 +85,6 @@ def test_generate_with_left_padding(options):
     expected = model.generate(ids, **options)
     hopkern.patch(model)
     assert torch.equal(model.generate(ids, **options), expected)
-
-
-def packing(kind, lengths, batch):
-    offsets = torch.tensor([0, *lengths]).cumsum(0).int()
-    positions = torch.cat([torch.arange(n) for n in lengths]).view(batch, -1)
-    return {
-        "positions": {"position_ids": positions},
-        "offsets": {"cu_seq_lens_q": offsets},
-        "both": {"position_ids": positions, "cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets},
-        "offsets and a mask": {"cu_seq_lens_q": offsets, "attention_mask": positions >= 0},
-    }[kind]
 
 
 @pytest.mark.parametrize("implementation", ["sdpa", "eager", "hopkern"])
@@ -212,7 +159,7 @@ def test_the_multimodal_model():
     config = Qwen3_5Config(text_config=CONFIG, vision_config={**vision, "out_hidden_size": 64})
     model, ids = weaken_gates(Qwen3_5ForConditionalGeneration(config)), tokens(1, 9)
     expected = model.generate(ids, max_new_tokens=4)
-    assert len(hopkern.patch(model).changes) == 3
+    assert len(hopkern.patch(model).changes) == 6
     assert torch.equal(model.generate(ids, max_new_tokens=4), expected)
 
 

@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor
 
+# The keywords under which a model hands its layers the offsets, and the positions that they imply.
+OFFSETS, POSITIONS = "hopkern_document_offsets", "hopkern_document_positions"
+
 
 def document_offsets(position_ids: Tensor) -> Tensor | None:
     """The offsets of the documents in `[batch, tokens]` positions, or None if each row is one.
@@ -20,6 +23,11 @@ def document_indices(offsets: Tensor, tokens: int) -> Tensor:
     """The document of each token. Tokens past the last offset form one more."""
     rows = torch.arange(tokens, device=offsets.device)
     return torch.bucketize(rows, offsets[1:].long(), right=True)
+
+
+def document_positions(offsets: Tensor, tokens: int) -> Tensor:
+    """Each token's place in its document."""
+    return torch.arange(tokens, device=offsets.device) - offsets[document_indices(offsets, tokens)]
 
 
 def varlen_keywords(offsets: Tensor, batch: int, tokens: int) -> dict[str, Tensor | int]:

@@ -17,11 +17,16 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import (
 )
 
 from hopkern.compat.fla import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
-from hopkern.models._packing import document_indices, document_offsets, varlen_keywords
+from hopkern.models._packing import (
+    OFFSETS,
+    POSITIONS,
+    document_indices,
+    document_offsets,
+    document_positions,
+    varlen_keywords,
+)
+from hopkern.models._qwen3_5_training import CausalLM, DecoderLayer
 from hopkern.models._replacement import Replacement
-
-# The keyword under which the text model hands its layers the offsets of packed documents.
-_DOCUMENTS = "hopkern_document_offsets"
 
 
 class GatedDeltaNet(Replacement):
@@ -45,7 +50,7 @@ class GatedDeltaNet(Replacement):
         **kwargs: Any,
     ) -> Tensor:
         shape = hidden_states.shape
-        cache, offsets = cache_params, kwargs.get(_DOCUMENTS)
+        cache, offsets = cache_params, kwargs.get(OFFSETS)
         x = apply_mask_to_padding_states(hidden_states, attention_mask)
         if offsets is not None:
             x = x.reshape(1, -1, shape[-1])
@@ -139,7 +144,9 @@ class TextModel(Replacement):
                 input_ids, inputs_embeds = None, self.embed_tokens(input_ids)
             attention_mask = self._document_masks(inputs_embeds, attention_mask, offsets)
             use_cache = False  # One cache row cannot hold several documents' states.
-            kwargs |= {_DOCUMENTS: offsets, **varlen_keywords(offsets, *tokens.shape[:2])}
+            batch, length = tokens.shape[:2]
+            kwargs |= {OFFSETS: offsets, POSITIONS: document_positions(offsets, batch * length)}
+            kwargs |= varlen_keywords(offsets, batch, length)
         return super().forward(
             input_ids=input_ids,
             attention_mask=attention_mask,
@@ -178,4 +185,4 @@ def _offsets_from_positions(position_ids: Tensor | None, tokens: Tensor | None) 
     return document_offsets(position_ids.expand(tokens.shape[:2]))
 
 
-REPLACEMENTS = (GatedDeltaNet, TextModel)
+REPLACEMENTS = (GatedDeltaNet, TextModel, DecoderLayer, CausalLM)

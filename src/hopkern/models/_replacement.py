@@ -24,6 +24,8 @@ class Replacement(nn.Module):
     needs: ClassVar[tuple[str, ...]] = ()
     #: Other attributes that the stock forward pass may read without doing anything that ours omits.
     knows: ClassVar[tuple[str, ...]] = ()
+    #: Classes of submodules that this forward pass may compute without calling, and their `needs`.
+    inlines: ClassVar[dict[type, tuple[str, ...]]] = {}
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         # The patched class has no importable name, so a copy is rebuilt from its two bases.
@@ -46,19 +48,36 @@ def forward_owner(module: nn.Module) -> type[nn.Module]:
     return next(base for base in type(module).__mro__ if "forward" in vars(base))
 
 
+def stock_class(module: nn.Module) -> type:
+    """The class that the module has when it is not patched."""
+    kind = type(module)
+    return kind.__bases__[1] if isinstance(module, Replacement) and can_revert(module) else kind
+
+
 def misfit(module: nn.Module, replacement: type[Replacement]) -> str | None:
     """Why `replacement` would not compute what the module does, or None if it fits."""
-    if missing := [name for name in replacement.needs if not hasattr(module, name)]:
-        return f"it has no attribute {missing[0]!r}"
+    if reason := _unknown_code(module, replacement.needs, replacement.knows):
+        return reason
+    for name, part in module.named_modules() if replacement.inlines else ():
+        needs = replacement.inlines.get(type(part))
+        if needs and (reason := _unknown_code(part, needs, ())):
+            return f"in {name}, {reason}"
     stock = inspect.unwrap(type(module).forward)
-    state = {*vars(module), *module._modules, *module._parameters, *module._buffers}
-    known = {"training", *replacement.needs, *replacement.knows}
-    if unknown := sorted(state.intersection(stock.__code__.co_names) - known):
-        return f"its forward pass uses {unknown[0]!r}, which hopkern's does not"
     theirs = list(inspect.signature(stock).parameters)
     ours = list(inspect.signature(replacement.forward).parameters)
     if theirs != ours[: len(theirs)]:
         return f"its forward pass takes ({', '.join(theirs[1:])}), not ({', '.join(ours[1:])})"
+    return None
+
+
+def _unknown_code(module: nn.Module, needs: tuple[str, ...], knows: tuple[str, ...]) -> str | None:
+    if missing := [name for name in needs if not hasattr(module, name)]:
+        return f"it has no attribute {missing[0]!r}"
+    stock = inspect.unwrap(type(module).forward)
+    state = {*vars(module), *module._modules, *module._parameters, *module._buffers}
+    known = {"training", *needs, *knows}
+    if unknown := sorted(state.intersection(stock.__code__.co_names) - known):
+        return f"its forward pass uses {unknown[0]!r}, which hopkern's does not"
     return None
 
 

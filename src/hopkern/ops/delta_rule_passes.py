@@ -36,10 +36,15 @@ def forward(*arguments: Any) -> list[Tensor]:
     return results
 
 
-def backward(*arguments: Any, backend: str | None = None) -> list[Tensor]:
-    """From the results' two gradients, those of the inputs that are not None."""
+def backward(
+    *arguments: Any, backend: str | None = None, into: Sequence[Tensor] = ()
+) -> list[Tensor]:
+    """From the results' two gradients, those of the inputs that are not None.
+
+    The first ones are written `into` the caller's views, if it gives any.
+    """
     *call, grad_out, grad_state = arguments
-    grads = [None if x is None else _new_like(x) for x in call[:_INPUTS]]
+    grads = [*into, *(None if x is None else _new_like(x) for x in call[len(into) : _INPUTS])]
     if not _native.run("gated_delta_rule_backward", *arguments, *grads, backend=backend):
         found = reference.gradients(*_for_reference(call), grad_out, _key_first(grad_state, call))
         for grad, value in zip(

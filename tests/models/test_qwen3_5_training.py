@@ -1,0 +1,267 @@
+"""The fused layers and loss, and the cases that must stay unfused."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from peft import LoraConfig
+from transformers import (
+    AutoModelForCausalLM,
+    Qwen3_5Config,
+    Qwen3_5ForConditionalGeneration,
+    Trainer,
+    TrainingArguments,
+)
+
+import hopkern
+from checks import assert_accurate
+from hopkern.models import _fusable, _qwen3_5_blocks
+from models.compare import assert_as_close_as_stock
+from models.tiny_qwen import CONFIG, packing, qwen, tokens, with_lora
+
+pytestmark = pytest.mark.usefixtures("plain_pytorch_rule")
+ALL_BLOCKS = ["DeltaNet", "Mlp", "BeforeAttention", "AfterAttention", "Mlp", "DeltaNet", "Mlp"]
+
+
+@pytest.fixture
+def fused(monkeypatch):
+    """The names of the blocks that have run."""
+    names, run = [], _qwen3_5_blocks.run
+
+    def record(block, *inputs):
+        names.append(type(block).__name__)
+        return run(block, *inputs)
+
+    monkeypatch.setattr(_qwen3_5_blocks, "run", record)
+    return names
+
+
+@pytest.fixture
+def _fuse_fp32(monkeypatch):
+    """Fuses on the reference, where rounding cannot hide a mistake."""
+    monkeypatch.setattr(_fusable, "HALF_DTYPES", (torch.float32,))
+
+
+def trainable(dtype=torch.float32, config=None, **lora):
+    model = qwen(**config or {})
+    for name, parameter in model.named_parameters():
+        if "norm" in name:
+            parameter.data += torch.randn_like(parameter) / 4
+    return with_lora(model.to(dtype), **lora).train()
+
+
+def patched_copy(model):
+    model = copy.deepcopy(model)
+    hopkern.patch(model)
+    return model
+
+
+def step(model, **inputs):
+    torch.manual_seed(1)  # for dropout
+    loss = model(**inputs).loss
+    leaves = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return [loss, *torch.autograd.grad(loss, leaves)]
+
+
+def assert_same(ours, expected):
+    for pair in zip(ours, expected, strict=True):
+        assert_accurate(*pair, floor=2e-4)
+
+
+def padded_batch(length):
+    ids = tokens(2, length)
+    ids[0, :5] = ids[1, -7:] = 0
+    labels = ids.where(ids != 0, -100)
+    labels[0, 5] = -100  # Padding would predict it.
+    return {"input_ids": ids, "attention_mask": ids != 0, "labels": labels}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kind"),
+    [(torch.bfloat16, "plain"), (torch.bfloat16, "autocast"), (torch.float16, "padded")],
+    ids=str,
+)
+def test_fp32_adapters_of_a_16_bit_model(device, fused, dtype, kind):
+    # A first token's output is proportional to q . k. Where that is near zero, a small eps lets the
+    # gated norm magnify one rounding into most of the error, in either model.
+    config = {"linear_num_value_heads": 4, "vocab_size": 104, "rms_norm_eps": 1e-3}
+    stock = trainable(dtype, config).to(device)
+    stock.gradient_checkpointing_enable()
+    ids = tokens(2, 70)
+    inputs = padded_batch(70) if kind == "padded" else {"input_ids": ids, "labels": ids}
+    inputs = {name: each.to(device) for name, each in inputs.items()}
+
+    def gradients(model):
+        casts = kind == "autocast" and model.dtype == dtype
+        with torch.autocast(device.type, dtype, enabled=casts):
+            loss = model(**inputs).loss
+        (loss * 256).backward()
+        found = [p.grad for p in model.parameters() if p.requires_grad]
+        assert all(each.dtype == torch.float32 for each in found)
+        # A gate's B is too small for a ratio of errors to be steady.
+        small = torch.cat([each.flatten() for each in found if each.numel() < 64])
+        return [small, *(each for each in found if each.numel() >= 64)]
+
+    models = patched_copy(stock), copy.deepcopy(stock).float(), stock
+    assert_as_close_as_stock(models, gradients)
+    assert sorted(fused) == sorted(2 * ALL_BLOCKS)
+
+
+@pytest.mark.usefixtures("_fuse_fp32")
+@pytest.mark.parametrize("reentrant", [None, False, True])
+def test_padding_and_checkpoints(fused, reentrant):
+    model, inputs = trainable(rank_pattern={"up_proj": 7}, use_rslora=True), padded_batch(20)
+    ours, expected = patched_copy(model), step(model, **inputs)
+    if reentrant is not None:
+        ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    loss = ours(**inputs).loss
+    assert fused == ALL_BLOCKS
+    loss.backward(retain_graph=True)
+    loss.backward()
+    assert_same([loss, *(p.grad / 2 for p in ours.parameters() if p.requires_grad)], expected)
+
+
+@pytest.mark.usefixtures("_fuse_fp32")
+@pytest.mark.parametrize("implementation", ["sdpa", "hopkern"])
+@pytest.mark.parametrize(("kind", "batch"), [("positions", 1), ("offsets", 2)])
+def test_each_packed_document_gives_what_it_gives_alone(fused, kind, batch, implementation):
+    model, lengths = trainable(config={"attn_implementation": implementation}), [11, 2, 7, 3, 17]
+    ids = tokens(1, 40)
+    documents = ids.split(lengths, dim=1)
+    alone = [step(model, input_ids=x, labels=x, num_items_in_batch=35) for x in documents]
+    labels = ids.where(packing("positions", lengths, 1)["position_ids"] > 0, -100)
+    inputs = {"input_ids": ids.view(batch, -1), "labels": labels.view(batch, -1)}
+    packed = step(patched_copy(model), **inputs, **packing(kind, lengths, batch))
+    assert fused == ALL_BLOCKS
+    assert_same(packed, map(sum, zip(*alone, strict=True)))
+
+
+def test_no_bit_of_a_document_depends_on_the_one_before(device, fused):
+    model, ids = patched_copy(trainable(torch.bfloat16).to(device)), tokens(2, 50, device=device)
+    positions = packing("positions", [21, 29], 1)["position_ids"].to(device)
+    ids[1, 21:] = ids[0, 21:]
+    labels = ids[:1].where(torch.arange(50, device=device) > 21, -100)
+    runs = (step(model, input_ids=row[None], labels=labels, position_ids=positions) for row in ids)
+    assert all(torch.equal(*pair) for pair in zip(*runs, strict=True))
+    assert fused == 2 * ALL_BLOCKS
+
+
+def add_second_adapter(model):
+    model.add_adapter("second", LoraConfig(target_modules="all-linear", init_lora_weights=False))
+    model.base_model.set_adapter(["default", "second"])
+
+
+def hook_each_mlp(model):
+    for layer in model.get_base_model().model.layers:
+        layer.mlp.up_proj.register_forward_hook(lambda module, inputs, out: 2 * out)
+
+
+def train_norms(model):
+    for layer in model.get_base_model().model.layers:
+        layer.input_layernorm.requires_grad_()
+
+
+@pytest.mark.usefixtures("_fuse_fp32")
+@pytest.mark.parametrize(
+    ("lora", "change", "blocks"),
+    [
+        ({"lora_dropout": 0.3, "target_modules": ["up_proj"]}, None, []),
+        ({"use_dora": True}, None, []),
+        ({}, add_second_adapter, []),
+        ({}, hook_each_mlp, []),
+        ({}, train_norms, []),
+        ({}, lambda model: model.requires_grad_(), []),
+        ({"target_modules": ["v_proj", "in_proj_z", "lm_head"]}, None, ALL_BLOCKS),
+        ({"modules_to_save": ["lm_head"]}, None, ALL_BLOCKS),
+    ],
+    ids=["dropout", "DoRA", "two", "hooks", "norms", "everything", "some layers", "saved head"],
+)
+def test_other_kinds_of_training(fused, lora, change, blocks):
+    model, inputs = trainable(**lora), padded_batch(16)
+    ours = patched_copy(model)
+    for each in (model, ours) if change else ():
+        torch.manual_seed(0)
+        change(each)
+    assert_same(step(ours, **inputs), step(model, **inputs))
+    assert fused == blocks
+
+
+@pytest.mark.usefixtures("_fuse_fp32")
+def test_disabled_and_merged_adapters(fused):
+    model, inputs = trainable().eval(), {"input_ids": tokens(1, 16), "use_cache": False}
+    ours = pickle.loads(pickle.dumps(patched_copy(model)))
+    with model.disable_adapter(), ours.disable_adapter(), torch.inference_mode():
+        assert_same(ours(**inputs).logits, model(**inputs).logits)
+    assert fused == ALL_BLOCKS
+    expected = model(**inputs).logits
+    ours.merge_adapter()
+    assert_same(ours(**inputs).logits, expected)
+    ours.unmerge_adapter()
+    assert_same(ours.merge_and_unload()(**inputs).logits, expected)
+
+
+def test_logits_in_evaluation_and_on_request(fused):
+    model, inputs = patched_copy(trainable(torch.bfloat16)), padded_batch(16)
+    result = model(**inputs, output_hidden_states=True)
+    assert result.logits is None
+    assert len(result.hidden_states) == 4
+    assert fused == ALL_BLOCKS
+    with_logits = model(**inputs, return_logits=True)
+    torch.testing.assert_close(with_logits.loss, result.loss)
+    assert torch.equal(model(**inputs, return_dict=False)[1], with_logits.logits)
+    assert model.eval()(**inputs).logits.shape == with_logits.logits.shape
+
+
+def test_a_batch_with_no_labels():
+    model, ids = patched_copy(trainable(torch.bfloat16)), tokens(1, 8)
+    loss, *gradients = step(model, input_ids=ids, labels=torch.full_like(ids, -100))
+    assert loss.isnan()
+    assert not any(each.any() for each in gradients)
+
+
+@pytest.mark.usefixtures("_fuse_fp32")
+def test_trainer_with_gradient_accumulation(tmp_path, fused):
+    data = [{"input_ids": ids, "labels": ids.clone()} for ids in tokens(8, 12)]
+    for i, each in enumerate(data):
+        each["labels"][: i + 1] = -100
+    arguments = TrainingArguments(
+        tmp_path,
+        per_device_train_batch_size=2,
+        gradient_accumulation_steps=2,
+        gradient_checkpointing=True,
+        max_steps=2,
+        optim="sgd",
+        learning_rate=1.0,
+        save_strategy="no",
+        use_cpu=True,
+    )
+
+    def train(model):
+        loss = Trainer(model, arguments, train_dataset=data).train().training_loss
+        return [torch.tensor(loss), *model.parameters()]
+
+    model = trainable()
+    assert_same(train(patched_copy(model)), train(model))
+    assert fused
+
+
+def test_a_version_whose_mlp_does_more(monkeypatch):
+    model = qwen()
+    mlp = model.model.layers[0].mlp
+    mlp.multiplier = 2
+    monkeypatch.setattr(type(mlp), "forward", lambda self, x: x * self.multiplier)
+    with pytest.raises(RuntimeError, match="in mlp, its forward pass uses 'multiplier'"):
+        hopkern.patch(model)
+
+
+def test_a_multimodal_checkpoint_through_auto_model_for_causal_lm(tmp_path, fused):
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1}
+    config = Qwen3_5Config(text_config=CONFIG, vision_config={**vision, "out_hidden_size": 64})
+    Qwen3_5ForConditionalGeneration(config).save_pretrained(tmp_path)
+    model = with_lora(AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)).train()
+    inputs = padded_batch(16)
+    result = patched_copy(model)(**inputs)
+    assert fused == ALL_BLOCKS
+    assert result.logits is None
+    assert_accurate(result.loss, model(**inputs).loss, floor=2**-8)
