@@ -10,8 +10,6 @@ from transformers import (
     AutoModelForCausalLM,
     Qwen3_5Config,
     Qwen3_5ForConditionalGeneration,
-    Trainer,
-    TrainingArguments,
 )
 
 import hopkern
@@ -222,6 +220,8 @@ def test_a_batch_with_no_labels():
 
 @pytest.mark.usefixtures("_fuse_fp32")
 def test_trainer_with_gradient_accumulation(tmp_path, fused):
+    from transformers import Trainer, TrainingArguments
+
     data = [{"input_ids": ids, "labels": ids.clone()} for ids in tokens(8, 12)]
     for i, each in enumerate(data):
         each["labels"][: i + 1] = -100
