@@ -145,6 +145,17 @@ def test_no_bit_of_a_document_depends_on_the_one_before(device, fused):
     assert fused == 2 * ALL_BLOCKS
 
 
+def test_tokens_past_the_last_offset_get_no_gradient(device):
+    model = patched_copy(trainable(torch.bfloat16).to(device))
+    embeddings = torch.randn(1, 40, 64, device=device, dtype=torch.bfloat16, requires_grad=True)
+    labels, offsets = tokens(1, 40, device=device), torch.tensor([0, 9, 30], device=device)
+    labels[:, 30:] = -100
+    model(inputs_embeds=embeddings, labels=labels, cu_seq_lens_q=offsets).loss.backward()
+    assert all(p.grad.isfinite().all() for p in model.parameters() if p.requires_grad)
+    assert embeddings.grad[0, :29].any(dim=1).all()
+    assert not embeddings.grad[0, 29:].any()
+
+
 def add_second_adapter(model):
     model.add_adapter("second", LoraConfig(target_modules="all-linear", init_lora_weights=False))
     model.base_model.set_adapter(["default", "second"])
