@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hopkern import _backend, _native
+from hopkern import _native
 from hopkern.reference.layers import HeadNorm, norm_rope
 
 
@@ -19,8 +19,6 @@ def qk_norm_rope(
         trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs)
         outs = q.new_empty(*q.shape), k.new_empty(*k.shape)
         arguments = (q, outs[0], *q_norm, k, outs[1], *k_norm, positions, base)
-        # The kernel has not yet passed on a GPU, so it runs only on request.
-        choice = "hopper" if _backend.current() == "hopper" and not trains else "reference"
-        if _native.run("qk_norm_rope", *arguments, backend=choice):
+        if _native.run("qk_norm_rope", *arguments, backend="reference" if trains else None):
             return outs
     return norm_rope(q, q_norm, positions, base), norm_rope(k, k_norm, positions, base)
