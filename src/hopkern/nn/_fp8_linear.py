@@ -124,7 +124,7 @@ class FP8Linear(nn.Module):
             converted = id(tensor) in fixed and result.dtype != tensor.dtype
             return tensor.to(result.device) if converted else result
 
-        super()._apply(keeping_dtypes, recurse)
+        super()._apply(keeping_dtypes, recurse)  # type: ignore[no-untyped-call]
         return self
 
     def _load_from_state_dict(

@@ -45,7 +45,7 @@ def _largest(magnitudes: Tensor, granularity: str) -> Tensor:
     depth = magnitudes.shape[-1]
     if granularity == "block":
         padded = functional.pad(magnitudes, (0, -depth % BLOCK))
-        return padded.unflatten(-1, (count_blocks(depth), BLOCK)).amax(-1)
+        return torch.unflatten(padded, -1, (count_blocks(depth), BLOCK)).amax(-1)
     if granularity == "tensor":
         return magnitudes.amax() if magnitudes.numel() else magnitudes.new_zeros(())
     return magnitudes.amax(-1, True) if depth else magnitudes.new_zeros(*magnitudes.shape[:-1], 1)
