@@ -75,9 +75,9 @@ def _new_results(call: Sequence[Any], return_state: bool) -> list[Tensor]:
         return [_new_like(call[2])]
     q, v, offsets = call[0], call[2], call[_OFFSETS]
     try:
-        sequences = v.shape[0] if offsets is None else torch.sym_max(offsets.shape[0] - 1, 0)  # type: ignore[no-untyped-call]
+        sequences = v.shape[0] if offsets is None else torch.sym_max(offsets.shape[0] - 1, 0)
         sizes = (v.shape[3], q.shape[3]) if call[_V_FIRST] else (q.shape[3], v.shape[3])
-        shape = (sequences, v.shape[2], *sizes)
+        shape: tuple[int, ...] = (sequences, v.shape[2], *sizes)
     except (AttributeError, IndexError):
         shape = (0,)  # the binding names the argument at fault
     dtype = torch.float64 if v.dtype == torch.float64 else torch.float32

@@ -175,7 +175,7 @@ def _split_chunks(x: Tensor) -> Tensor:
     """`[B, T, H, D]` as `[B, H, chunks, C, D]`. The padding, all zeros, changes no state."""
     size = min(_CHUNK, x.shape[1])
     padded = F.pad(x.transpose(1, 2), (0, 0, 0, -x.shape[1] % size))
-    chunks: Tensor = padded.unflatten(2, (padded.shape[2] // size, size))  # type: ignore[no-untyped-call]
+    chunks: Tensor = padded.unflatten(2, (padded.shape[2] // size, size))
     return chunks
 
 
