@@ -10,6 +10,7 @@ option(HOPKERN_PYTHON "Build the Python binding" ON)
 option(HOPKERN_TESTS "Add the C++ tests" OFF)
 option(HOPKERN_STRICT "Fail on warnings, register spills and serialised wgmma" OFF)
 option(HOPKERN_DEBUG "Trap on a barrier that waits too long" OFF)
+option(HOPKERN_SANITIZE "Build the host code with AddressSanitizer and UBSan" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -21,12 +22,18 @@ set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
+include(cmake/Cpu.cmake)
 include(cmake/PythonPackages.cmake)
 include(cmake/Toolkit.cmake)
 
 set(warnings -Wall -Wextra -Wno-missing-field-initializers -Wno-psabi
   $<$<BOOL:${HOPKERN_STRICT}>:-Werror>)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${warnings}>")
+if(HOPKERN_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all -g1 -O1)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitizers}>")
+  add_link_options(${sanitizers})
+endif()
 
 # The files that match `pattern`, where <op> stands for each operator that is built.
 function(glob_per_operator result pattern)
@@ -39,11 +46,13 @@ function(glob_per_operator result pattern)
 endfunction()
 
 # An object library, so that the C++ tests can reach what the shared one hides.
-file(GLOB core CONFIGURE_DEPENDS csrc/core/*.cpp)
+file(GLOB core CONFIGURE_DEPENDS csrc/core/*.cpp csrc/cpu/*.cpp)
+file(GLOB simd CONFIGURE_DEPENDS csrc/cpu/simd/*.cpp)
 glob_per_operator(host "csrc/ops/<op>/*.cpp")
 glob_per_operator(hopper_host "csrc/ops/<op>/hopper*.cpp")
 glob_per_operator(kernels "csrc/ops/<op>/*.cu")
-list(REMOVE_ITEM host ${hopper_host} "")
+glob_per_operator(cpu_kernels "csrc/ops/<op>/cpu*.cpp")
+list(REMOVE_ITEM host ${hopper_host} ${cpu_kernels} "")
 list(APPEND kernels ${PROJECT_SOURCE_DIR}/csrc/sm90/copy.cu)
 add_library(hopkern_objects OBJECT ${core} ${host} csrc/sm90/device.cpp)
 target_include_directories(hopkern_objects PUBLIC include csrc)
@@ -51,10 +60,14 @@ target_compile_definitions(hopkern_objects PUBLIC
   HOPKERN_VERSION="${PROJECT_VERSION}"
   HOPKERN_COMPILER="${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
   HOPKERN_CUDA_VERSION="${hopkern_cuda_version}"
+  HOPKERN_WITH_CPU=$<NOT:$<STREQUAL:${hopkern_cuda_version},emulated>>
   HOPKERN_WITH_CUDA=$<BOOL:${hopkern_cuda_version}>)
 if(hopkern_cuda_version)
   target_sources(hopkern_objects PRIVATE csrc/sm90/call.cpp ${hopper_host})
   add_kernels(hopkern_objects ${kernels})
+endif()
+if(NOT hopkern_cuda_version STREQUAL "emulated")
+  add_cpu_kernels(hopkern_objects ${simd} ${cpu_kernels})
 endif()
 
 add_library(hopkern SHARED)
@@ -72,7 +85,7 @@ if(HOPKERN_PYTHON)
   target_include_directories(hopkern_binding PRIVATE csrc)
   target_include_directories(hopkern_binding SYSTEM PRIVATE ${tvm_ffi_DIR}/include)
   # libtvm_ffi.so is not linked: `import tvm_ffi` has loaded it, with global symbols.
-  target_link_libraries(hopkern_binding PRIVATE hopkern)
+  target_link_libraries(hopkern_binding PRIVATE hopkern ${CMAKE_DL_LIBS})
   set_target_properties(hopkern_binding PROPERTIES INSTALL_RPATH $ORIGIN BUILD_RPATH_USE_ORIGIN ON)
   install(TARGETS hopkern_binding LIBRARY DESTINATION hopkern/lib)
 endif()
@@ -81,9 +94,10 @@ endif()
 if(HOPKERN_TESTS)
   find_package(GTest QUIET)
   if(GTest_FOUND)
-    file(GLOB shared_tests CONFIGURE_DEPENDS tests/core/*_test.cpp)
+    file(GLOB shared_tests CONFIGURE_DEPENDS tests/core/*_test.cpp tests/cpu/*_test.cpp)
     glob_per_operator(operator_tests "tests/ops/<op>/*_test.cpp")
     add_executable(hopkern_tests EXCLUDE_FROM_ALL ${shared_tests} ${operator_tests})
+    target_include_directories(hopkern_tests PRIVATE tests)
     target_link_libraries(hopkern_tests PRIVATE hopkern_objects GTest::gtest_main)
     add_custom_target(check hopkern_tests --gtest_brief=1 USES_TERMINAL)
   else()

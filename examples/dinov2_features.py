@@ -46,7 +46,7 @@ def main() -> int:
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     on_hopper = device.type == "cuda" and torch.cuda.get_device_capability() == (9, 0)
-    backend = "hopper" if on_hopper else "reference"
+    backend = "hopper" if on_hopper else "cpu" if device.type == "cpu" else "reference"
     torch.backends.cudnn.allow_tf32 = False  # The fp32 model is the yardstick.
     try:
         pixels = load_pixels(arguments.image).to(device)

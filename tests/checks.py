@@ -4,6 +4,15 @@ import math
 
 import torch
 
+from hopkern import _native
+
+ISAS = ("baseline", "avx2", "avx512")
+
+
+def available_isas():
+    """The CPU kernels' instruction sets, up to the one that they would choose here."""
+    return ISAS[: ISAS.index(_native.cpu_isa()) + 1]
+
 
 def relative_error(result, exact):
     """The relative L2 error against float64. A NaN in the result fails every bound."""
@@ -26,6 +35,19 @@ def assert_accurate(result, exact, plain=None, floor=None):
         allowed = max(allowed, 2 * relative_error(plain, exact))
     error = relative_error(result, exact)
     assert error <= allowed, f"error {error:.3g}, allowed {allowed:.3g}"
+
+
+def assert_same_with_any_threads(results):
+    """`results()` gives the same tensors, bit for bit, on 1, 2 and 5 threads."""
+    threads = torch.get_num_threads()
+    try:
+        torch.set_num_threads(1)
+        expected = list(results())
+        for count in (2, 5):
+            torch.set_num_threads(count)
+            assert all(torch.equal(a, b) for a, b in zip(results(), expected, strict=True)), count
+    finally:
+        torch.set_num_threads(threads)
 
 
 class Guarded:

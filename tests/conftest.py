@@ -2,16 +2,19 @@
 
 A test that takes `device` runs inside `hopkern.backend(...)`, once for each of them:
   reference  on the CPU
+  cpu        on the CPU kernels, with the widest instruction set. `--all-isas` adds the others
   hopper     on a Hopper GPU, or on the CPU if HOPKERN_BUILD_DIR names the emulator's build
 """
 
 import inspect
+from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 import hopkern
+from checks import available_isas
 from hopkern import _native
 
 EMULATED = _native.build().cuda == "emulated"
@@ -28,14 +31,33 @@ settings.register_profile(
 settings.load_profile("hopkern")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--all-isas",
+        action="store_true",
+        help="run tests/ops on each instruction set of the CPU kernels that this machine has",
+    )
+
+
+def cpu_backends(metafunc):
+    """Such as "cpu-avx2". The layers above the operators are the same for all of them."""
+    isas = available_isas()
+    is_operator = metafunc.definition.path.is_relative_to(Path(__file__).parent / "ops")
+    every = is_operator and metafunc.config.getoption("--all-isas")
+    return [f"cpu-{isa}" for isa in (isas if every else isas[-1:])]
+
+
 def pytest_generate_tests(metafunc):
     if "backend" not in metafunc.fixturenames:
         return
     marks = {mark.name for mark in metafunc.definition.iter_markers()}
-    names = [] if EMULATED or marks & {"gpu", "native"} else ["reference"]
-    if HAS_HOPPER or (EMULATED and "gpu" not in marks):
+    names = []
+    if not EMULATED and not marks & {"gpu", "hopper"}:
+        names += [] if marks & {"native", "cpu"} else ["reference"]
+        names += [] if "no_cpu_kernel" in marks else cpu_backends(metafunc)
+    if "cpu" not in marks and (HAS_HOPPER or (EMULATED and "gpu" not in marks)):
         names.append("hopper")
-    skipped = pytest.param("hopper", marks=pytest.mark.skip(reason="needs the Hopper kernels"))
+    skipped = pytest.param("hopper", marks=pytest.mark.skip(reason="needs other kernels"))
     metafunc.parametrize("backend", names or [skipped], indirect=True)
 
 
@@ -48,9 +70,12 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.fixture
-def backend(request):
-    with hopkern.backend(request.param):
-        yield request.param
+def backend(request, monkeypatch):
+    name, _, isa = request.param.partition("-")
+    if isa:
+        monkeypatch.setenv("HOPKERN_CPU_ISA", isa)
+    with hopkern.backend(name):
+        yield name
 
 
 @pytest.fixture

@@ -1,10 +1,12 @@
 #include "binding/arguments.h"
 
+#include <dlfcn.h>
 #include <tvm/ffi/extra/c_env_api.h>
 
 #include <stdexcept>
 
 #include "hopkern/error.h"
+#include "hopkern/info.h"
 
 namespace hopkern::binding {
 namespace {
@@ -90,6 +92,24 @@ std::shared_ptr<void> allocate_in_pytorch(Device device, size_t bytes) {
   }
   return {static_cast<char*>(tensor->dl_tensor.data) + tensor->dl_tensor.byte_offset,
           [tensor](void*) { tensor->deleter(tensor); }};
+}
+
+// torch.get_num_threads(), through PyTorch's stable C interface. Asking OpenMP would not do: a
+// thread that has yet to run one of PyTorch's parallel loops still has OpenMP's default.
+int pytorch_threads() {
+  using Query = int32_t (*)(uint32_t*);
+  static const Query query = [] {
+    void* library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
+    return library ? reinterpret_cast<Query>(dlsym(library, "torch_get_num_threads")) : nullptr;
+  }();
+  uint32_t threads = 0;
+  return query != nullptr && query(&threads) == 0 ? static_cast<int>(threads) : 0;
+}
+
+// CPU tensors then stand for a GPU's, and the emulator gives out its own scratch.
+bool is_emulated() {
+  static const bool emulated = build_info().cuda == "emulated";
+  return emulated;
 }
 
 int give_text(std::string_view text, TVMFFIAny* result) {
@@ -202,21 +222,33 @@ std::optional<std::string_view> Arguments::optional_text(const char* name) {
 }
 
 Context Arguments::context() const {
-  Context context{.check_only = check_only_};
+  Context context{.check_only = backend_ == Backend::kReference || !obstacle().empty()};
   if (device_ && device_->type == DeviceType::kCuda) {
     context.stream = TVMFFIEnvGetStream(kDLCUDA, device_->index);
     context.allocator = allocate_in_pytorch;
+  } else if (!is_emulated()) {
+    context.allocator = allocate_in_pytorch;
+    context.threads = pytorch_threads();
   }
   return context;
 }
 
+std::string Arguments::obstacle() const {
+  const bool on_cpu = device_ && device_->type == DeviceType::kCpu;
+  if (backend_ == Backend::kHopper && on_cpu) return hopper_obstacle({});
+  if (backend_ != Backend::kCpu) return {};
+  if (!on_cpu) return "the tensors are not on the CPU";
+  return is_emulated() ? "the emulator's build has no CPU kernels" : "";
+}
+
 int call_operator(void (*body)(Arguments&), Arguments arguments, TVMFFIAny* result) noexcept {
   try {
-    arguments.set_check_only(arguments.flag("check_only"));
+    arguments.set_backend(static_cast<Backend>(arguments.integer("backend")));
     body(arguments);
     return 0;
   } catch (const Unsupported& reason) {
-    return give_text(reason.what(), result);
+    const std::string obstacle = arguments.obstacle();
+    return give_text(obstacle.empty() ? reason.what() : obstacle, result);
   } catch (const std::exception&) {
     return raise_in_python();
   }

@@ -13,6 +13,9 @@
 
 namespace hopkern::binding {
 
+// What Python lets serve a call, in the order of its names for them.
+enum class Backend : uint8_t { kAuto, kHopper, kCpu, kReference };
+
 // Reads a call's arguments in order. A wrong Python type is a TypeError that gives `name`.
 class Arguments {
  public:
@@ -32,10 +35,14 @@ class Arguments {
 
   [[nodiscard]] bool next_is_tensor() const;
 
-  // PyTorch's allocator, and its current stream on the device of the first tensor read.
+  // PyTorch's allocator, and its current stream or its number of threads, for the device of the
+  // first tensor read.
   [[nodiscard]] Context context() const;
 
-  void set_check_only(bool check_only) { check_only_ = check_only; }
+  void set_backend(Backend backend) { backend_ = backend; }
+
+  // Why the chosen back end cannot serve that device. Empty if it can.
+  [[nodiscard]] std::string obstacle() const;
 
  private:
   const TVMFFIAny& take(const char* name);
@@ -44,10 +51,10 @@ class Arguments {
   const TVMFFIAny* next_;
   const TVMFFIAny* end_;
   std::optional<Device> device_;
-  bool check_only_ = false;
+  Backend backend_ = Backend::kAuto;
 };
 
-// Python's first argument is Context::check_only. It gets None if the operator ran, and the reason
+// Python's first argument is the Backend. It gets None if the operator ran, and the reason
 // if it is Unsupported.
 int call_operator(void (*body)(Arguments&), Arguments arguments, TVMFFIAny* result) noexcept;
 

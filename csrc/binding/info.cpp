@@ -19,6 +19,8 @@ HOPKERN_QUERY(build_info) {
   return build.version + '\t' + build.compiler + '\t' + build.cuda;
 }
 
+HOPKERN_QUERY(cpu_isa) { return cpu_isa(); }
+
 HOPKERN_QUERY(hopper_obstacle) { return hopper_obstacle(read_device(in)); }
 
 HOPKERN_QUERY(kernel_info) {

@@ -16,8 +16,9 @@ using Allocator = std::function<std::shared_ptr<void>(Device device, size_t byte
 
 struct Context {
   void* stream = nullptr;   // a cudaStream_t of the tensors' device
-  Allocator allocator;      // empty: cudaMallocAsync on `stream`
+  Allocator allocator;      // empty: cudaMallocAsync on `stream`, or operator new on the CPU
   bool check_only = false;  // check the arguments, then throw Unsupported
+  int threads = 0;          // on the CPU. 0: as many as OpenMP would take
 };
 
 }  // namespace hopkern

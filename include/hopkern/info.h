@@ -24,6 +24,10 @@ struct KernelInfo {
 
 HOPKERN_API BuildInfo build_info();
 
+// The instruction set that the CPU kernels run on: "avx512", "avx2" or "baseline". It is the widest
+// that this CPU has, unless HOPKERN_CPU_ISA names another. Empty in the emulator's build.
+HOPKERN_API std::string cpu_isa();
+
 // Why the Hopper kernels cannot run on `device`. Empty if they can.
 HOPKERN_API std::string hopper_obstacle(Device device);
 

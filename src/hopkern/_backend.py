@@ -6,7 +6,7 @@ from contextvars import ContextVar
 
 import torch
 
-NAMES = ("auto", "hopper", "reference")
+NAMES = ("auto", "hopper", "cpu", "reference")  # in the order of the binding's Backend
 
 _choice: ContextVar[str | None] = ContextVar("hopkern.backend", default=None)
 _open_choices: dict[int, str] = {}  # of all threads, oldest first
@@ -32,9 +32,9 @@ def backend(name: str) -> Iterator[None]:
     """Chooses the back end for this thread's calls, and for their backward passes.
 
     Args:
-        name: "hopper" makes it a RuntimeError if no Hopper kernel covers a call. "reference" runs
-            plain PyTorch. "auto", the default, takes a kernel where there is one, and otherwise
-            the reference, with a `FallbackWarning`.
+        name: "hopper" and "cpu" make it a RuntimeError if no kernel of that back end covers a
+            call. "reference" runs plain PyTorch. "auto", the default, takes a kernel where there
+            is one, and otherwise the reference, with a `FallbackWarning`.
     """
     if name not in NAMES:
         raise ValueError(f"name must be one of {', '.join(map(repr, NAMES))}, got {name!r}")

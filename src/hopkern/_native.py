@@ -11,9 +11,10 @@ import torch
 import tvm_ffi
 
 import hopkern
-from hopkern._backend import FallbackWarning, current
+from hopkern._backend import NAMES, FallbackWarning, current
 
 _LIBRARY = "libhopkern_binding.so"
+_NUMBERS = {name: number for number, name in enumerate(NAMES)}
 _warned: set[tuple[str, str]] = set()
 
 
@@ -57,7 +58,7 @@ def run(name: str, *arguments: object, backend: str | None = None) -> bool:
     `backend` stands in for this thread's choice. A backward pass gives its forward pass's.
     """
     choice = backend or current()
-    reason = _function(name)(choice == "reference", *arguments)
+    reason = _function(name)(_NUMBERS[choice], *arguments)
     if reason is None:
         return True
     fall_back(name, reason, choice)
@@ -67,8 +68,8 @@ def run(name: str, *arguments: object, backend: str | None = None) -> bool:
 def fall_back(name: str, reason: str, backend: str | None = None) -> None:
     """Before the reference stands in for a kernel: raises if that is forbidden, else warns."""
     choice = backend or current()
-    if choice == "hopper":
-        raise RuntimeError(f"{name} cannot run on the hopper back end: {reason}")
+    if choice in ("hopper", "cpu"):
+        raise RuntimeError(f"{name} cannot run on the {choice} back end: {reason}")
     if choice == "auto" and (name, reason) not in _warned:
         _warned.add((name, reason))
         message = f"hopkern: {name} runs on the PyTorch reference, because {reason}"
@@ -89,6 +90,11 @@ def _gpu_index(device: torch.device) -> int | None:
 
 def build() -> Build:
     return Build(*_query("build_info").split("\t"))
+
+
+def cpu_isa() -> str:
+    """The instruction set that the CPU kernels run on. Empty in the emulator's build."""
+    return _query("cpu_isa")
 
 
 def hopper_obstacle(device: torch.device) -> str:

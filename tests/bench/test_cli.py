@@ -30,7 +30,7 @@ def test_a_run_is_saved_and_can_be_shown_and_compared(hopkern, tmp_path):
     code, output = hopkern("bench", "vit", "--shape", "tokens=32/48,heads=2", "--device", "cpu")
     assert code == 0, output
     assert "sizes are smaller" in output
-    assert "hopkern [reference]" in output
+    assert "hopkern [cpu]" in output
     (folder,) = (tmp_path / "bench-results").iterdir()
     assert {path.name for path in folder.iterdir()} == {"results.json", "results.csv", "vit.png"}
 
@@ -110,7 +110,8 @@ def test_info_says_what_serves_each_operator(hopkern):
     code, output = hopkern("info", "--device", "cpu")
     assert code == 0
     assert "cannot run, because" in output
-    assert output.count("reference") == 8
+    assert f"CPU kernels {_native.cpu_isa()}" in " ".join(output.split())
+    assert output.split().count("cpu") == 8
 
 
 @pytest.mark.gpu

@@ -49,7 +49,7 @@ def test_we_and_plain_pytorch_pass(workload, text):
         row, cells = measured(shape, [p for p in shape.providers if "compiled" not in p])
         assert cells["hopkern"].status == "ok", cells["hopkern"]
         assert cells["hopkern"].errors
-        assert cells["hopkern"].backend == "reference"
+        assert cells["hopkern"].backend == "cpu"
         for cell in cells.values():
             declines = cell.note.startswith(("has no", "ignores"))
             assert cell.status in ("ok", "missing") or declines, cell

@@ -23,7 +23,7 @@ def model():
 
 @torch.no_grad()
 def calls_hopkern(model):
-    """fp32 has no kernel, so with fallback forbidden a patched model fails."""
+    """fp32 has no Hopper kernel, so with fallback forbidden a patched model fails."""
     try:
         with hopkern.backend("hopper"):
             model(PIXELS)

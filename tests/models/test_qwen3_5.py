@@ -31,6 +31,7 @@ def test_report():
 
 
 @pytest.mark.parametrize("kind", ["lora", "full"])
+@pytest.mark.no_cpu_kernel
 def test_training_step(device, kind):
     model = qwen().train()
     model.gradient_checkpointing_enable()

@@ -18,7 +18,7 @@ from hopkern.models import _fusable, _qwen3_5_blocks
 from models.compare import assert_as_close_as_stock
 from models.tiny_qwen import CONFIG, packing, qwen, tokens, with_lora
 
-pytestmark = pytest.mark.usefixtures("plain_pytorch_rule")
+pytestmark = [pytest.mark.usefixtures("plain_pytorch_rule"), pytest.mark.no_cpu_kernel]
 ALL_BLOCKS = ["DeltaNet", "Mlp", "BeforeAttention", "AfterAttention", "Mlp", "DeltaNet", "Mlp"]
 
 

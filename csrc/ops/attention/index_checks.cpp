@@ -7,6 +7,7 @@
 #include "core/arithmetic.h"
 #include "core/check.h"
 #include "ops/attention/checks.h"
+#include "ops/attention/geometry.h"
 #include "sm90/device.h"
 
 namespace hopkern::attn {
@@ -106,18 +107,13 @@ const Tensor* some_index_tensor(const AttentionArgs& args) {
   return args.packed_mask ? &args.packed_mask->starts : nullptr;
 }
 
-int64_t sequence_count(const AttentionArgs& args) {
-  if (args.q_rows.lengths) return args.q_rows.lengths->size(0);
-  return args.q_rows.starts ? args.q_rows.starts->size(0) - 1 : args.q.size(0);
-}
-
 }  // namespace
 
 void check_index_data(const Context& context, const AttentionArgs& args) {
   const Tensor* probe = some_index_tensor(args);
   if (probe == nullptr || !sm90::indices_to_check(context, *probe)) return;
 
-  const int64_t batch = sequence_count(args);
+  const int64_t batch = count_sequences(args);
   const Spans queries = checked_spans(context, "q_rows.starts", "q_rows.lengths", args.q_rows,
                                       batch, args.q.size(-3));
   if (args.q_rows.lengths) check_disjoint(queries);

@@ -5,6 +5,7 @@
 
 #include "core/check.h"
 #include "hopkern/delta_rule.h"
+#include "ops/delta_rule/cpu.h"
 #include "ops/delta_rule/hopper.h"
 #include "sm90/device.h"
 
@@ -117,6 +118,10 @@ void gated_delta_rule(const Context& context, const DeltaRuleInputs& inputs,
   check_state("final_state", final_state, sequences, inputs, options);
   if (final_state) check_writable("final_state", *final_state);
 
+  const auto on_cpu = [&](auto isa) {
+    delta::forward_cpu(isa, context, inputs, options, out, final_state, std::nullopt);
+  };
+  if (cpu::run(context, inputs.q, on_cpu)) return;
   sm90::require(context, inputs.q.device);
   if constexpr (sm90::kBuilt) delta::forward_hopper(context, inputs, options, out, final_state);
 }
@@ -139,6 +144,10 @@ void gated_delta_rule_backward(const Context& context, const DeltaRuleInputs& in
   check_optional_output("grads.dt_bias", grads.dt_bias, inputs.dt_bias);
   check_optional_output("grads.initial_state", grads.initial_state, inputs.initial_state);
 
+  const auto on_cpu = [&](auto isa) {
+    delta::backward_cpu(isa, context, inputs, options, grad_out, grad_final_state, grads);
+  };
+  if (cpu::run(context, inputs.q, on_cpu)) return;
   sm90::require(context, inputs.q.device);
   if constexpr (sm90::kBuilt) {
     delta::backward_hopper(context, inputs, options, grad_out, grad_final_state, grads);
@@ -159,6 +168,10 @@ void gated_delta_rule_decode(const Context& context, const DeltaRuleInputs& inpu
   check_pool_rows(context, state_indices, inputs.initial_state->size(0));
   check_output("out", out, inputs.v);
 
+  const auto on_cpu = [&](auto isa) {
+    delta::forward_cpu(isa, context, inputs, options, out, inputs.initial_state, state_indices);
+  };
+  if (cpu::run(context, inputs.q, on_cpu)) return;
   sm90::require(context, inputs.q.device);
   if constexpr (sm90::kBuilt) {
     delta::decode_hopper(context, inputs, options, *inputs.initial_state, state_indices, out);

@@ -1,5 +1,6 @@
 #include "core/check.h"
 #include "hopkern/dyt.h"
+#include "ops/dyt/cpu.h"
 #include "ops/dyt/hopper.h"
 #include "sm90/device.h"
 
@@ -67,6 +68,8 @@ void dyt(const Context& context, const Tensor& x, const Tensor& alpha, const Ten
   check_inputs(inputs);
   check_like_x("out", out, x);
   check_writable("out", out);
+  const auto on_cpu = [&](auto isa) { dynamic_tanh::cpu_forward(isa, context, inputs, out); };
+  if (cpu::run(context, x, on_cpu)) return;
   require_kernel(context, x);
   if constexpr (sm90::kBuilt) dynamic_tanh::hopper_forward(context, inputs, out);
 }
@@ -78,6 +81,10 @@ void dyt_backward(const Context& context, const Tensor& x, const Tensor& alpha,
   check_inputs(inputs);
   check_like_x("grad_out", grad_out, x);
   check_gradients(gradients, inputs);
+  const auto on_cpu = [&](auto isa) {
+    dynamic_tanh::cpu_backward(isa, context, inputs, grad_out, gradients);
+  };
+  if (cpu::run(context, x, on_cpu)) return;
   require_kernel(context, x);
   if constexpr (sm90::kBuilt) dynamic_tanh::hopper_backward(context, inputs, grad_out, gradients);
 }

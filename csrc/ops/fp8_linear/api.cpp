@@ -2,6 +2,7 @@
 
 #include "core/check.h"
 #include "hopkern/fp8_linear.h"
+#include "ops/fp8_linear/cpu.h"
 #include "ops/fp8_linear/hopper.h"
 #include "ops/fp8_linear/scales.h"
 #include "sm90/device.h"
@@ -77,14 +78,14 @@ void fp8_linear(const Context& context, const Tensor& x, const Tensor& weight,
   check_out(out, x, weight.size(0));
   if (options.input_fp8) check_input_fp8(*options.input_fp8, x, rows);
 
+  const fp8::LinearArgs args{
+      x, weight, weight_scale, out, options, input_granularity, weight_granularity};
+  if (cpu::run(context, x, [&](auto isa) { fp8::linear_cpu(isa, context, args); })) return;
   sm90::require(context, x.device);
   if (out.dtype == DType::kFloat32) {
     throw Unsupported("fp8_linear's kernels write bfloat16 or float16, not float32");
   }
-  if constexpr (sm90::kBuilt) {
-    fp8::linear_hopper(
-        context, {x, weight, weight_scale, out, options, input_granularity, weight_granularity});
-  }
+  if constexpr (sm90::kBuilt) fp8::linear_hopper(context, args);
 }
 
 void quantize_fp8(const Context& context, const Tensor& x, const Tensor& values,
@@ -98,6 +99,8 @@ void quantize_fp8(const Context& context, const Tensor& x, const Tensor& values,
   fp8::check_scale_shape(x, scale, options.granularity);
   if (options.dynamic) check_writable("scale", scale);
 
+  const auto on_cpu = [&](auto isa) { fp8::quantize_cpu(isa, context, x, values, scale, options); };
+  if (cpu::run(context, x, on_cpu)) return;
   sm90::require(context, x.device);
   if constexpr (sm90::kBuilt) fp8::quantize_hopper(context, x, values, scale, options);
 }

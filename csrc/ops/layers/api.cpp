@@ -1,4 +1,5 @@
 #include "ops/layers/checks.h"
+#include "ops/layers/cpu.h"
 #include "ops/layers/qk_norm_rope.h"
 #include "sm90/device.h"
 
@@ -40,6 +41,7 @@ void qk_norm_rope(const Context& context, const QkNormRopeArgs& args) {
   check_heads("q", args.q, q);
   check_heads("k", args.k, q);
   if (args.positions) check_positions(*args.positions, args.base, q);
+  if (cpu::run(context, q, [&](auto isa) { layers::qk_norm_rope_cpu(isa, context, args); })) return;
   sm90::require(context, q.device);
   if constexpr (sm90::kBuilt) layers::qk_norm_rope_hopper(context, args);
 }

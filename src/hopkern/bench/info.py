@@ -30,6 +30,7 @@ def show(console: Console, device: torch.device) -> None:
         "PyTorch": f"{torch.__version__} ({torch_cuda}), Python {platform.python_version()}",
         "Device": _device(device),
         "Hopper kernels": f"cannot run, because {obstacle}" if obstacle else "ready",
+        "CPU kernels": _native.cpu_isa() or "not in this build",
     }
     table = Table.grid(Column(style="bold"), Column(overflow="fold"), padding=(0, 2))
     for fact in facts.items():
@@ -38,7 +39,7 @@ def show(console: Console, device: torch.device) -> None:
 
     table = Table("Operator (bf16)", "Back end", box=box.SIMPLE_HEAD, pad_edge=False)
     for name, call in _probes(device).items():
-        table.add_row(name, _backend(call, device, bool(obstacle)))
+        table.add_row(name, _backend(call, device, bool(obstacle) and device.type == "cuda"))
     console.print(table)
 
 

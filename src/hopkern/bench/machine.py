@@ -59,7 +59,8 @@ def name(device: torch.device) -> str:
             if line.startswith("model name"):
                 model = line.partition(":")[2].strip()
     threads = torch.get_num_threads()
-    return f"{model} (CPU, {threads} thread{'s' * (threads > 1)})"
+    isa = _native.cpu_isa() or "emulator"
+    return f"{model} (CPU, {isa}, {threads} thread{'s' * (threads > 1)})"
 
 
 def inputs(device: torch.device) -> Inputs:

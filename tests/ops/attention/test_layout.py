@@ -89,7 +89,7 @@ def corruptions(values):
     yield torch.where(torch.arange(len(values), device=values.device) % 2 == 0, 0, values.max())
 
 
-@pytest.mark.native
+@pytest.mark.hopper
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=["int32", "int64"])
 @pytest.mark.parametrize("name", ["q_offsets", "kv_indptr", "kv_indices", "mask_indptr"])
 @pytest.mark.parametrize("sizes", [(64, 64), (576, 512)], ids=size_id)
@@ -100,7 +100,7 @@ def test_corrupt_extend_indices(device, sizes, name, index_dtype):
     assert_contained(case, holder, name, masks)
 
 
-@pytest.mark.native
+@pytest.mark.hopper
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=["int32", "int64"])
 @pytest.mark.parametrize("name", ["q_offsets", "k_offsets"])
 def test_corrupt_varlen_offsets(device, name, index_dtype):

@@ -119,7 +119,7 @@ def test_all_of_each_output_is_written_and_nothing_else(device, shape):
     assert_same_bits({name: call[name] for name in INPUTS}, before)
 
 
-@pytest.mark.native
+@pytest.mark.hopper
 @pytest.mark.parametrize(
     "offsets", [[-9, 500, 20, 2**40], [150, 100, 50, 0], [2**62, -(2**62), 7, 99]]
 )

@@ -8,6 +8,8 @@ from hopkern.ops import decoder, linear_cross_entropy
 from hopkern.ops.projection import Projection
 from hopkern.reference.decoder import AdaptedLinear, Norm
 
+pytestmark = pytest.mark.no_cpu_kernel
+
 each_dtype = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
 
 

@@ -1,0 +1,43 @@
+"""What the CPU kernel covers beyond the Hopper kernels, and how it cuts up its work."""
+
+import pytest
+import torch
+
+import hopkern
+from checks import assert_same_with_any_threads
+from hopkern.bench.timer import peak_bytes
+from ops.attention.cases import Extend, check_dense, dense, sinks_for
+
+pytestmark = pytest.mark.cpu
+
+OPTIONS = [{}, {"causal": True}, {"window": (150, 20), "softcap": 3.0}]
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize("sizes", [(1, 1), (20, 7), (64, 64), (600, 530)], ids=str)
+def test_fp32_with_any_head_size(device, sizes, options):
+    check_dense(*dense(device, 150, 333, sizes=sizes, dtype=torch.float32), **options)
+
+
+@pytest.mark.parametrize("heads", [(1, 1), (2, 1), (4, 1), (5, 1), (3, 3)], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_few_queries_whose_keys_are_split(device, heads, dtype):
+    case = Extend(device, [(4000, 1), (1600, 2), (0, 1)], heads=heads, sizes=(40, 24), dtype=dtype)
+    case.check(causal=True, sinks=sinks_for(case.q))
+    case.check(**case.random_masks())
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize(("queries", "keys"), [(1026, 1100), (3, 5000)])
+def test_any_number_of_threads(device, queries, keys, options):
+    tensors = dense(device, queries, keys, heads=(2, 2), sizes=(16, 16), dtype=torch.float32)
+    assert_same_with_any_threads(lambda: hopkern.attention(*tensors, return_lse=True, **options))
+
+
+def test_scratch_does_not_grow_with_the_length(device):
+    def scratch(tokens):
+        q = torch.randn(1, tokens, 1, 8)
+        out = torch.empty_like(q)
+        return peak_bytes(lambda: hopkern.attention(q, q, q, out=out), device)
+
+    assert 0 < scratch(8192) <= 4 * scratch(2048) < 2048**2
