@@ -19,7 +19,7 @@ BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 export PATH := $(BIN):$(PATH)
 
-.PHONY: bench test install emulator lint format clean
+.PHONY: bench test install emulator sanitize other-cpus lint format clean
 
 bench: install $(if $(HAS_GPU),$(VENV)/.peers)
 	$(BIN)/hopkern bench $(ARGS)
@@ -42,6 +42,27 @@ emulator: $(VENV)/.build
 	$(BIN)/cmake -S . -B build/emulator -G Ninja -DPython_EXECUTABLE=$(BIN)/python \
 	  -DHOPKERN_CUDA=EMULATED -DHOPKERN_STRICT=$(STRICT)
 	$(BIN)/cmake --build build/emulator
+
+# The library and its C++ tests alone, with the CPU kernels.
+CONFIGURE_CPU = $(BIN)/cmake -S . -G Ninja -DHOPKERN_CUDA=OFF -DHOPKERN_PYTHON=OFF \
+  -DHOPKERN_TESTS=ON -DCMAKE_REQUIRE_FIND_PACKAGE_GTest=ON
+
+sanitize: $(VENV)/.build
+	$(CONFIGURE_CPU) -B build/sanitize -DHOPKERN_SANITIZE=ON
+	$(BIN)/cmake --build build/sanitize --target check
+
+# On an x86-64 machine: runs the C++ tests on QEMU's CPUs with no AVX, with no AVX-512, and aarch64.
+AARCH64 = --toolchain $(abspath cmake/aarch64.cmake) -DCMAKE_INSTALL_PREFIX=$(abspath build/gtest)
+GTEST_SOURCE ?= /usr/src/googletest
+
+other-cpus: install
+	$(BIN)/cmake --build $(BUILD) --target hopkern_tests
+	qemu-x86_64 -cpu Nehalem $(BUILD)/hopkern_tests --gtest_brief=1 --gtest_filter='*Cpu*'
+	qemu-x86_64 -cpu max,-avx512f $(BUILD)/hopkern_tests --gtest_brief=1 --gtest_filter='*Cpu*'
+	$(BIN)/cmake -S $(GTEST_SOURCE) -B build/gtest -G Ninja $(AARCH64) -DBUILD_GMOCK=OFF
+	$(BIN)/cmake --build build/gtest --target install
+	$(CONFIGURE_CPU) -B build/aarch64 $(AARCH64) -DHOPKERN_STRICT=$(STRICT)
+	$(BIN)/cmake --build build/aarch64 --target all check
 
 CXX_FILES = $(shell find include csrc tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 TIDY = xargs -r -n 1 -P $(shell nproc) $(BIN)/clang-tidy --quiet --extra-arg=-Wno-unknown-warning-option -p
