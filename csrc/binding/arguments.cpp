@@ -75,11 +75,10 @@ Device convert(DLDevice device) {
 
 std::shared_ptr<void> allocate_in_pytorch(Device device, size_t bytes) {
   auto size = static_cast<int64_t>(bytes);
-  DLTensor prototype{};
-  prototype.device = {device.type == DeviceType::kCuda ? kDLCUDA : kDLCPU, device.index};
-  prototype.ndim = 1;
-  prototype.dtype = {kDLUInt, 8, 1};
-  prototype.shape = &size;
+  DLTensor prototype{.device = {device.type == DeviceType::kCuda ? kDLCUDA : kDLCPU, device.index},
+                     .ndim = 1,
+                     .dtype = {kDLUInt, 8, 1},
+                     .shape = &size};
   std::string problem = "PyTorch offers no allocator: hopkern needs PyTorch 2.10 or later";
   const auto report = [](void* text, const char* /*kind*/, const char* message) {
     *static_cast<std::string*>(text) = message;
