@@ -8,6 +8,7 @@
 
 #include "core/check.h"
 #include "core/layout.h"
+#include "ops/attention/geometry.h"
 #include "ops/attention/kernels.h"
 
 namespace hopkern::attn {
@@ -32,12 +33,6 @@ std::span<const Variant> variants_for(const AttentionArgs& args) {
                     key_size, " and ", value_size);
 }
 
-int bounded(const char* what, int64_t count, int64_t limit) {
-  HOPKERN_REQUIRE(count <= limit, "the number of ", what, " must be at most ", limit, ", got ",
-                  count);
-  return static_cast<int>(count);
-}
-
 // Of [batch, tokens, heads] or [tokens, heads], with `trailing` more dimensions.
 Rows rows_of(const Tensor& tensor, int trailing = 1) {
   const int64_t size = size_of(tensor.dtype);
@@ -54,27 +49,6 @@ Extents extents_of(const Sequences& rows, int limit) {
                         extents.starts.stride * size_of(rows.starts->dtype);
   }
   return extents;
-}
-
-int64_t count_sequences(const AttentionArgs& args) {
-  if (args.q_rows.lengths) return args.q_rows.lengths->size(0);
-  return args.q_rows.starts ? args.q_rows.starts->size(0) - 1 : args.q.size(0);
-}
-
-Geometry geometry_of(const AttentionArgs& args) {
-  const int64_t heads = bounded("heads", args.q.size(-2), kMaxLength);
-  const int64_t kv_heads = args.k ? args.k->size(-2) : args.cache ? args.cache->k.size(-2) : heads;
-  const auto bound = [](std::optional<int64_t> value) {
-    return static_cast<int>(std::min<int64_t>(value.value_or(kUnbounded), kUnbounded));
-  };
-  bounded("query tokens times heads", args.q.numel() / args.q.size(-1), kUnbounded);
-  return {.batch = bounded("sequences", count_sequences(args), kUnbounded),
-          .kv_heads = Divisor(static_cast<int>(kv_heads)),
-          .group = Divisor(static_cast<int>(heads / kv_heads)),
-          .left = bound(args.window_left),
-          .right = args.causal ? 0 : bound(args.window_right),
-          .skip_cached = args.skip_cached,
-          .skip_new = args.skip_new};
 }
 
 void set_extents(Params& p, const AttentionArgs& args) {
