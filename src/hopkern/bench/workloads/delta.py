@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -165,6 +166,7 @@ def _stock(name: str) -> Callable[..., Any]:
     """A PyTorch function of transformers, which would hand over to fla if it found it."""
     with peers.hidden("fla", "causal_conv1d"):
         function = getattr(peers.load("transformers.models.qwen3_5.modeling_qwen3_5"), name)
+    function = inspect.unwrap(function)  # in case the module was imported before, with fla in sight
 
     def rule(q: Tensor, k: Tensor, v: Tensor, *rest: Tensor, **options: Any) -> Any:
         if (group := v.shape[2] // q.shape[2]) > 1:
