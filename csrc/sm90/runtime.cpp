@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <limits>
 #include <map>
+#include <tuple>
 #include <vector>
 
 #include "core/check.h"
@@ -247,7 +248,9 @@ KernelInfo describe(const Kernel& kernel) {
           .spill_bytes = static_cast<int>(attributes.localSizeBytes)};
 }
 
-TensorMap encode(const TensorMapShape& shape) {
+namespace {
+
+TensorMap encode_in_driver(const TensorMapShape& shape) {
   static auto* const encode_tiled =
       driver_function<decltype(cuTensorMapEncodeTiled)>("cuTensorMapEncodeTiled");
   constexpr int kRank = TensorMapShape::kMaxRank;
@@ -273,6 +276,27 @@ TensorMap encode(const TensorMapShape& shape) {
                       " and strides ", Shape{{shape.strides.data(), rank}});
   }
   return map;
+}
+
+auto fields(const TensorMapShape& shape) {
+  return std::tie(shape.data, shape.element_bytes, shape.rank, shape.sizes, shape.strides,
+                  shape.box, shape.swizzle_bytes);
+}
+
+}  // namespace
+
+// A map depends on its shape alone, and a model's calls repeat their addresses.
+TensorMap encode(const TensorMapShape& shape) {
+  struct Entry {
+    TensorMapShape shape;
+    TensorMap map{};
+  };
+  constexpr int kSlotBits = 9;
+  thread_local std::vector<Entry> entries(1 << kSlotBits);
+  const uint64_t hash = reinterpret_cast<uintptr_t>(shape.data) * 0x9e3779b97f4a7c15U;  // Fibonacci
+  Entry& entry = entries[hash >> (64 - kSlotBits)];
+  if (fields(entry.shape) != fields(shape)) entry = {shape, encode_in_driver(shape)};
+  return entry.map;
 }
 
 }  // namespace hopkern::sm90

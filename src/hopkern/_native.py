@@ -1,5 +1,6 @@
 """Loads the C++ library and calls it."""
 
+import ctypes
 import os
 import warnings
 from collections.abc import Callable
@@ -14,7 +15,7 @@ import hopkern
 from hopkern._backend import NAMES, FallbackWarning, current
 
 _LIBRARY = "libhopkern_binding.so"
-_NUMBERS = {name: number for number, name in enumerate(NAMES)}
+BACKEND_NUMBERS = {name: number for number, name in enumerate(NAMES)}
 _warned: set[tuple[str, str]] = set()
 
 
@@ -48,8 +49,19 @@ def _library() -> tvm_ffi.Module:
 
 
 @cache
-def _function(name: str) -> Callable[..., str | None]:
-    return _library().get_function(name)
+def function(name: str) -> Callable[..., str | None]:
+    """An operator takes a back end's number first, and returns None or why it did not run."""
+    general: Callable[..., str | None] = _library().get_function(name)
+    symbols = ctypes.PyDLL(str(library_path()))
+    if not hasattr(symbols, "hopkern_shortcut"):
+        return general
+    symbols.hopkern_shortcut.restype = ctypes.py_object
+    exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+    objects = (general, _library().get_function("reraise"), torch.Tensor, exchange)
+    shortcut: Callable[..., str | None] = symbols.hopkern_shortcut(
+        symbols[f"__tvm_ffi_{name}"], *map(ctypes.py_object, objects)
+    )
+    return shortcut
 
 
 def run(name: str, *arguments: object, backend: str | None = None) -> bool:
@@ -58,7 +70,7 @@ def run(name: str, *arguments: object, backend: str | None = None) -> bool:
     `backend` stands in for this thread's choice. A backward pass gives its forward pass's.
     """
     choice = backend or current()
-    reason = _function(name)(_NUMBERS[choice], *arguments)
+    reason = function(name)(BACKEND_NUMBERS[choice], *arguments)
     if reason is None:
         return True
     fall_back(name, reason, choice)
@@ -77,7 +89,7 @@ def fall_back(name: str, reason: str, backend: str | None = None) -> None:
 
 
 def _query(name: str, *arguments: object) -> str:
-    return str(_function(name)(*arguments))
+    return str(function(name)(*arguments))
 
 
 def _gpu_index(device: torch.device) -> int | None:

@@ -7,6 +7,8 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 
 from hopkern import _native
+from hopkern._backend import current
+from hopkern._native import BACKEND_NUMBERS, function
 from hopkern.reference import fp8_linear as reference
 from hopkern.reference.fp8_linear import FP8
 
@@ -125,11 +127,20 @@ def linear_into(
             out.copy_(result)
             if input_fp8 is not None and values is not None:
                 input_fp8.copy_(values)
-    elif not _native.run(
-        "fp8_linear", x, weight, weight_scale, input_scale, bias, activation, out, input_fp8
+    # _native.run, spelled out like the test below: each would take a twentieth of the call's time.
+    elif reason := function("fp8_linear")(
+        BACKEND_NUMBERS[current()],
+        x,
+        weight,
+        weight_scale,
+        input_scale,
+        bias,
+        activation,
+        out,
+        input_fp8,
     ):
+        _native.fall_back("fp8_linear", reason)
         reference.fp8_linear(x, weight, weight_scale, input_scale, bias, activation, out, input_fp8)
-    # Spelled out, because the loop alone takes a twentieth of the call's time.
     if is_grad_enabled() and (
         x.requires_grad
         or weight.requires_grad
