@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.26)  # 3.25 can silently drop C++20 for CUDA
 
 file(STRINGS src/hopkern/__init__.py version_line REGEX "^__version__")
 string(REGEX MATCH "[0-9.]+" version "${version_line}")
