@@ -78,7 +78,7 @@ void launch_attention(const Call& call, DType dtype, const Params& params) {
   }
 }
 
-// Tuning also has kStepMicroseconds, the time of a step on an H100.
+// Tuning also has kStepMicroseconds, an estimate of a step's time.
 template <class Tuning>
 constexpr Variant variant() {
   constexpr Config kC = Tuning::kConfig;

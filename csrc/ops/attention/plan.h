@@ -35,7 +35,7 @@ struct Plan {
   double microseconds = 0;  // a forecast, to compare kernels
 };
 
-// Measured on an H100: a tile's first and last products with its output, and what writing and
+// Rough times: a tile's first and last products with its output, and what writing and
 // joining partial results adds to a call.
 inline constexpr double kTileMicroseconds = 1.2;
 inline constexpr double kJoinMicroseconds = 6;
