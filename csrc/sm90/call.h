@@ -27,14 +27,6 @@ class Call {
     return static_cast<T*>(allocate(count * sizeof(T)));
   }
 
-  // Scratch filled with zeros, at the cost of a launch.
-  template <class T>
-  T* zeros(int64_t count) {
-    T* data = scratch<T>(count);
-    if (count > 0) fill_with_zeros(data, count * sizeof(T), stream());
-    return data;
-  }
-
   // Scratch of `like`'s shape and dtype, with aligned rows.
   Tensor scratch_like(const Tensor& like);
 

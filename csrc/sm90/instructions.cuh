@@ -96,7 +96,7 @@ struct Barrier {
   }
 
   // Arrives at this barrier in another block of the cluster. Says "I have read", not "I have
-  // written": data goes by store_to_block or copy_to_block.
+  // written": data goes by store_to_block.
   HOPKERN_DEVICE void arrive_at_block(int rank) {
     order_accesses();
     cutlass::arch::ClusterBarrier::arrive(&state, rank, 1);
@@ -109,10 +109,8 @@ struct Barrier {
 
   HOPKERN_DEVICE void expect(int bytes) { Atom::expect_transaction(&state, bytes); }
 
-  // One of the counted arrivals, made when this thread's earlier copy_async calls have landed.
-  HOPKERN_DEVICE void arrive_after_copies() { cutlass::arch::cpasync_barrier_arrive_noinc(&state); }
-
-  // Keeps the phase open until then, without being one of the counted arrivals.
+  // Keeps the phase open until this thread's earlier copy_async calls have landed. It is not one of
+  // the counted arrivals.
   HOPKERN_DEVICE void hold_for_copies() { cutlass::arch::cpasync_barrier_arrive(&state); }
 
   // Returns once the phase with this parity has ended. On a fresh barrier, 1 returns at once.
@@ -149,12 +147,6 @@ HOPKERN_DEVICE void cluster_wait() {
   order_accesses();
 }
 
-// The same place in another block's shared memory. That block must have started and not exited.
-template <class T>
-HOPKERN_DEVICE T* in_block(T* pointer, int rank) {
-  return static_cast<T*>(__cluster_map_shared_rank(pointer, rank));
-}
-
 // Writes to `place` in another block, and counts the bytes on that block's `landed`.
 HOPKERN_DEVICE void store_to_block(int rank, void* place, Barrier& landed, uint32_t value) {
   cute::store_shared_remote(value, shared_address(place), shared_address(&landed), rank);
@@ -165,17 +157,6 @@ HOPKERN_DEVICE void store_to_block(int rank, void* place, Barrier& landed, uint4
       "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, "
       "[%5];" ::"r"(cute::set_block_rank(shared_address(place), rank)),
       "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w),
-      "r"(cute::set_block_rank(shared_address(&landed), rank))
-      : "memory");
-}
-
-// The same as a bulk copy from this block's shared memory, which must live until it has landed.
-HOPKERN_DEVICE void copy_to_block(int rank, void* place, Barrier& landed, const void* from,
-                                  int bytes) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, "
-      "[%3];" ::"r"(cute::set_block_rank(shared_address(place), rank)),
-      "r"(shared_address(from)), "r"(bytes),
       "r"(cute::set_block_rank(shared_address(&landed), rank))
       : "memory");
 }
@@ -207,11 +188,6 @@ HOPKERN_DEVICE void tma_multicast(uint16_t blocks, void* to, Barrier& landed, co
 }
 
 template <class... Int>
-HOPKERN_DEVICE void tma_prefetch(const TensorMap& map, Int... at) {
-  cute::SM90_TMA_LOAD::PREFETCH::copy(&map, at...);
-}
-
-template <class... Int>
 HOPKERN_DEVICE void tma_store(const void* from, const TensorMap& map, Int... at) {
   cute::SM90_TMA_STORE::copy(&map, from, at...);
 }
@@ -219,14 +195,6 @@ HOPKERN_DEVICE void tma_store(const void* from, const TensorMap& map, Int... at)
 // Plain ranges. Addresses and sizes are multiples of 16 bytes.
 HOPKERN_DEVICE void bulk_load(void* to, Barrier& landed, const void* from, int bytes) {
   cute::SM90_BULK_COPY_G2S::copy(from, &landed.state, to, bytes);
-}
-
-HOPKERN_DEVICE void bulk_store(void* to, const void* from, int bytes) {
-  cute::SM90_BULK_COPY_S2G::copy(from, to, bytes);
-}
-
-HOPKERN_DEVICE void bulk_prefetch(const void* from, int bytes) {
-  cute::SM90_BULK_COPY_G2S::PREFETCH::copy(from, bytes);
 }
 
 HOPKERN_DEVICE void commit_stores() { cute::tma_store_arrive(); }

@@ -94,15 +94,8 @@ HOPKERN_DEVICE void pin(Register& value) {
   cute::warpgroup_fence_operand(value);
 }
 
-// One warp's d[16, 8] += a[16, 16] * b[8, 16]^T, synchronously. a has 4 registers and b has 2.
-template <class T>
-HOPKERN_DEVICE void warp_mma(float* d, const uint32_t* a, const uint32_t* b) {
-  using Atom = std::conditional_t<std::is_same_v<T, Half>, cute::SM80_16x8x16_F32F16F16F32_TN,
-                                  cute::SM80_16x8x16_F32BF16BF16F32_TN>;
-  Atom::fma(d[0], d[1], d[2], d[3], a[0], a[1], a[2], a[3], b[0], b[1], d[0], d[1], d[2], d[3]);
-}
-
-// The same for a[16, 8] and b[8, 8] in fp32, whose low 13 bits are dropped.
+// One warp's d[16, 8] += a[16, 8] * b[8, 8]^T, synchronously. a has 4 registers and b has 2, of
+// fp32 whose low 13 bits are dropped.
 HOPKERN_DEVICE void warp_mma_tf32(float* d, const uint32_t* a, const uint32_t* b) {
   cute::SM80_16x8x8_F32TF32TF32F32_TN::fma(d[0], d[1], d[2], d[3], a[0], a[1], a[2], a[3], b[0],
                                            b[1], d[0], d[1], d[2], d[3]);

@@ -109,7 +109,7 @@ CUfunction driver_handle(const Kernel& kernel, Device device) {
 
 using Attributes = std::array<cudaLaunchAttribute, 2>;
 
-cudaLaunchConfig_t configure(const Kernel& kernel, const LaunchShape& shape, bool as_cluster,
+cudaLaunchConfig_t configure(const Kernel& kernel, const LaunchShape& shape,
                              Attributes& attributes) {
   constexpr int64_t kMaxOuter = std::numeric_limits<uint16_t>::max();
   const Grid& grid = shape.grid;
@@ -121,7 +121,7 @@ cudaLaunchConfig_t configure(const Kernel& kernel, const LaunchShape& shape, boo
   config.blockDim = dim3(shape.threads);
   config.dynamicSmemBytes = shape.shared_bytes < 0 ? kernel.max_shared_bytes : shape.shared_bytes;
   config.attrs = attributes.data();
-  if (as_cluster) {
+  if (shape.cluster > 1) {
     cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
     cluster.id = cudaLaunchAttributeClusterDimension;
     cluster.val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
@@ -180,10 +180,6 @@ std::shared_ptr<void> allocate_on_stream(size_t bytes, void* stream) {
   return {data, [queue](void* block) { cudaFreeAsync(block, queue); }};
 }
 
-void fill_with_zeros(void* data, size_t bytes, void* stream) {
-  check(cudaMemsetAsync(data, 0, bytes, static_cast<cudaStream_t>(stream)), "zero memory");
-}
-
 void copy_to_host(void* to, const void* from, size_t bytes, void* stream) {
   auto* queue = static_cast<cudaStream_t>(stream);
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToHost, queue), "copy to the host");
@@ -200,7 +196,7 @@ void launch_kernel(const Kernel& kernel, Device device, void* stream, const Laun
                    const void* params) {
   static auto* const launch = driver_function<decltype(cuLaunchKernelEx)>("cuLaunchKernelEx");
   Attributes attributes{};
-  const cudaLaunchConfig_t given = configure(kernel, shape, shape.cluster > 1, attributes);
+  const cudaLaunchConfig_t given = configure(kernel, shape, attributes);
   // The runtime's attributes and error codes are the driver's under other names.
   static_assert(sizeof(cudaLaunchAttribute) == sizeof(CUlaunchAttribute));
   const CUlaunchConfig config{given.gridDim.x,
@@ -217,22 +213,6 @@ void launch_kernel(const Kernel& kernel, Device device, void* stream, const Laun
   check(
       static_cast<cudaError_t>(launch(&config, driver_handle(kernel, device), &argument, nullptr)),
       "launch a kernel");
-}
-
-int resident_clusters(const Kernel& kernel, Device device, const LaunchShape& shape) {
-  prepare(kernel, device);
-  const LaunchShape one{{shape.cluster}, shape.threads, shape.shared_bytes, shape.cluster};
-  Attributes attributes{};
-  const cudaLaunchConfig_t config = configure(kernel, one, true, attributes);
-  int count = 0;
-  if (shape.cluster > 1) {
-    check(cudaOccupancyMaxActiveClusters(&count, kernel.entry, &config), "count clusters");
-    return count;
-  }
-  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, kernel.entry, shape.threads,
-                                                      config.dynamicSmemBytes),
-        "count blocks");
-  return count * multiprocessors(device);
 }
 
 KernelInfo describe(const Kernel& kernel) {

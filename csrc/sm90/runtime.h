@@ -39,7 +39,6 @@ class DeviceGuard {
 
 // These act on the current device.
 std::shared_ptr<void> allocate_on_stream(size_t bytes, void* stream);
-void fill_with_zeros(void* data, size_t bytes, void* stream);
 void copy_to_host(void* to, const void* from, size_t bytes, void* stream);  // synchronises
 bool is_capturing(void* stream);
 
@@ -78,10 +77,6 @@ struct LaunchShape {
 
 void launch_kernel(const Kernel& kernel, Device device, void* stream, const LaunchShape& shape,
                    const void* params);
-
-// How many clusters (blocks, if shape.cluster is 1) the device runs at once. The grid is ignored.
-// This takes microseconds: cache the answer.
-int resident_clusters(const Kernel& kernel, Device device, const LaunchShape& shape);
 
 KernelInfo describe(const Kernel& kernel);
 

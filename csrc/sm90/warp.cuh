@@ -41,9 +41,4 @@ HOPKERN_DEVICE T lane_prefix_sum(T value) {
   return value;
 }
 
-HOPKERN_DEVICE void cluster_sync() {
-  cluster_arrive();
-  cluster_wait();
-}
-
 }  // namespace hopkern::sm90

@@ -111,7 +111,6 @@ void tma_load(unsigned blocks, uint32_t to, uint32_t barrier, const sm90::Tensor
               Coordinates at, int rank);
 void tma_store(uint32_t from, const sm90::TensorMap& map, Coordinates at, int rank);
 void bulk_load(int rank, uint32_t to, uint32_t barrier, const void* from, int bytes);
-void bulk_store(void* to, uint32_t from, int bytes);
 void store_to_block(int rank, uint32_t to, uint32_t barrier, const void* value, int bytes);
 void copy_async(uint32_t to, const void* from, int bytes, bool valid);
 void arrive_after_copies(uint32_t barrier);

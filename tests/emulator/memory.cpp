@@ -152,12 +152,6 @@ void bulk_load(int rank, uint32_t to, uint32_t barrier, const void* from, int by
   });
 }
 
-void bulk_store(void* to, uint32_t from, int bytes) {
-  check_aligned(from | bytes | reinterpret_cast<uintptr_t>(to), 16, "a bulk copy");
-  in_flight().stores.open.emplace_back(
-      [=] { std::memcpy(to, shared_at(cluster_rank(), from, bytes), bytes); });
-}
-
 void store_to_block(int rank, uint32_t to, uint32_t barrier, const void* value, int bytes) {
   check_aligned(to, bytes, "a store to another block");
   std::array<unsigned char, 16> kept{};

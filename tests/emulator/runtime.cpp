@@ -35,8 +35,6 @@ std::shared_ptr<void> allocate_on_stream(size_t bytes, void* /*stream*/) {
   return {std::memset(std::aligned_alloc(256, round_up(bytes, 256)), 0xff, bytes), std::free};
 }
 
-void fill_with_zeros(void* data, size_t bytes, void* /*stream*/) { std::memset(data, 0, bytes); }
-
 void copy_to_host(void* to, const void* from, size_t bytes, void* /*stream*/) {
   std::memcpy(to, from, bytes);
 }
@@ -56,11 +54,6 @@ void launch_kernel(const Kernel& kernel, Device /*device*/, void* /*stream*/,
   demand(exact.shared_bytes <= kernel.max_shared_bytes, "more shared memory than was declared");
   emulator::run_grid(reinterpret_cast<emulator::Entry>(const_cast<void*>(kernel.entry)), params,
                      exact);
-}
-
-// Registers are unknown here, so this counts one block for each multiprocessor.
-int resident_clusters(const Kernel& /*kernel*/, Device device, const LaunchShape& shape) {
-  return std::max(1, multiprocessors(device) / shape.cluster);
 }
 
 KernelInfo describe(const Kernel& kernel) {

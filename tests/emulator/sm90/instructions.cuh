@@ -61,10 +61,9 @@ struct Barrier {
     emulator::barrier_update(cluster_rank(), address(), 1, bytes);
   }
   void expect(int bytes) { emulator::barrier_update(cluster_rank(), address(), 0, bytes); }
-  void arrive_after_copies() { emulator::arrive_after_copies(address()); }
   void hold_for_copies() {
     emulator::barrier_update(cluster_rank(), address(), -1, 0);
-    arrive_after_copies();
+    emulator::arrive_after_copies(address());
   }
   void wait(int parity) { emulator::barrier_wait(address(), parity); }
 
@@ -73,21 +72,12 @@ struct Barrier {
   uint64_t state;
 };
 
-template <class T>
-T* in_block(T* pointer, int rank) {
-  return reinterpret_cast<T*>(emulator::shared_at(rank, shared_address(pointer), 0));
-}
-
 inline void store_to_block(int rank, void* place, Barrier& landed, uint32_t value) {
   emulator::store_to_block(rank, shared_address(place), landed.address(), &value, sizeof(value));
 }
 
 inline void store_to_block(int rank, void* place, Barrier& landed, uint4 value) {
   emulator::store_to_block(rank, shared_address(place), landed.address(), &value, sizeof(value));
-}
-
-inline void copy_to_block(int rank, void* place, Barrier& landed, const void* from, int bytes) {
-  emulator::bulk_load(rank, shared_address(place), landed.address(), from, bytes);
 }
 
 inline void prefetch_map(const TensorMap&) {}
@@ -104,22 +94,14 @@ void tma_load(void* to, Barrier& landed, const TensorMap& map, Int... at) {
 }
 
 template <class... Int>
-void tma_prefetch(const TensorMap&, Int...) {}
-
-template <class... Int>
 void tma_store(const void* from, const TensorMap& map, Int... at) {
   emulator::tma_store(shared_address(from), map, {static_cast<int>(at)...}, sizeof...(at));
 }
 
 inline void bulk_load(void* to, Barrier& landed, const void* from, int bytes) {
-  copy_to_block(cluster_rank(), to, landed, from, bytes);
+  emulator::bulk_load(cluster_rank(), shared_address(to), landed.address(), from, bytes);
 }
 
-inline void bulk_store(void* to, const void* from, int bytes) {
-  emulator::bulk_store(to, shared_address(from), bytes);
-}
-
-inline void bulk_prefetch(const void*, int) {}
 inline void prefetch_line(const void*) {}
 
 inline void commit_stores() { emulator::in_flight().stores.commit(); }

@@ -34,11 +34,6 @@ void wgmma_wait() {
 template <class Register>
 void pin(Register&) {}
 
-template <class T>
-void warp_mma(float* d, const uint32_t* a, const uint32_t* b) {
-  emulator::warp_mma(kFormat<T>, d, a, b);
-}
-
 inline void warp_mma_tf32(float* d, const uint32_t* a, const uint32_t* b) {
   emulator::warp_mma(emulator::Format::kTensorFloat, d, a, b);
 }
