@@ -167,6 +167,30 @@ def test_a_full_cache_is_an_error_and_stays_as_it_was():
     assert torch.equal(k, before)
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("lengths", "table", "written"),
+    [
+        ([6, 1], [[0, 1], [2, 3]], {6: 0, 7: 1, 9: 3, 10: 4, 11: 5}),
+        ([8, 7], [[0, 1], [2, 3]], {15: 3}),
+        ([8, 100], [[0, 1], [2, 3]], {}),
+        ([-2, 0], [[0, 1], [-1, 3]], {0: 2}),
+        ([3, 3], [[1, -1], [9, 2]], {7: 0, 8: 4, 9: 5}),
+    ],
+)
+def test_a_row_with_no_place_in_the_cache_overwrites_nothing(device, lengths, table, written):
+    """`written` maps slots, in four pages of four, to the six new rows."""
+    q, *new = dense(device, 3, 3, batch=2)
+    _, *caches = dense(device, 1, 4, batch=4)
+    expected = [cache.flatten(0, 1).clone() for cache in caches]
+    for slots, rows in zip(expected, new, strict=True):
+        slots[list(written)] = rows.flatten(0, 1)[list(written.values())]
+    lengths, table = (torch.tensor(x, device=device, dtype=torch.int32) for x in (lengths, table))
+    flash_attn_with_kvcache(q, *caches, *new, cache_seqlens=lengths, block_table=table)
+    for cache, slots in zip(caches, expected, strict=True):
+        assert torch.equal(cache.flatten(0, 1), slots)
+
+
 @pytest.mark.parametrize("shape", [(2,), (3, 2)])
 def test_alibi(shape):
     q, k, v = dense("cpu", 9, 30, batch=3)

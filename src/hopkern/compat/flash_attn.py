@@ -169,8 +169,7 @@ def flash_attn_with_kvcache(
             q = kv_cache.rotate(q, rotary_cos, rotary_sin, ends + steps, rotary_interleaved)
             k = kv_cache.rotate(k, rotary_cos, rotary_sin, positions, rotary_interleaved)
         with torch.no_grad():
-            kv_cache.append(k_cache, k, table, positions)
-            kv_cache.append(v_cache, v, table, positions)
+            kv_cache.append((k_cache, v_cache), (k, v), table, positions)
     with torch.no_grad():  # flash-attn has no backward pass for this function.
         out, lse = dispatch_extras(args._replace(q=q), extras, _KVCACHE_NAMES, return_softmax_lse)
     return out if lse is None else (out, lse.transpose(1, 2).contiguous())

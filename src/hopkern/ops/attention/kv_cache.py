@@ -1,5 +1,7 @@
 """Appends a step's keys and values to a cache, in plain PyTorch and with no host sync."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -19,12 +21,26 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: 
     return turned
 
 
-def append(cache: Tensor, new: Tensor, table: Tensor, positions: Tensor) -> None:
-    """Writes `[B, T, H, D]` rows at `[B, T]` positions of a cache whose pages `table` lists.
+def append(
+    caches: Sequence[Tensor], news: Sequence[Tensor], table: Tensor, positions: Tensor
+) -> None:
+    """Writes `[B, T, H, D]` rows at `[B, T]` positions of caches whose pages `table` lists.
 
-    Like the kernels, it clamps index data that the host has not seen.
+    The host has not seen the index data. A row that has no place in the caches is left out.
     """
-    page_size = cache.shape[1]
-    positions = positions.clamp(0, table.shape[1] * page_size - 1)
-    pages = torch.gather(table, 1, positions // page_size).clamp(0, cache.shape[0] - 1)
-    cache[pages, positions % page_size] = new
+    page_count, page_size = caches[0].shape[:2]
+    capacity = table.shape[1] * page_size
+    if positions.numel() == 0 or capacity == 0 or page_count == 0:
+        return
+    inside = positions.clamp(0, capacity - 1)
+    listed = torch.gather(table, 1, inside // page_size)
+    pages = listed.clamp(0, page_count - 1)
+    fits = ((inside == positions) & (pages == listed)).flatten()
+
+    # Selecting rows would sync. So one that does not fit repeats the write of one that does, and
+    # if none does, all write back what is there.
+    any_fits, stand_in = fits.max(0)
+    rows = torch.where(fits, torch.arange(fits.numel(), device=fits.device), stand_in)
+    slots = pages.flatten()[rows], inside.flatten()[rows] % page_size
+    for cache, new in zip(caches, news, strict=True):
+        cache[slots] = torch.where(any_fits, new.flatten(0, 1)[rows], cache[slots])
