@@ -74,6 +74,31 @@ def test_another_rope_and_hooked_norms_are_called(device):
     assert shapes == [(2, 2, 50, 64)]
 
 
+@pytest.mark.parametrize("name", ["qkv", "k_norm", "proj"])
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+@pytest.mark.parametrize("everywhere", [False, True])
+def test_every_kind_of_hook_on_a_child_is_called(name, kind, everywhere):
+    module = build("cpu", torch.float32, qk_norm=True)
+    child, seen = getattr(module, name), []
+    if everywhere:
+        register = getattr(torch.nn.modules.module, f"register_module_{kind}_hook")
+    else:
+        register = getattr(child, f"register_{kind}_hook")
+    with register(lambda hooked, *_: seen.append(hooked)):
+        module(inputs("cpu", torch.float32)[0].requires_grad_()).sum().backward()
+    assert seen.count(child) == 1
+
+
+@torch.no_grad()
+def test_a_projection_whose_weight_is_no_plain_parameter(device):
+    module = build(device)
+    torch.nn.utils.parametrize.register_parametrization(module.qkv, "weight", torch.nn.Tanh())
+    weight = module.proj._parameters.pop("weight")  # as in a replica of DataParallel's
+    module.proj.weight = 2 * weight
+    x = inputs(device)[0]
+    assert_matches(module(x), module, x)
+
+
 @torch.no_grad()
 def test_autocast(device):
     module = build(device, torch.float32, qk_norm=True, rope=RotaryPositionEmbedding2D())

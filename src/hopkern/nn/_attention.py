@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import _has_any_global_hook
 
 from hopkern.ops.attention.like_pytorch import attend
 from hopkern.ops.layers import qk_norm_rope
@@ -102,7 +103,7 @@ def attention_block(module: Any, x: Tensor, pos: Tensor | None, attn_mask: Tenso
     q, k, v = project(module, x, module.rope if pos is not None else None, pos)
     out = attend(q, k, v, mask, module.attn_drop.p if module.training else 0.0)
     del q, k, v  # The output projection then reuses their memory.
-    result: Tensor = module._modules["proj"](out.flatten(2))
+    result = _apply_linear(module._modules["proj"], out.flatten(2))
     drop = module._modules["proj_drop"]
     return drop(result) if drop.training else result
 
@@ -112,7 +113,7 @@ def project(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`[B, N, H, D]` queries, keys and values, from the module's `qkv`, `q_norm` and `k_norm`."""
     children = module._modules  # As an attribute, each child would cost a microsecond.
-    heads, qkv = module.num_heads, children["qkv"](x)
+    heads, qkv = module.num_heads, _apply_linear(children["qkv"], x)
     batch, tokens, width = qkv.shape
     q, k, v = qkv.view(batch, tokens, 3, heads, width // (3 * heads)).unbind(2)
     q_norm, k_norm = _as_head_norm(children["q_norm"]), _as_head_norm(children["k_norm"])
@@ -127,9 +128,31 @@ def project(
     return q.transpose(1, 2), k.transpose(1, 2), v
 
 
+def _apply_linear(layer: Any, x: Tensor) -> Tensor:
+    """`layer(x)`. Calling a module costs the host as long as a short attention takes the GPU."""
+    if type(layer) is nn.Linear and not _is_intercepted(layer):
+        own: dict[str, Any] = layer._parameters
+        if "weight" in own and "bias" in own:
+            return nn.functional.linear(x, own["weight"], own["bias"])
+    result: Tensor = layer(x)
+    return result
+
+
+def _is_intercepted(module: nn.Module) -> bool:
+    """Whether calling `module` does more than run its class's forward pass."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+        or _has_any_global_hook()
+    )
+
+
 def _as_head_norm(norm: nn.Module) -> HeadNorm | None:
     """None for a module that has to be called: one of another kind, or with hooks."""
-    if norm._forward_hooks or norm._forward_pre_hooks or "forward" in norm.__dict__:
+    if _is_intercepted(norm):
         return None
     if type(norm) is nn.Identity:
         return _NO_NORM
