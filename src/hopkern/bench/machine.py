@@ -137,7 +137,9 @@ def _microseconds(call: Call, device: torch.device) -> float:
 def _copy_gbps(source: Inputs) -> float:
     x = source.normal(max(_cache_bytes(source.device), 1 << (27 if source.on_gpu else 24)))
     y = torch.empty_like(x)
-    return 2 * x.nbytes / _microseconds(lambda: y.copy_(x), source.device) / 1e3
+    # A plain copy can be slower than a kernel that moves the same bytes.
+    calls = (lambda: y.copy_(x), lambda: torch.neg(x, out=y))
+    return 2 * x.nbytes / min(_microseconds(call, source.device) for call in calls) / 1e3
 
 
 def _matmul_tflops(source: Inputs) -> dict[str, float]:
