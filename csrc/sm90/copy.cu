@@ -2,6 +2,7 @@
 #include <cstdlib>
 
 #include "core/arithmetic.h"
+#include "core/check.h"
 #include "sm90/launch.cuh"
 
 namespace hopkern::sm90 {
@@ -119,7 +120,7 @@ void copy(const Call& call, const Tensor& to, const Tensor& from) {
     case 4:
       return launch_copy<uint32_t>(call, p);
     default:
-      return launch_copy<uint64_t>(call, p);
+      fail<TypeError>("no kernel copies elements of 8 bytes");  // Indices are read in place.
   }
 }
 
