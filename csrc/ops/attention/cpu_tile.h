@@ -134,7 +134,12 @@ class TileWorker {
   [[nodiscard]] Matrix score(const Matrix& keys, Span rows) const {
     const Matrix scores = scores_.top(keys.rows).left(rows.size());
     if (!is_narrow()) {
-      multiply(scores, keys, panel(rows));
+      const int64_t run = problem_.args.q.dtype == DType::kFloat32 ? kRun : keys.columns;
+      for (int64_t first = 0; first < keys.columns; first += run) {
+        const int64_t count = std::min(run, keys.columns - first);
+        multiply(scores, keys.some_columns(first, count), panel(rows).some_rows(first, count),
+                 first == 0 ? Keep{} : kAdd);
+      }
       return scores;
     }
     for (int64_t key = 0; key < keys.rows; ++key) {
@@ -209,7 +214,9 @@ class TileWorker {
 
   // Rows lie far apart, where the hardware does not foresee them. This many are asked for early.
   static constexpr int kAhead = 8;
-  // Its logarithm. Smaller ones give subnormal products, which some CPUs take 100 cycles for.
+  // A score's terms are summed this many at a time. The error of one long sum shows in fp32.
+  static constexpr int64_t kRun = 64;
+  // As a logarithm. Smaller ones give subnormal products, which some CPUs take 100 cycles for.
   static constexpr float kLeastWeight = -64;
 
   const Problem& problem_;

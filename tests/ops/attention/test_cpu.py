@@ -19,6 +19,12 @@ def test_fp32_with_any_head_size(device, sizes, options):
     check_dense(*dense(device, 150, 333, sizes=sizes, dtype=torch.float32), **options)
 
 
+@pytest.mark.parametrize("queries", [3, 56])
+def test_fp32_sums_over_long_heads(device, queries):
+    shape = {"heads": (2, 1), "sizes": (1152, 8), "batch": 5, "dtype": torch.float32}
+    check_dense(*dense(device, queries, 34, **shape), scale=0.3)
+
+
 @pytest.mark.parametrize("heads", [(1, 1), (2, 1), (4, 1), (5, 1), (3, 3)], ids=str)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_few_queries_whose_keys_are_split(device, heads, dtype):
