@@ -58,6 +58,14 @@ HOPKERN_OPERATOR(causal_conv) {
   causal_conv(in.context(), args);
 }
 
+HOPKERN_OPERATOR(causal_conv_step) {
+  const CausalConvStepArgs args{.x = in.tensor("x"),
+                                .weight = in.tensor("weight"),
+                                .history = in.tensor("history"),
+                                .out = in.tensor("out")};
+  causal_conv_step(in.context(), args);
+}
+
 HOPKERN_OPERATOR(cross_entropy) {
   const CrossEntropyArgs args{.logits = in.tensor("logits"),
                               .labels = in.tensor("labels"),

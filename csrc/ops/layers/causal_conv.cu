@@ -8,7 +8,7 @@ namespace hopkern::layers {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kTaps = 4;
+constexpr int kTaps = kConvTaps;
 constexpr int kHalo = kTaps - 1;
 constexpr int kRun = 8;  // tokens: the backward pass's loads must fit in registers
 
@@ -133,11 +133,7 @@ __global__ void __launch_bounds__(kThreads)
 
 void run_hopper(const Context& context, const CausalConvArgs& args) {
   const Tensor& x = args.x;
-  require_channels(x);
-  require_parameter(args.weight, x.dtype);
-  if (args.weight.size(1) != kTaps) {
-    fail<Unsupported>("the kernel takes 4 taps, not ", args.weight.size(1));
-  }
+  require_convolution(x, args.weight);
   if (x.size(0) >= 1 << 30) fail<Unsupported>("the kernel takes fewer than 2^30 tokens");
   if (x.numel() == 0) return;
   Call call(context, x.device);

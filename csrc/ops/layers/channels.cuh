@@ -14,6 +14,7 @@ namespace hopkern::layers {
 using namespace sm90;
 
 inline constexpr int kChannels = 8;  // 16 bytes
+inline constexpr int kConvTaps = 4;
 
 struct Parameter {
   const void* data;  // contiguous, or null
@@ -116,6 +117,14 @@ inline void require_channels(const Tensor& x) {
 inline void require_parameter(const Tensor& parameter, DType dtype) {
   if (parameter.dtype != dtype && parameter.dtype != DType::kFloat32) {
     fail<Unsupported>("a parameter is neither float32 nor ", dtype);
+  }
+}
+
+inline void require_convolution(const Tensor& x, const Tensor& weight) {
+  require_channels(x);
+  require_parameter(weight, x.dtype);
+  if (weight.size(1) != kConvTaps) {
+    fail<Unsupported>("the kernel takes 4 taps, not ", weight.size(1));
   }
 }
 

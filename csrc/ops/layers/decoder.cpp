@@ -39,6 +39,13 @@ void check_grad_gate(const std::optional<Tensor>& grad_gate, bool is_needed, con
   check_output("grad_gate", grad_gate, x);
 }
 
+void check_convolution(const Tensor& x, const Tensor& weight) {
+  check_floating("x", x, x.device);
+  check_rank("x", x, 2);
+  check_floating("weight", weight, x.device);
+  check_shape("weight", weight, {x.size(1), kAnySize});
+}
+
 void check_rotation(const Tensor& cos, const Tensor& sin, const Tensor& x) {
   check_dtype("cos", cos, {x.dtype});
   check_device("cos", cos, x.device);
@@ -84,14 +91,22 @@ void glu(const Context& context, const GluArgs& args) {
 
 void causal_conv(const Context& context, const CausalConvArgs& args) {
   const Tensor& x = args.x;
-  check_floating("x", x, x.device);
-  check_rank("x", x, 2);
-  check_floating("weight", args.weight, x.device);
-  check_shape("weight", args.weight, {x.size(1), kAnySize});
+  check_convolution(x, args.weight);
   HOPKERN_REQUIRE(args.length > 0, "length must be positive, got ", args.length);
   if (args.positions) check_row_indices("positions", *args.positions, x);
   check_output("out", args.out, x);
   check_like("grad_out", args.grad_out, x);
+  run(context, x.device, args);
+}
+
+void causal_conv_step(const Context& context, const CausalConvStepArgs& args) {
+  const Tensor& x = args.x;
+  check_convolution(x, args.weight);
+  check_dtype("history", args.history, {x.dtype});
+  check_device("history", args.history, x.device);
+  check_shape("history", args.history, {x.size(0), x.size(1), args.weight.size(1)});
+  check_writable("history", args.history);
+  check_output("out", args.out, x);
   run(context, x.device, args);
 }
 

@@ -49,6 +49,14 @@ struct CausalConvArgs {
   std::optional<Tensor> grad_out;
 };
 
+// The same for one new token of each sequence, which also enters its history.
+struct CausalConvStepArgs {
+  Tensor x;        // [sequences, D]
+  Tensor weight;   // [D, taps]
+  Tensor history;  // [sequences, D, taps]: the latest inputs, the oldest first
+  Tensor out;
+};
+
 // Gives each row's loss, and replaces its logits with that loss's gradient. Both are zero where
 // the label is `ignored`. On a GPU, a label that is out of range gives NaN.
 struct CrossEntropyArgs {
@@ -79,6 +87,7 @@ struct PackLinearsArgs {
 HOPKERN_API void rms_norm(const Context& context, const RmsNormArgs& args);
 HOPKERN_API void glu(const Context& context, const GluArgs& args);
 HOPKERN_API void causal_conv(const Context& context, const CausalConvArgs& args);
+HOPKERN_API void causal_conv_step(const Context& context, const CausalConvStepArgs& args);
 HOPKERN_API void cross_entropy(const Context& context, const CrossEntropyArgs& args);
 HOPKERN_API void pack_linears(const Context& context, const PackLinearsArgs& args);
 
@@ -86,6 +95,7 @@ namespace layers {
 void run_hopper(const Context& context, const RmsNormArgs& args);
 void run_hopper(const Context& context, const GluArgs& args);
 void run_hopper(const Context& context, const CausalConvArgs& args);
+void run_hopper(const Context& context, const CausalConvStepArgs& args);
 void run_hopper(const Context& context, const CrossEntropyArgs& args);
 void run_hopper(const Context& context, const PackLinearsArgs& args);
 }  // namespace layers

@@ -79,6 +79,14 @@ def causal_conv_backward(
         _differentiate(reference.causal_conv, (x, weight, length, positions), grad_out, grad_x)
 
 
+def causal_conv_step(x: Tensor, weight: Tensor, history: Tensor, out: Tensor) -> None:
+    """For generation: moves each sequence's `history` on by its new token."""
+    if not _native.run("causal_conv_step", x, weight, history, out):
+        found, window = reference.causal_conv_step(x, weight, history)
+        out.copy_(found)
+        history.copy_(window)
+
+
 def cross_entropy(logits: Tensor, labels: Tensor, ignored: int, losses: Tensor) -> None:
     """Replaces the logits with the gradient of the losses."""
     if not _native.run("cross_entropy", logits, labels, ignored, losses):

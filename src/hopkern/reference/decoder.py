@@ -63,6 +63,12 @@ def causal_conv(x: Tensor, weight: Tensor, length: int, positions: Tensor | None
     return functional.silu(y).to(x.dtype)
 
 
+def causal_conv_step(x: Tensor, weight: Tensor, history: Tensor) -> tuple[Tensor, Tensor]:
+    """The output, and the new history."""
+    window = torch.cat([history[..., 1:], x[..., None]], dim=-1)
+    return functional.silu((_wide(window) * weight).sum(-1)).to(x.dtype), window
+
+
 def cross_entropy(logits: Tensor, labels: Tensor, ignored: int) -> tuple[Tensor, Tensor]:
     """Each row's loss, and its gradient."""
     counts = labels != ignored

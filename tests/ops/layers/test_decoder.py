@@ -7,6 +7,7 @@ from checks import Guarded, assert_accurate
 from hopkern.ops import decoder, linear_cross_entropy
 from hopkern.ops.projection import Projection
 from hopkern.reference.decoder import AdaptedLinear, Norm
+from ops.layers.oracle import convolved, exact, normed, rotated
 
 pytestmark = pytest.mark.no_cpu_kernel
 
@@ -23,12 +24,6 @@ def random(device, *shape):
     return torch.randn(shape).to(device)
 
 
-def exact(formula, inputs, grad_out):
-    leaves = [x.detach().double().requires_grad_() for x in inputs]
-    out = formula(*leaves)
-    return [out, *torch.autograd.grad(out, leaves, grad_out.double())]
-
-
 def outputs(count, like):
     return [Guarded(like.shape, like.dtype, like.device) for _ in range(count)]
 
@@ -37,11 +32,6 @@ def assert_written(guarded, expected):
     for each, value in zip(guarded, expected, strict=True):
         each.assert_bands_intact()
         assert_accurate(each.tensor, value)
-
-
-def normed(x, norm):
-    length = (x.square().mean(-1, keepdim=True) + norm.eps).sqrt()
-    return x / length * (norm.weight.double() + norm.offset)
 
 
 @each_dtype
@@ -77,14 +67,7 @@ def test_norm_and_rotation(device, dtype, size, pairs):
     out, grad_x = outputs(2, x)
     decoder.rms_norm(x, norm, out.tensor, rotation=rotation)
     decoder.rms_norm_backward(x, norm, grad, grad_x.tensor, rotation=rotation)
-
-    def formula(x):
-        y, turn = normed(x, norm), torch.complex(*(each.double() for each in rotation))
-        z = torch.complex(y[..., :pairs], y[..., pairs : 2 * pairs])
-        parts = (z * turn[:, None]).real, (z * turn[:, None]).imag
-        return torch.cat([*parts, y[..., 2 * pairs :]], dim=-1)
-
-    assert_written([out, grad_x], exact(formula, [x], grad))
+    assert_written([out, grad_x], exact(lambda x: rotated(normed(x, norm), *rotation), [x], grad))
 
 
 @each_dtype
@@ -114,14 +97,20 @@ def test_causal_conv(device, dtype, lengths):
     x, grad = (draw(device, dtype, sum(lengths), 200) for _ in range(2))
     weight = random(device, 200, 4).to(dtype if len(lengths) > 1 else torch.float32)
     positions = torch.cat([torch.arange(n, device=device) for n in lengths])
-
-    def formula(x):
-        windows = [torch.cat([x.new_zeros(3, 200), s]).unfold(0, 4, 1) for s in x.split(lengths)]
-        y = (torch.cat(windows) * weight.double()).sum(-1)
-        return y * y.sigmoid()
-
     written = convolve(x, weight, grad, lengths[0], positions if len(set(lengths)) > 1 else None)
-    assert_written(written, exact(formula, [x], grad))
+    assert_written(written, exact(lambda x: convolved(x, weight, lengths), [x], grad))
+
+
+@each_dtype
+def test_steps_give_what_the_whole_convolution_gives(device, dtype):
+    x, weight = draw(device, dtype, 3, 7, 200), random(device, 200, 4)
+    history, (out,) = Guarded((3, 200, 4), dtype, device), outputs(1, x)
+    history.tensor[..., 1:] = 0  # The oldest token is NaN, and only leaves.
+    for t in range(7):
+        decoder.causal_conv_step(x[:, t], weight, history.tensor, out.tensor[:, t])
+    assert_written([out], [convolved(x.flatten(0, 1).double(), weight, [7] * 3).view_as(x)])
+    assert torch.equal(history.tensor, x[:, -4:].mT)
+    history.assert_bands_intact()
 
 
 def test_nan_stays_in_its_sequence(device):
@@ -225,6 +214,8 @@ def test_bad_arguments():
         decoder.glu(x, x.half(), out, is_silu=True)
     with pytest.raises(ValueError, match="length must be positive, got 0"):
         decoder.causal_conv(x, torch.ones(16, 4), 0, None, out)
+    with pytest.raises(ValueError, match=r"history must have shape \[4, 16, 4\]"):
+        decoder.causal_conv_step(x, torch.ones(16, 4), torch.ones(4, 16, 3), out)
     with pytest.raises(ValueError, match="labels must be -100 or from 0 to 15, got 16"):
         decoder.cross_entropy(out, labels, -100, torch.ones(4))
     with pytest.raises(ValueError, match=r"out must have shape \[6, 18\]"):
