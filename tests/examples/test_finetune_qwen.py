@@ -7,11 +7,12 @@ from pydoc_data.topics import topics
 
 import pytest
 import torch
-from peft import PeftModel
+from peft import PeftModel, load_peft_weights
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import AutoModelForCausalLM, Qwen2Tokenizer
 
 from models.tiny_qwen import qwen
+from programs import torchrun
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "finetune_qwen.py"
 pytestmark = pytest.mark.usefixtures("plain_pytorch_rule")
@@ -45,12 +46,25 @@ def test_the_loss_falls_as_stocks_does(finetune):
     assert all(p.any() for name, p in saved.named_parameters() if "lora_B" in name)
 
 
+@pytest.mark.usefixtures("finetune")
+def test_ddp_and_fsdp2_save_the_same_adapters():
+    processes = min(2, torch.cuda.device_count() or 2)
+    options = ("text", "--model", "model", "--tokens", "32", "--steps", "2", "--out")
+    saved = []
+    for arguments in (["ddp"], ["fsdp", "--fsdp"]):
+        assert torchrun(processes, EXAMPLE, *options, *arguments).count("step 2: loss") == 1
+        saved.append(load_peft_weights(arguments[0], "cpu"))
+    assert all(each.any() for each in saved[0].values())
+    torch.testing.assert_close(*saved)
+
+
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [
         (b"short", (), "--tokens must be from 2 to the text's 5"),
         (b"\xff\xfeh\x00", (), "text is not UTF-8"),
         (b"", ("--out", "model"), "--out must be a new folder"),
+        (b"", ("--fsdp",), "--fsdp needs torchrun"),
     ],
 )
 def test_bad_input(finetune, capsys, content, options, message):

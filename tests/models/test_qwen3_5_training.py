@@ -14,25 +14,17 @@ from transformers import (
 
 import hopkern
 from checks import assert_accurate
-from hopkern.models import _fusable, _qwen3_5_blocks
+from hopkern.models import _fusable
 from models.compare import assert_as_close_as_stock
-from models.tiny_qwen import CONFIG, packing, qwen, tokens, with_lora
+from models.tiny_qwen import ALL_BLOCKS, CONFIG, packing, qwen, recording_blocks, tokens, with_lora
 
 pytestmark = [pytest.mark.usefixtures("plain_pytorch_rule"), pytest.mark.no_cpu_kernel]
-ALL_BLOCKS = ["DeltaNet", "Mlp", "BeforeAttention", "AfterAttention", "Mlp", "DeltaNet", "Mlp"]
 
 
 @pytest.fixture
-def fused(monkeypatch):
-    """The names of the blocks that have run."""
-    names, run = [], _qwen3_5_blocks.run
-
-    def record(block, *inputs):
-        names.append(type(block).__name__)
-        return run(block, *inputs)
-
-    monkeypatch.setattr(_qwen3_5_blocks, "run", record)
-    return names
+def fused():
+    with recording_blocks() as names:
+        yield names
 
 
 @pytest.fixture

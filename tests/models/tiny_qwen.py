@@ -1,8 +1,13 @@
 """A Qwen3.5 that is small enough for the emulator, and its inputs."""
 
+from contextlib import contextmanager
+from unittest import mock
+
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import Qwen3_5ForCausalLM, Qwen3_5TextConfig
+
+from hopkern.models import _qwen3_5_blocks
 
 CONFIG = {
     "vocab_size": 97,
@@ -19,6 +24,7 @@ CONFIG = {
     "linear_value_head_dim": 128,
     "initializer_range": 0.1,
 }
+ALL_BLOCKS = ["DeltaNet", "Mlp", "BeforeAttention", "AfterAttention", "Mlp", "DeltaNet", "Mlp"]
 
 
 def weaken_gates(model):
@@ -52,3 +58,16 @@ def packing(kind, lengths, batch):
         "both": {"position_ids": positions, "cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets},
         "offsets and a mask": {"cu_seq_lens_q": offsets, "attention_mask": positions >= 0},
     }[kind]
+
+
+@contextmanager
+def recording_blocks():
+    """Gives the names of the fused blocks that run."""
+    names, run = [], _qwen3_5_blocks.run
+
+    def record(block, *inputs):
+        names.append(type(block).__name__)
+        return run(block, *inputs)
+
+    with mock.patch.object(_qwen3_5_blocks, "run", record):
+        yield names

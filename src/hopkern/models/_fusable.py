@@ -1,6 +1,7 @@
 """Reads a module's parameters for fused code, if that code can stand in for calling the module."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -32,6 +33,31 @@ def is_plain(module: nn.Module, kind: type | None) -> bool:
     return not hooks or all(
         getattr(hook, "__name__", "") == "output_capturing_hook" for hook in hooks.values()
     )
+
+
+def is_sharded_linear(module: nn.Module) -> bool:
+    """Whether `module` is a linear layer in a unit of FSDP2's, and nothing else watches it."""
+    first, *rest = type(module).__bases__
+    if rest != [nn.Linear] or not _is_fsdps(first):
+        return False
+    if "forward" in vars(module) or module._backward_hooks or module._backward_pre_hooks:
+        return False
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    return all(map(_is_fsdps, hooks))
+
+
+def _is_fsdps(thing: object) -> bool:
+    return str(getattr(thing, "__module__", "")).startswith("torch.distributed.fsdp")
+
+
+def within_hooks(module: nn.Module, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Calls `module` with another forward pass, so that FSDP2 gathers its weight around that."""
+    vars(module)["forward"] = forward
+    try:
+        result: Tensor = module(x)
+    finally:
+        del vars(module)["forward"]
+    return result
 
 
 def keeps_dtype(x: Tensor) -> bool:

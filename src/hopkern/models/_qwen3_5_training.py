@@ -23,11 +23,13 @@ from hopkern.models import _qwen3_5_blocks as blocks
 from hopkern.models._fusable import (
     UnfusableError,
     is_plain,
+    is_sharded_linear,
     keeps_dtype,
     linear_weight,
     parameter,
     projection,
     require,
+    within_hooks,
 )
 from hopkern.models._packing import OFFSETS, POSITIONS
 from hopkern.models._replacement import Replacement, stock_class
@@ -184,32 +186,43 @@ class CausalLM(Replacement):
         trains = self.training and labels is not None and torch.is_grad_enabled()
         if trains and use_cache is None and past_key_values is None:
             use_cache = False  # A cache that nobody asked for would keep the layers unfused.
-        weight = self._head_weight(kwargs) if trains and not wants_logits else None
-        if weight is None or labels is None or logits_to_keep != 0:
+        fuses = trains and not wants_logits and logits_to_keep == 0 and self._may_fuse(kwargs)
+        if not fuses or labels is None:
             options = {"labels": labels, "use_cache": use_cache, "logits_to_keep": logits_to_keep}
             return super().forward(**inputs, **options, **kwargs)
 
         kwargs.pop("return_dict", None)
         outputs = self.model(**inputs, use_cache=use_cache, **kwargs)
+        head, hidden, logits = self.lm_head, outputs.last_hidden_state, None
+        if type(head) is nn.Linear:
+            loss = _loss(hidden, head.weight, labels, **kwargs)
+        elif keeps_dtype(hidden):  # A sharded weight's own dtype need not be the gathered one.
+            loss = within_hooks(head, lambda x: _loss(x, head.weight, labels, **kwargs), hidden)
+        else:
+            logits = head(hidden)
+            loss = ForCausalLMLoss(logits, labels, self.config.vocab_size, **kwargs)
         return CausalLMOutputWithPast(
-            loss=_loss(outputs.last_hidden_state, weight, labels, **kwargs),  # type: ignore[arg-type]
+            loss=loss,  # type: ignore[arg-type]
+            logits=logits,
             past_key_values=outputs.past_key_values,
             hidden_states=outputs.hidden_states,
             attentions=outputs.attentions,
         )
 
-    def _head_weight(self: Any, kwargs: dict[str, Any]) -> Tensor | None:
-        """The last layer's weight, if the fused loss can stand in for that layer and the loss."""
+    def _may_fuse(self: Any, kwargs: dict[str, Any]) -> bool:
+        """Whether the fused loss can stand in for the last layer and the loss."""
         if torch.compiler.is_compiling() or self.loss_function is not ForCausalLMLoss:
-            return None
-        as_dict = kwargs.get("return_dict")
+            return False
+        head, as_dict = self.lm_head, kwargs.get("return_dict")
         try:
             # In a tuple, missing logits would move what follows them.
             require(self.config.return_dict if as_dict is None else as_dict)
-            require(type(self.lm_head) is nn.Linear and keeps_dtype(self.lm_head.weight))
-            return linear_weight(self.lm_head, self.lm_head.weight, may_train=True)
+            if is_sharded_linear(head):
+                return head.bias is None
+            require(type(head) is nn.Linear)
+            return keeps_dtype(linear_weight(head, head.weight, may_train=True))
         except UnfusableError:
-            return None
+            return False
 
 
 def _loss(
