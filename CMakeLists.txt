@@ -6,7 +6,7 @@ project(hopkern VERSION ${version} LANGUAGES CXX)
 
 set(HOPKERN_CUDA AUTO CACHE STRING "Hopper kernels: AUTO (if nvcc is found), ON, OFF or EMULATED")
 set(HOPKERN_OPS "*" CACHE STRING "The operators to build, as folders of csrc/ops")
-option(HOPKERN_PYTHON "Build the Python binding" ON)
+option(HOPKERN_PYTHON "Build the Python binding" ${PROJECT_IS_TOP_LEVEL})
 option(HOPKERN_TESTS "Add the C++ tests" OFF)
 option(HOPKERN_STRICT "Fail on warnings, register spills and serialised wgmma" OFF)
 option(HOPKERN_DEBUG "Trap on a barrier that waits too long" OFF)
@@ -71,12 +71,13 @@ if(NOT hopkern_cuda_version STREQUAL "emulated")
 endif()
 
 add_library(hopkern SHARED)
+add_library(hopkern::hopkern ALIAS hopkern)
 target_link_libraries(hopkern PRIVATE hopkern_objects)
-target_include_directories(hopkern PUBLIC include)
+target_include_directories(hopkern PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_compile_features(hopkern PUBLIC cxx_std_20)
 # Hiding the static CUDA runtime keeps it apart from PyTorch's.
 target_link_options(hopkern PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined)
-install(TARGETS hopkern LIBRARY DESTINATION hopkern/lib)
-install(DIRECTORY include DESTINATION hopkern)
+include(cmake/Install.cmake)
 
 if(HOPKERN_PYTHON)
   find_python_package(tvm_ffi apache-tvm-ffi)
@@ -93,7 +94,9 @@ if(HOPKERN_PYTHON)
   # libtvm_ffi.so is not linked: `import tvm_ffi` has loaded it, with global symbols.
   target_link_libraries(hopkern_binding PRIVATE hopkern ${CMAKE_DL_LIBS})
   set_target_properties(hopkern_binding PROPERTIES INSTALL_RPATH $ORIGIN BUILD_RPATH_USE_ORIGIN ON)
-  install(TARGETS hopkern_binding LIBRARY DESTINATION hopkern/lib)
+  if(SKBUILD)
+    install(TARGETS hopkern_binding)
+  endif()
 endif()
 
 # The `check` target builds and runs the C++ tests.

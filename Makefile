@@ -19,7 +19,7 @@ BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 export PATH := $(BIN):$(PATH)
 
-.PHONY: bench test install emulator sanitize other-cpus lint format clean
+.PHONY: bench test stress install emulator sanitize other-cpus dist test-dist test-wheel docs lint format clean
 
 bench: install $(if $(HAS_GPU),$(VENV)/.peers)
 	$(BIN)/hopkern bench $(ARGS)
@@ -32,11 +32,35 @@ test: install $(VENV)/.test $(if $(EMULATE),emulator)
 	$(if $(EMULATE),HOPKERN_BUILD_DIR=build/emulator $(BIN)/python -m pytest $(ARGS))
 	$(BIN)/python -m pytest $(ARGS)
 
-install: $(VENV)/.build $(if $(filter 1,$(CUDA)),$(VENV)/.headers)
+stress: install $(VENV)/.test $(if $(EMULATE),emulator)
+	$(if $(EMULATE),HOPKERN_BUILD_DIR=build/emulator) OMP_NUM_THREADS=1 $(BIN)/python -m pytest --stress \
+	  -m 'not alone' -n auto --maxprocesses 8 --dist worksteal tests/stress $(ARGS)
+	$(if $(HAS_GPU),$(BIN)/python -m pytest --stress -m alone)
+
+TOOLS := $(VENV)/.build $(if $(filter 1,$(CUDA)),$(VENV)/.headers)
+SETTINGS := -Cbuild-dir=$(BUILD) -Ccmake.define.HOPKERN_CUDA=$(CUDA) -Ccmake.define.HOPKERN_TESTS=ON \
+  -Ccmake.define.HOPKERN_STRICT=$(STRICT) -Ccmake.define.HOPKERN_DEBUG=$(DEBUG)
+
+install: $(TOOLS)
 	@echo "Building hopkern in $(BUILD)$(if $(filter 1,$(CUDA)), (a few minutes the first time),, without the Hopper kernels)"
-	@$(PIP) --no-build-isolation --editable '.[bench]' -Cbuild-dir=$(BUILD) \
-	  -Ccmake.define.HOPKERN_CUDA=$(CUDA) -Ccmake.define.HOPKERN_TESTS=ON \
-	  -Ccmake.define.HOPKERN_STRICT=$(STRICT) -Ccmake.define.HOPKERN_DEBUG=$(DEBUG)
+	@$(PIP) --no-build-isolation --editable '.[bench]' $(SETTINGS)
+
+dist: $(TOOLS)
+	rm -f dist/hopkern-*
+	$(BIN)/python -m build --sdist --wheel --no-isolation --skip-dependency-check $(SETTINGS)
+
+test-dist: install dist $(VENV)/.test
+	HOPKERN_DIST=dist $(BIN)/python -m pytest tests/packaging $(ARGS)
+
+test-wheel: $(VENV)/.pip
+	$(PYTHON) -m venv --clear --without-pip build/test-wheel
+	$(BIN)/python -m pip --python build/test-wheel install --quiet --group test \
+	  "$$(ls dist/*.whl)[bench]" $(foreach pin,$(WITH),'$(pin)')
+	build/test-wheel/bin/python -m pytest $(ARGS)
+
+docs: install
+	$(BIN)/python docs/tools/api.py
+	$(BIN)/python docs/tools/chart.py
 
 emulator: $(VENV)/.build
 	$(BIN)/cmake -S . -B build/emulator -G Ninja -DPython_EXECUTABLE=$(BIN)/python \
@@ -90,8 +114,8 @@ $(VENV)/.pip:
 	@$(PIP) 'pip>=25.1'
 	@touch $@
 
-# A dependency group of pyproject.toml.
+# A dependency group of pyproject.toml, on the PyTorch that the project is tested with.
 $(VENV)/.%: pyproject.toml $(VENV)/.pip
 	@echo "Installing the $* packages into $(VENV)"
-	@$(PIP) --group $* $(if $(filter headers,$*),--no-deps)
+	@$(PIP) --group $* $(if $(filter headers,$*),--no-deps,'torch==2.11.*')
 	@touch $@

@@ -63,7 +63,8 @@ Machine survey() {
       machine.obstacle = "no NVIDIA driver is installed";
     } else if (status == cudaErrorInsufficientDriver) {
       machine.obstacle = "the NVIDIA driver is too old: it supports CUDA " + version_text(driver) +
-                         ", and this build needs " + version_text(CUDART_VERSION / 1000 * 1000);
+                         ", and this build needs " + version_text(CUDART_VERSION / 1000 * 1000) +
+                         ". Update the driver, or build hopkern with an older CUDA toolkit";
     } else {
       machine.obstacle = cudaGetErrorString(status);
     }

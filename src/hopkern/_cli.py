@@ -1,23 +1,18 @@
-"""The `hopkern` command. What it needs beyond the library is the `bench` extra."""
+"""The `hopkern` command."""
 
-import importlib.util
 import io
 import sys
 
-_EXTRA = ("typer", "rich", "matplotlib")
+from hopkern import _native
+from hopkern.bench.commands import app
+from hopkern.bench.results import BenchError
+
 _BAD_USAGE = 2
 
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # an ASCII terminal has no µ
-    if missing := [name for name in _EXTRA if importlib.util.find_spec(name) is None]:
-        _stop(f"this command needs {', '.join(missing)}: pip install 'hopkern[bench]'")
-
-    from hopkern import _native
-    from hopkern.bench.commands import app
-    from hopkern.bench.results import BenchError
-
     try:
         _native.library_path()
     except ImportError as error:

@@ -1,4 +1,3 @@
-import importlib.util
 import signal
 import subprocess
 import sys
@@ -7,7 +6,7 @@ import pytest
 
 from bench import fakes
 from hopkern import _cli, _native
-from hopkern.bench import files, sweep
+from hopkern.bench import files, peers, sweep
 
 
 @pytest.fixture
@@ -99,11 +98,14 @@ def test_mistakes_get_one_line(hopkern, tmp_path, arguments, message):
     assert not list(tmp_path.iterdir())
 
 
-def test_the_missing_extra_is_named(hopkern, monkeypatch):
-    real = importlib.util.find_spec
-    monkeypatch.setattr(importlib.util, "find_spec", lambda n: None if n == "typer" else real(n))
-    message = "hopkern: this command needs typer: pip install 'hopkern[bench]'\n"
-    assert hopkern("info") == (2, message)
+def test_a_run_needs_no_matplotlib(hopkern, tmp_path):
+    with peers.hidden("matplotlib"):
+        code, output = hopkern("bench", "vit", "--shape", "tokens=8", "--out", ".")
+        assert code == 0, output
+        assert output.endswith("pip install matplotlib\n")
+        message = "hopkern: The plots need matplotlib: pip install matplotlib\n"
+        assert hopkern("report", ".", "--plots", "plots") == (2, message)
+    assert {path.name for path in tmp_path.iterdir()} == {"results.json", "results.csv"}
 
 
 def test_info_says_what_serves_each_operator(hopkern):

@@ -14,7 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Column
 from typer import Argument, Option
 
-from hopkern.bench import files, info, plan
+from hopkern.bench import files, info, peers, plan
 from hopkern.bench.report import Report
 from hopkern.bench.results import BenchError, Results
 from hopkern.bench.shapes import require
@@ -32,6 +32,7 @@ _CPU_NOTE = (
     "No GPU is in use, so sizes are smaller and there is no device time. "
     "These figures say nothing about the Hopper kernels."
 )
+_NO_PLOTS = "The plots need matplotlib: pip install matplotlib"
 _FAILED, _STOPPED = 1, 130
 
 Device = Annotated[
@@ -102,8 +103,10 @@ def bench(
         raise typer.Exit(_STOPPED)
     output.summary(results)
     typer.echo(f"Saved in {folder}: {files.JSON_NAME}, {files.CSV_NAME}")
-    if plots:
+    if plots and peers.installed("matplotlib"):
         _draw(results, folder)
+    elif plots:
+        typer.echo(_NO_PLOTS)
     if len(results.rows) < results.planned_rows:
         raise typer.Exit(_STOPPED)
     if any(row.failed for row in results.rows):
@@ -163,6 +166,7 @@ def report(
     plots: Annotated[Path | None, Option(help="Also draw the pictures, in this folder.")] = None,
 ) -> None:
     """Show a saved run again."""
+    require(plots is None or peers.installed("matplotlib"), _NO_PLOTS)
     results = files.load(file)
     output = _report_for(results)
     output.header(results.header)

@@ -22,7 +22,7 @@ def show(console: Console, device: torch.device) -> None:
     build = _native.build()
     toolkits = {"": "no CUDA kernels", "emulated": "CUDA kernels on the emulator"}
     torch_cuda = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
-    obstacle = _native.hopper_obstacle(device)
+    obstacle = _obstacle(device)
     facts = {
         "hopkern": hopkern.__version__,
         "Build": f"{build.compiler}, {toolkits.get(build.cuda, f'CUDA {build.cuda}')}",
@@ -44,7 +44,7 @@ def show(console: Console, device: torch.device) -> None:
 
 
 def show_kernels(console: Console, device: torch.device) -> None:
-    if obstacle := _native.hopper_obstacle(device):
+    if obstacle := _obstacle(device):
         raise BenchError(f"cannot list the kernels: the driver reports them, and {obstacle}")
     numbers = (
         Column(name, justify="right") for name in ("Registers", "Shared bytes", "Spill bytes")
@@ -53,6 +53,14 @@ def show_kernels(console: Console, device: torch.device) -> None:
     for name, *counts in _native.kernels(device):
         table.add_row(str(name), *(f"{n:,}" for n in counts), style="red" if counts[-1] else "")
     console.print(table)
+
+
+def _obstacle(device: torch.device) -> str:
+    """An old driver hides the GPU from PyTorch too, and is then why the device is the CPU."""
+    obstacle = _native.hopper_obstacle(device)
+    if obstacle and not torch.cuda.is_available():
+        return _native.hopper_obstacle(torch.device("cuda")) or "PyTorch sees no GPU"
+    return obstacle
 
 
 def _device(device: torch.device) -> str:
