@@ -50,6 +50,17 @@ def assert_same_with_any_threads(results):
         torch.set_num_threads(threads)
 
 
+def corruptions(values):
+    """Values that a bug might leave in an index tensor."""
+    limits = torch.iinfo(values.dtype)
+    yield values.flip(0)
+    yield -values - 1
+    yield values * 1000
+    yield torch.where(values % 2 == 0, limits.max, values)
+    yield torch.where(values % 2 == 0, limits.min, limits.max).to(values.dtype)
+    yield torch.where(torch.arange(len(values), device=values.device) % 2 == 0, 0, values.max())
+
+
 class Guarded:
     """`tensor` is filled with NaN (all bits set), between two bands that must stay so."""
 

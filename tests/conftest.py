@@ -37,6 +37,9 @@ def pytest_addoption(parser):
         action="store_true",
         help="run tests/ops on each instruction set of the CPU kernels that this machine has",
     )
+    parser.addoption(
+        "--stress", action="store_true", help="run tests/stress in full, which takes minutes"
+    )
 
 
 def cpu_backends(metafunc):
@@ -67,6 +70,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.get_closest_marker("gpu") and not HAS_HOPPER:
             item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+        elif item.get_closest_marker("stress") and not config.getoption("--stress"):
+            item.add_marker(pytest.mark.skip(reason="needs --stress"))
 
 
 @pytest.fixture

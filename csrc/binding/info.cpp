@@ -2,6 +2,7 @@
 #include "hopkern/info.h"
 
 #include "binding/arguments.h"
+#include "sm90/launched.h"
 
 namespace hopkern::binding {
 namespace {
@@ -32,6 +33,12 @@ HOPKERN_QUERY(kernel_info) {
     }
     lines += '\n';
   }
+  return lines;
+}
+
+HOPKERN_QUERY(launched_kernels) {
+  std::string lines;
+  for (const std::string& name : sm90::launched_kernels(read_device(in))) lines += name + '\n';
   return lines;
 }
 

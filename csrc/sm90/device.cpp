@@ -5,6 +5,7 @@
 #include "core/check.h"
 #include "core/indices.h"
 #include "hopkern/info.h"
+#include "sm90/launched.h"
 #include "sm90/runtime.h"
 
 namespace hopkern {
@@ -50,6 +51,19 @@ std::vector<int64_t> element_offsets(const Tensor& tensor) {
 }
 
 }  // namespace
+
+std::vector<std::string> launched_kernels(Device device) {
+  require({}, device);
+  std::vector<std::string> names;
+  if constexpr (kBuilt) {
+    const DeviceGuard guard(device);
+    const uint64_t bit = device.index < 64 ? uint64_t{1} << device.index : 0;
+    for (const Kernel* kernel = Kernel::first(); kernel != nullptr; kernel = kernel->next) {
+      if ((kernel->prepared_devices & bit) != 0) names.push_back(describe(*kernel).name);
+    }
+  }
+  return names;
+}
 
 void require(const Context& context, Device device) {
   if (context.check_only) throw Unsupported("only the arguments were checked");

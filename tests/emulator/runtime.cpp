@@ -1,9 +1,12 @@
 // Stands in for csrc/sm90/runtime.cpp, and refuses what the driver would refuse.
 #include "sm90/runtime.h"
 
+#include <dlfcn.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
+#include <sstream>
 
 #include "core/arithmetic.h"
 #include "core/check.h"
@@ -52,12 +55,21 @@ void launch_kernel(const Kernel& kernel, Device /*device*/, void* /*stream*/,
   demand(shape.cluster > 0 && shape.cluster <= 8 && grid.x % shape.cluster == 0,
          "bad cluster size");
   demand(exact.shared_bytes <= kernel.max_shared_bytes, "more shared memory than was declared");
+  kernel.prepared_devices = 1;
+  // For a test that only asks which kernels a call takes.
+  if (std::getenv("HOPKERN_EMULATED_DRY_RUN") != nullptr) return;
   emulator::run_grid(reinterpret_cast<emulator::Entry>(const_cast<void*>(kernel.entry)), params,
                      exact);
 }
 
+// `addr2line -Cfe libhopkern.so` turns the name into the kernel's own.
 KernelInfo describe(const Kernel& kernel) {
-  return {.name = "emulated", .shared_bytes = kernel.max_shared_bytes};
+  Dl_info library{};
+  dladdr(kernel.entry, &library);
+  std::ostringstream name;
+  name << std::showbase << std::hex
+       << static_cast<const char*>(kernel.entry) - static_cast<const char*>(library.dli_fbase);
+  return {.name = name.str(), .shared_bytes = kernel.max_shared_bytes};
 }
 
 TensorMap encode(const TensorMapShape& shape) {

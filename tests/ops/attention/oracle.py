@@ -102,3 +102,8 @@ def assert_dense(q, k, v, out, lse=None, *, mask=None, bias=None, **options):
         terms = (None if x is None else x.expand(shape)[b] for x in (mask, bias))
         sequence = Sequence(q[b], k[b], v[b], *terms)
         assert_sequence(sequence, out[b], None if lse is None else lse[b], **options)
+
+
+def exact_merge(out_a, lse_a, out_b, lse_b):
+    lse = torch.logaddexp(lse_a.double(), lse_b.double())
+    return (lse_a - lse).exp()[..., None] * out_a + (lse_b - lse).exp()[..., None] * out_b, lse

@@ -85,6 +85,7 @@ def test_more_than_65535_of_a_kind(device, kind):
     assert_dense(*(x if kind == "heads" else x.transpose(0, 2) for x in (q, k, v, out)))
 
 
+@pytest.mark.alone
 def test_offsets_past_2_to_the_31(device):
     far = torch.empty(2**31 + 2**20, device=device, dtype=torch.bfloat16)
     q, k, v = dense(device, 70, 70, batch=2, heads=(1, 1))

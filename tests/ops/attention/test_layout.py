@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import hopkern
+from checks import corruptions
 from ops.attention.cases import Extend, Ragged, check_dense, dense, sinks_for, size_id
 from ops.attention.oracle import assert_dense
 
@@ -76,17 +77,6 @@ def test_index_tensors_of_different_widths(device):
     case = Extend(device, [(70, 20), (5, 1)])
     case.kv_indices = case.kv_indices.long()
     case.check(causal=True)
-
-
-def corruptions(values):
-    """Values that a bug might leave in an index tensor."""
-    limits = torch.iinfo(values.dtype)
-    yield values.flip(0)
-    yield -values - 1
-    yield values * 1000
-    yield torch.where(values % 2 == 0, limits.max, values)
-    yield torch.where(values % 2 == 0, limits.min, limits.max).to(values.dtype)
-    yield torch.where(torch.arange(len(values), device=values.device) % 2 == 0, 0, values.max())
 
 
 @pytest.mark.hopper

@@ -6,18 +6,13 @@ import torch
 import hopkern
 from checks import assert_accurate
 from ops.attention.cases import dense, randn, sinks_for
-from ops.attention.oracle import assert_dense
+from ops.attention.oracle import assert_dense, exact_merge
 
 
 def parts(device, shape, dtype=torch.bfloat16):
     outs = [randn(*shape, device=device, dtype=dtype) for _ in range(2)]
     lses = [torch.randn(shape[:-1], device=device) * 3 + 200 for _ in range(2)]
     return outs[0], lses[0], outs[1], lses[1]
-
-
-def exact_merge(out_a, lse_a, out_b, lse_b):
-    lse = torch.logaddexp(lse_a.double(), lse_b.double())
-    return (lse_a - lse).exp()[..., None] * out_a + (lse_b - lse).exp()[..., None] * out_b, lse
 
 
 def check(*arguments):

@@ -82,6 +82,7 @@ def test_training_holds_at_most_twice_the_bytes_of_q_k_and_v(device, tokens):
     assert all(x.isfinite().all() for x in found.values())
 
 
+@pytest.mark.alone
 def test_tensors_past_two_billion_elements(device):
     """Every row of the batch is the same, so the last must match the first."""
     if torch.cuda.mem_get_info()[0] < 56 * 2**30:

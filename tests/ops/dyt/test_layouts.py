@@ -134,6 +134,7 @@ def test_outputs_are_filled_and_nothing_else_is_written(device, shape, channels_
     [((2**25 + 3, 64), True), ((2**30 + 5, 2), True), ((3, 2, 2**29 + 8), False)],
     ids=str,
 )
+@pytest.mark.alone
 def test_past_2_to_the_31_elements(device, shape, channels_last):
     x = torch.empty(shape, device=device, dtype=torch.bfloat16).normal_()
     inputs = make_inputs(x, channels_last=channels_last)

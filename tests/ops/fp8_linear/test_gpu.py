@@ -103,6 +103,7 @@ def test_weight_written_by_the_previous_launch(device):
 
 
 @pytest.mark.parametrize(("k", "n"), [(2048, 8), (16, 2048)])
+@pytest.mark.alone
 def test_past_2_to_the_31_elements(device, k, n):
     tail = Problem.random(device, 300, k, n, "channel", static=False)
     x = torch.zeros(2**20 + 300, k, dtype=torch.bfloat16, device=device)

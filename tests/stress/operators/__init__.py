@@ -1,0 +1,24 @@
+"""Every operator with a kernel. One that is added here gets every stress test."""
+
+import pytest
+
+from stress.operators import attention, delta_rule, dyt, fp8_linear, layers
+
+FAMILIES = {
+    "attention": attention.OPERATORS,
+    "delta_rule": delta_rule.OPERATORS,
+    "fp8_linear": fp8_linear.OPERATORS,
+    "dyt": dyt.OPERATORS,
+    "layers": layers.OPERATORS,
+}
+OPERATORS = {name: each for family in FAMILIES.values() for name, each in family.items()}
+
+
+def each_spec(kind):
+    """Gives a test the `name` and `spec` of every operator's "edges" or "full" cases."""
+    cases = [
+        pytest.param(name, spec, id=f"{name}-{i}")
+        for name, operator in OPERATORS.items()
+        for i, spec in enumerate(getattr(operator, kind) or operator.edges[:1])
+    ]
+    return pytest.mark.parametrize(("name", "spec"), cases)

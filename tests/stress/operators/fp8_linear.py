@@ -1,0 +1,171 @@
+"""The FP8 linear layer and its quantizer."""
+
+import math
+
+import torch
+
+import hopkern
+from hopkern.compat import flashrt
+from ops.fp8_linear import oracle
+from ops.fp8_linear.oracle import ACTIVATIONS, FP8, GRANULARITY, SCHEMES, assert_rounded_once
+from stress.problem import HALVES, Operator, Problem, bits, floating, length, maybe, poison
+
+
+def linear(
+    leading,
+    k,
+    n,
+    scheme="tensor",
+    dtype=torch.bfloat16,
+    input_scheme=None,
+    from_fp8=False,
+    bias=torch.bfloat16,
+    activation=None,
+    out_dtype=torch.bfloat16,
+    with_out=False,
+):
+    """The input's scales are dynamic unless they have a scheme."""
+    case = oracle.Problem.random("cpu", math.prod(leading), k, n, scheme, dtype, static=False)
+    case.x = case.x.view(*leading, k)
+    case.bias = bias and case.bias.to(bias)
+    if input_scheme is not None:
+        case.input_scale = 0.9 * oracle.dynamic_scale(case.x, GRANULARITY[input_scheme])
+    if from_fp8:
+        case = case.with_fp8_input()
+    inputs = {name: x for name, x in vars(case).items() if name != "scheme"}
+    inputs["out"] = poison((*leading, n), out_dtype) if with_out else None
+
+    def forward(**tensors):
+        return {"out": hopkern.fp8_linear(**tensors, activation=activation, out_dtype=out_dtype)}
+
+    def check(results):
+        assert results["out"].dtype == out_dtype, results["out"].dtype
+        assert_rounded_once(results["out"], case.exact(activation))
+
+    return Problem(inputs, forward, check, written=["out"])
+
+
+def padded_linear(m, k, n, padding=0):
+    """FlashRT's entry, which also hands back the quantized input."""
+    case = oracle.Problem.random("cpu", m, k, n)
+    inputs = {"input": case.x, "weight": case.weight, "bias": case.bias}
+    inputs |= {"input_scale": case.input_scale, "weight_scale": case.weight_scale}
+    inputs["input_fp8"] = poison((m + padding, k), FP8)
+    inputs["out"] = poison((m + padding, n), torch.bfloat16)
+
+    def forward(**tensors):
+        out = flashrt.bf16_fp8_linear_bias_bf16(**tensors, pad_to=m + padding)
+        return {"out": out, "padding": tensors["out"][m:], "values": tensors["input_fp8"]}
+
+    def check(results):
+        assert_rounded_once(results["out"], case.exact())
+        assert (bits(results["padding"]) == 255).all(), "rows of padding were written"
+        values = torch.cat([oracle.quantized(case.x, case.input_scale), torch.zeros(padding, k)])
+        assert torch.equal(results["values"].double(), values), "input_fp8 is wrong"
+
+    return Problem(inputs, forward, check, written=["out", "input_fp8"])
+
+
+def quantize(shape, granularity="tensor", dtype=torch.bfloat16, static=False):
+    x = (torch.randn(shape) * torch.randn(shape).exp()).to(dtype)
+    scale = oracle.dynamic_scale(x, granularity) * (0.4 if static else 1)
+
+    def forward(**tensors):
+        values, scale = hopkern.quantize_fp8(**tensors, granularity=granularity)
+        return {"values": values, "scale": scale}
+
+    def check(results):
+        assert torch.equal(results["scale"], scale), "the scale is wrong"
+        assert torch.equal(results["values"].double(), oracle.quantized(x, scale)), "wrong values"
+
+    return Problem({"x": x, "scale": scale if static else None}, forward, check)
+
+
+def draw_sizes(rng):
+    """M, K and N. A few are large enough for the widest tiles on a whole GPU."""
+    most = rng.choice([(9, 5000, 300), (140, 2100, 600), (300, 700, 900)] * 4 + [(2100, 260, 2100)])
+    m, k, n = (length(rng, each, 1) for each in most)
+    return (m, -(-k // 16) * 16, -(-n // 8) * 8) if rng.random() < 0.6 else (m, k, n)
+
+
+def draw_leading(rng, rows):
+    return rng.choice([[rows], [rows], [1, rows], [2, -(-rows // 6), 3]] + [[]] * (rows == 1))
+
+
+def draw_linear(rng, on_cpu):
+    m, k, n = draw_sizes(rng)
+    scheme = rng.choice(SCHEMES)
+    return {
+        "leading": draw_leading(rng, m),
+        "k": k,
+        "n": n,
+        "scheme": scheme,
+        "dtype": floating(rng, True),
+        "input_scheme": rng.choice([None, None, scheme, scheme, *SCHEMES]),
+        "from_fp8": rng.random() < 0.3,
+        "bias": maybe(rng, 0.8, floating(rng, True)),
+        "activation": maybe(rng, 0.5, rng.choice(list(ACTIVATIONS))),
+        "out_dtype": rng.choice(HALVES),
+        "with_out": rng.random() < 0.5,
+    }
+
+
+def draw_padded_linear(rng, on_cpu):
+    return dict(zip("mkn", draw_sizes(rng), strict=True), padding=length(rng, 70))
+
+
+def draw_quantize(rng, on_cpu):
+    rows, depth = rng.choice([(9, 9000), (300, 700), (3000, 40)])
+    return {
+        "shape": [*draw_leading(rng, length(rng, rows, 1)), length(rng, depth, 1)],
+        "granularity": rng.choice(list(GRANULARITY.values())),
+        "dtype": floating(rng, True),
+        "static": rng.random() < 0.4,
+    }
+
+
+# M and N for which the planner takes each tile, with 114 SMs and with 132.
+_FUSED_TILES = [(5, 24), (5, 4440), (5, 9128), (65, 6376)]
+_PLAIN_TILES = [*_FUSED_TILES, (33, 13032), (65, 9128), (127, 13032), (130, 13032)]
+
+
+def _tile(m, n, **options):
+    return {"leading": [m], "k": 144, "n": n, "input_scheme": "tensor", **options}
+
+
+OPERATORS = {
+    "fp8_linear": Operator(
+        linear,
+        draw_linear,
+        edges=[
+            {"leading": [5], "k": 272, "n": 24, "scheme": "channel", "input_scheme": "channel"},
+            {"leading": [3, 3], "k": 1100, "n": 15, "scheme": "block", "with_out": True},
+            {"leading": [515], "k": 1040, "n": 40, "input_scheme": "tensor"},
+            *(_tile(*sizes, dtype=dtype) for sizes in _FUSED_TILES for dtype in HALVES),
+            *(_tile(*sizes, from_fp8=True) for sizes in _PLAIN_TILES),
+            *(_tile(130, 13032, input_scheme="block", out_dtype=dtype) for dtype in HALVES),
+        ],
+        full=[
+            {"leading": [51], "k": 1536, "n": 1536, "input_scheme": "tensor"},
+            {"leading": [2048], "k": 1024, "n": 4096, "scheme": "block"},
+        ],
+    ),
+    "padded_fp8_linear": Operator(
+        padded_linear,
+        draw_padded_linear,
+        edges=[{"m": m, "k": 272, "n": 24, "padding": 3} for m in (5, 300)],
+        full=[{"m": 105, "k": 2048, "n": 2048, "padding": 23}],
+    ),
+    "quantize_fp8": Operator(
+        quantize,
+        draw_quantize,
+        edges=[
+            {"shape": [3, 389], "granularity": granularity, "dtype": dtype, "static": static}
+            for granularity in ("token", "tensor", "block")
+            for dtype in (*HALVES, torch.float32)
+            for static in (False, True)
+        ]
+        + [{"shape": [1100, 9], "dtype": x, "static": True} for x in (*HALVES, torch.float32)],
+        full=[{"shape": [512, 2048]}],
+    ),
+}

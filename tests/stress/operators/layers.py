@@ -1,0 +1,278 @@
+"""The private layers that `nn.Attention` and the fused training step use."""
+
+import torch
+
+from checks import assert_accurate
+from hopkern.ops import decoder, layers
+from hopkern.reference.decoder import AdaptedLinear, Norm
+from hopkern.reference.layers import HeadNorm
+from ops.layers import oracle
+from stress.problem import HALVES, Operator, Problem, floating, integer, length, maybe, poison
+
+
+def randn(dtype, *shape):
+    return torch.randn(shape).to(dtype)
+
+
+def assert_all_accurate(results, expected):
+    for (name, result), exact in zip(results.items(), expected, strict=True):
+        try:
+            assert_accurate(result, exact)
+        except AssertionError as error:
+            raise AssertionError(f"{name}: {error}") from None
+
+
+def into_buffers(inputs, outputs, call, expected):
+    """`call` fills the `outputs`, which are like x, with `expected()`."""
+
+    def forward(**tensors):
+        call(**tensors)
+        return {name: tensors[name] for name in outputs}
+
+    buffers = {name: poison(inputs["x"].shape, inputs["x"].dtype) for name in outputs}
+    return Problem(inputs | buffers, forward, lambda x: assert_all_accurate(x, expected()), outputs)
+
+
+def qk_norm_rope(shape, dtype=torch.float16, norm=torch.float32, positions=torch.int64):
+    """`norm` and `positions` are dtypes, or None to leave that part out."""
+    inputs = {name: (2 + torch.randn(shape)).to(dtype) for name in "qk"}
+    inputs |= {name: norm and randn(norm, shape[3]) for name in ("weight", "bias")}
+    inputs["pos"] = positions and torch.randint(75, (*shape[:2], 2), dtype=positions)
+
+    def forward(q, k, weight=None, bias=None, pos=None):
+        norms = HeadNorm(norm and 1e-5, weight, bias), HeadNorm(norm and 1e-5, bias)
+        return dict(zip("qk", layers.qk_norm_rope(q, k, *norms, pos, 100.0), strict=True))
+
+    def exact(name, weight, bias):
+        x = inputs[name].double()
+        x = oracle.normalized(x, weight, bias) if norm else x
+        return oracle.turned(x, inputs["pos"]) if positions else x
+
+    def check(results):
+        weight, bias = inputs["weight"], inputs["bias"]
+        assert_all_accurate(results, [exact("q", weight, bias), exact("k", bias, None)])
+
+    return Problem(inputs, forward, check)
+
+
+def rms_norm(shape, dtype=torch.bfloat16, kept=torch.float32, gated=False, pairs=0, residual=False):
+    inputs = {"x": randn(dtype, *shape), "weight": randn(kept, shape[-1])}
+    inputs["grad"] = randn(dtype, *shape)
+    for name, is_given in (("gate", gated), ("grad_residual", residual)):
+        inputs[name] = randn(dtype, *shape) if is_given else None
+    inputs |= {name: randn(dtype, shape[0], pairs) for name in ("cos", "sin") if pairs}
+
+    def call(x, weight, grad, out, grad_x, gate=None, cos=None, sin=None, **gradients):
+        norm, options = Norm(weight, 1.0, 1e-6), {"gate": gate, "rotation": (cos, sin)}
+        decoder.rms_norm(x, norm, out, **options)
+        decoder.rms_norm_backward(x, norm, grad, grad_x, **options, **gradients)
+
+    def formula(x, gate=None):
+        y = oracle.normed(x, Norm(inputs["weight"], 1.0, 1e-6))
+        y = oracle.rotated(y, inputs["cos"], inputs["sin"]) if pairs else y
+        return y * gate * gate.sigmoid() if gated else y
+
+    def expected():
+        found = oracle.exact(formula, [inputs["x"], inputs["gate"]][: 1 + gated], inputs["grad"])
+        return [found[0], found[1] + (inputs["grad_residual"] if residual else 0), *found[2:]]
+
+    return into_buffers(inputs, ["out", "grad_x", "grad_gate"][: 2 + gated], call, expected)
+
+
+def glu(shape, dtype=torch.bfloat16, is_silu=True):
+    inputs = {name: randn(dtype, *shape) for name in ("x", "gate", "grad")}
+
+    def call(x, gate, grad, out, grad_x, grad_gate):
+        decoder.glu(x, gate, out, is_silu=is_silu)
+        decoder.glu_backward(x, gate, grad, grad_x, grad_gate, is_silu=is_silu)
+
+    def expected():
+        *leaves, grad = inputs.values()
+        return oracle.exact(lambda x, z: x * z.sigmoid() * (z if is_silu else 1), leaves, grad)
+
+    return into_buffers(inputs, ["out", "grad_x", "grad_gate"], call, expected)
+
+
+def causal_conv(lengths, size, dtype=torch.bfloat16, kept=torch.float32, index_dtype=torch.int64):
+    x, grad = randn(dtype, 2, sum(lengths), size)
+    inputs = {"x": x, "weight": randn(kept, size, 4), "grad": grad}
+    if len(set(lengths)) > 1:
+        inputs["positions"] = torch.cat([torch.arange(n, dtype=index_dtype) for n in lengths])
+
+    def call(x, weight, grad, out, grad_x, positions=None):
+        decoder.causal_conv(x, weight, max(lengths), positions, out)
+        decoder.causal_conv_backward(x, weight, max(lengths), positions, grad, grad_x)
+
+    def expected():
+        return oracle.exact(lambda x: oracle.convolved(x, inputs["weight"], lengths), [x], grad)
+
+    return into_buffers(inputs, ["out", "grad_x"], call, expected)
+
+
+def causal_conv_step(rows, size, dtype=torch.bfloat16, kept=torch.float32):
+    x, weight, history = randn(dtype, rows, size), randn(kept, size, 4), randn(dtype, rows, size, 4)
+
+    def forward(**tensors):
+        decoder.causal_conv_step(**tensors)
+        return {name: tensors[name] for name in ("out", "history")}
+
+    def check(results):
+        window = torch.cat([history[..., 1:], x[..., None]], dim=-1)
+        assert torch.equal(results["history"], window), "the history is wrong"
+        exact = oracle.convolved(window.mT.flatten(0, 1).double(), weight, [4] * rows)
+        assert_accurate(results["out"], exact[3::4])
+
+    inputs = {"x": x, "weight": weight, "history": history, "out": poison(x.shape, dtype)}
+    return Problem(inputs, forward, check, written=["history", "out"])
+
+
+def cross_entropy(rows, classes, dtype=torch.bfloat16, index_dtype=torch.int64):
+    logits = (20 + torch.randn(rows, classes)).to(dtype)
+    labels = torch.randint(classes, (rows,)).masked_fill(torch.rand(rows) < 0.2, -100)
+
+    def forward(logits, labels, losses):
+        decoder.cross_entropy(logits, labels, -100, losses)
+        return {"losses": losses, "gradient": logits}
+
+    def check(results):
+        loss = torch.nn.CrossEntropyLoss(reduction="none")
+        expected = oracle.exact(lambda x: loss(x, labels), [logits], torch.ones(rows))
+        assert_all_accurate(results, expected)
+
+    inputs = {"logits": logits, "labels": labels.to(index_dtype)}
+    inputs["losses"] = poison([rows], torch.float32)
+    return Problem(inputs, forward, check, written=["logits", "losses"])
+
+
+def pack_linears(layers, width, dtype=torch.bfloat16, kept=torch.float32):
+    """Each of the `layers` is (output channels, rank)."""
+    inputs, margin = {}, -(-sum(rank for _, rank in layers) // 64) * 64
+    for i, (size, rank) in enumerate(layers):
+        inputs[f"weight{i}"] = randn(dtype, size, width)
+        inputs[f"a{i}"], inputs[f"b{i}"] = randn(kept, rank, width), randn(kept, size, rank)
+    weights, tops, sides = (list(inputs.values())[first::3] for first in range(3))
+    inputs = {name: x for name, x in inputs.items() if x.numel()}
+    inputs["out"] = poison([sum(size for size, _ in layers) + margin, width + margin], dtype)
+
+    def forward(out, **tensors):
+        parts = [[tensors.get(f"{x}{i}") for x in ("weight", "a", "b")] for i in range(len(layers))]
+        decoder.pack_linears([AdaptedLinear(*each, 0.5) for each in parts], out)
+        return {"out": out}
+
+    def check(results):
+        left = torch.cat([x.double() for x in (*weights, *tops)])
+        right = torch.block_diag(*(0.5 * x.double() for x in sides))
+        exact = torch.zeros(inputs["out"].shape, dtype=torch.float64)
+        exact[: len(left), :width] = left
+        exact[: len(right), width : width + right.shape[1]] = right
+        assert torch.equal(results["out"], exact.to(dtype)), "the matrix is wrong"
+
+    return Problem(inputs, forward, check, written=["out"])
+
+
+def draw_dtypes(rng):
+    dtype = rng.choice(HALVES)
+    return {"dtype": dtype, "kept": rng.choice([dtype, torch.float32])}
+
+
+def draw_rows(rng):
+    rows, heads, size = rng.choice([(300, [], 40), (40, [], 500), (70, [rng.randint(1, 5)], 33)])
+    return [length(rng, rows), *heads, 8 * length(rng, size, 1)]
+
+
+def draw_qk_norm_rope(rng, on_cpu):
+    dtype, size = floating(rng, on_cpu), rng.choice([32, 64, 128, 256])
+    return {
+        "shape": [rng.randint(1, 3), length(rng, 140), rng.randint(1, 5), size],
+        "dtype": dtype,
+        "norm": maybe(rng, 0.8, rng.choice([dtype, torch.float32])),
+        "positions": maybe(rng, 0.8, integer(rng)),
+    }
+
+
+def draw_rms_norm(rng, on_cpu):
+    shape, gated = draw_rows(rng), rng.random() < 0.3
+    pairs = 8 * rng.randint(0, shape[-1] // 16) if len(shape) == 3 and not gated else 0
+    options = {"gated": gated, "pairs": pairs, "residual": rng.random() < 0.4}
+    return {"shape": shape, **draw_dtypes(rng), **options}
+
+
+def draw_glu(rng, on_cpu):
+    return {"shape": draw_rows(rng), "dtype": rng.choice(HALVES), "is_silu": rng.random() < 0.5}
+
+
+def draw_causal_conv(rng, on_cpu):
+    lengths = [length(rng, 70, 1) for _ in range(rng.randint(1, 6))]
+    sizes = {"lengths": rng.choice([lengths, lengths[:1] * 3]), "size": 8 * length(rng, 40, 1)}
+    return sizes | draw_dtypes(rng) | {"index_dtype": integer(rng)}
+
+
+def draw_causal_conv_step(rng, on_cpu):
+    return {"rows": length(rng, 70, 1), "size": 8 * length(rng, 80, 1), **draw_dtypes(rng)}
+
+
+def draw_cross_entropy(rng, on_cpu):
+    sizes = {"rows": length(rng, 20), "classes": length(rng, rng.choice([300, 20_000]), 2)}
+    return sizes | {"dtype": rng.choice(HALVES), "index_dtype": integer(rng)}
+
+
+def draw_pack_linears(rng, on_cpu):
+    layers = [(length(rng, 70, 1), length(rng, 40)) for _ in range(rng.randint(1, 4))]
+    return {"layers": layers, "width": 8 * length(rng, 40, 1), **draw_dtypes(rng)}
+
+
+def decoder_layer(build, draw, edges, full):
+    edges = [spec | {"dtype": dtype} for spec in edges for dtype in HALVES]
+    return Operator(build, draw, edges, full, backends=["hopper"])
+
+
+OPERATORS = {
+    "qk_norm_rope": Operator(
+        qk_norm_rope,
+        draw_qk_norm_rope,
+        edges=[
+            {"shape": [2, 7, 3, size], "dtype": dtype} for size in (32, 256) for dtype in HALVES
+        ],
+        full=[{"shape": [1, 1369, 16, 64]}],
+    ),
+    "rms_norm": decoder_layer(
+        rms_norm,
+        draw_rms_norm,
+        edges=[
+            {"shape": [5, 2568], "residual": True},
+            {"shape": [5, 3, 128], "gated": True},
+            {"shape": [5, 3, 72], "pairs": 8},
+        ],
+        full=[{"shape": [2048, 1024], "residual": True}],
+    ),
+    "glu": decoder_layer(
+        glu,
+        draw_glu,
+        edges=[{"shape": [7, 264]}, {"shape": [5, 3, 24], "is_silu": False}],
+        full=[{"shape": [512, 3584]}],
+    ),
+    "causal_conv": decoder_layer(
+        causal_conv,
+        draw_causal_conv,
+        edges=[{"lengths": lengths, "size": 200} for lengths in ([8, 1, 2, 30], [19] * 3)],
+        full=[{"lengths": [300, 1, 211], "size": 6144}],
+    ),
+    "causal_conv_step": decoder_layer(
+        causal_conv_step,
+        draw_causal_conv_step,
+        edges=[{"rows": 3, "size": 200}],
+        full=[{"rows": 64, "size": 6144}],
+    ),
+    "cross_entropy": decoder_layer(
+        cross_entropy,
+        draw_cross_entropy,
+        edges=[{"rows": 6, "classes": classes} for classes in (9001, 3)],
+        full=[{"rows": 140, "classes": 20_000}],
+    ),
+    "pack_linears": decoder_layer(
+        pack_linears,
+        draw_pack_linears,
+        edges=[{"layers": [(40, 3), (3, 0), (5, 70)], "width": 72}],
+        full=[],
+    ),
+}

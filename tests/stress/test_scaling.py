@@ -1,0 +1,49 @@
+"""At ten times a workload's size, time and memory grow no faster than the work."""
+
+import pytest
+import torch
+
+from hopkern.bench import machine, shapes
+from hopkern.bench.plan import WORKLOADS
+from hopkern.bench.results import OURS
+from hopkern.bench.timer import Timer, peak_bytes
+
+pytestmark = [pytest.mark.gpu, pytest.mark.stress, pytest.mark.alone]
+
+# A small call leaves the card its highest clock, and a large one runs into its power limit.
+CLOCK_RATIO = 1.25
+
+
+def measure(workload, text, device):
+    """Time for each FLOP (or byte, without any), and memory for each byte of the tensors."""
+    (shape,) = shapes.parse(text, WORKLOADS[workload].kinds, {})
+    case = shape.build(machine.inputs(device))
+    runner = case.providers[OURS]()
+    with runner.context():
+        assert all(error.passes for error in runner.check(runner.calls[0]()))
+        memory = peak_bytes(runner.calls[0], device)
+        timer = Timer(runner.calls, device)
+        timer.capture()
+        while timer.wants_more(None):
+            timer.sample()
+    return timer.device_us / (case.flops or case.bytes_moved), memory / case.bytes_moved
+
+
+@pytest.mark.parametrize(
+    ("workload", "text", "size"),
+    [
+        ("vit", "tokens={}", 1369),
+        ("vit", "tokens=1369,batch={}", 1),
+        ("extend", "batch=2,cached={},new=1024", 4096),
+        ("extend", "batch={},cached=4096,new=1,qk=576,v=512", 64),
+        ("delta", "tokens={}", 16384),
+        ("fp8", "m={},k=2048,n=2048", 512),
+        ("fp8", "m=51,k=1536,n={}", 6144),
+        ("dyt", "rows={},hidden=4096", 4096),
+    ],
+)
+def test_ten_times_the_size(device, workload, text, size):
+    with torch.cuda.stream(torch.cuda.Stream()):  # The default one cannot be captured.
+        small, large = (measure(workload, text.format(n), device) for n in (size, 10 * size))
+    assert large[0] <= CLOCK_RATIO * small[0]
+    assert large[1] <= 1.05 * small[1]  # The allocator rounds sizes up.
