@@ -3,22 +3,14 @@
 import runpy
 from pathlib import Path
 
-import pytest
 import torch
-from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoModelForImageClassification, AutoTokenizer
 
 import hopkern
+from examples.hub import download
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def download(name):
-    try:
-        return snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    except OSError as error:
-        pytest.skip(f"cannot download {name}: {error}")
 
 
 def run_example(monkeypatch, name, *arguments):

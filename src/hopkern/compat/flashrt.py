@@ -33,7 +33,7 @@ def bf16_fp8_linear_bias_bf16(
     *,
     pad_to: int | None = None,
 ) -> Tensor:
-    """The same from bf16, which is quantized into `input_fp8` if that is given.
+    """`fp8_linear_bias_bf16` from bf16, which is quantized into `input_fp8` if that is given.
 
     Both buffers have `pad_to` rows. Past the first M, `input_fp8` is zeroed and `out` is untouched.
     Returns `out[:M]`.
