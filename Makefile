@@ -50,7 +50,7 @@ dist: $(TOOLS)
 	$(BIN)/python -m build --sdist --wheel --no-isolation --skip-dependency-check $(SETTINGS)
 
 test-dist: install dist $(VENV)/.test
-	HOPKERN_DIST=dist $(BIN)/python -m pytest tests/packaging $(ARGS)
+	HOPKERN_DIST=dist $(BIN)/python -m pytest tests/install $(ARGS)
 
 test-wheel: $(VENV)/.pip
 	$(PYTHON) -m venv --clear --without-pip build/test-wheel

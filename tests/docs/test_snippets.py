@@ -16,7 +16,7 @@ from models.tiny_qwen import qwen
 from programs import ROOT, build_with_hopkern, run
 
 COMMANDS = [(page, words) for page in manual.PAGES for words in manual.commands(page)]
-INSTALLING_PAGES = ("README.md", "docs/usage.md", "docs/cpp.md")  # see tests/packaging
+INSTALLING_PAGES = ("README.md", "docs/usage.md", "docs/cpp.md")  # see tests/install
 
 
 def pages_with(language):
