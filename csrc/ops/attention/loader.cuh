@@ -109,13 +109,18 @@ class Loader {
     constexpr bool kQueriesFirst = kC.queries_in_registers || kC.query_stages > 1;
     const int query_step = kQueriesFirst || idle_ ? 0 : 1;
     idle_ = false;
+    // The cache's indices are read a step ahead of the rows that they name.
+    Source<Kind::kCached> next{};
+    if (cached_steps > 0) next = locate_cached(work, 0);
 #pragma unroll 1
     for (int step = 0;; ++step) {
       if (step == query_step) load_queries(work);
       if (step == steps) break;
       const int first_key = first_new + (step - cached_steps) * kC.keys;
       if (step < cached_steps) {
-        load_step(work, step, locate_cached(work, step));
+        const auto source = next;
+        next = locate_cached(work, step + 1);
+        load_step(work, step, source);
       } else if (p_.k_extents.ends && first_key + kC.keys > end) {
         load_step(work, step, Source<Kind::kLast>{first_key, end});
       } else {
@@ -155,7 +160,8 @@ class Loader {
     cursor.advance();
   }
 
-  HOPKERN_DEVICE auto locate_cached(const Work& work, int step) const {
+  // Rows past the last cached key repeat its index.
+  HOPKERN_DEVICE Source<Kind::kCached> locate_cached(const Work& work, int step) const {
     const Sequence& sequence = work.sequence;
     Source<Kind::kCached> source{work.keys.first_cached + step * kC.keys, sequence.cached};
     const Cache& cache = p_.cache;
