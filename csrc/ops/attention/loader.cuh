@@ -7,100 +7,11 @@
 // has ended. The other loads wait for that themselves, at the last moment.
 #pragma once
 
-#include "ops/attention/scheduler.cuh"
+#include "ops/attention/gather.cuh"
+#include "ops/attention/indices.cuh"
 #include "ops/attention/shared.cuh"
 
 namespace hopkern::attn {
-
-// One instruction of a warp moves 16 bytes a lane: 128 bytes of each of four rows. The warps take
-// turns at these bands of four. Before that, each lane finds the address of one row.
-template <int kRows>
-struct Gather {
-  static constexpr int kBand = 4;
-  static constexpr int kTurn = kBand * kLoaderWarps;
-  static constexpr int kRound = kWarp * kLoaderWarps;
-  static constexpr int kRounds = ceil_div(kRows, kRound);
-
-  int warp;  // among the loaders
-
-  HOPKERN_DEVICE int first_row() const { return warp * kBand; }
-
-  // The row whose address this lane finds. It may be past kRows.
-  HOPKERN_DEVICE int own_row(int round) const {
-    return round * kRound + lane_index() / kBand * kTurn + first_row() + lane_index() % kBand;
-  }
-
-  // Calls visit(place in the tile, row's address, column) for each of this lane's groups of eight
-  // columns. find(round) gives own_row(round)'s address.
-  template <int kColumns, class Tile, class Find, class Visit>
-  HOPKERN_DEVICE void for_each_piece(Tile& tile, Find find, Visit visit) const {
-    // Pinned, or the compiler keeps all the addresses of all the tiles in registers that it lacks.
-    uint32_t lane = lane_index();
-    pin(lane);
-#pragma unroll
-    for (int round = 0; round < kRounds; ++round) {
-      const auto own = reinterpret_cast<uintptr_t>(find(round));
-#pragma unroll
-      for (int turn = 0; turn < kRound / kTurn; ++turn) {
-        const int top = round * kRound + turn * kTurn;
-        if (top >= kRows || (top + kTurn > kRows && top + first_row() >= kRows)) break;
-        const int row = top + first_row() + static_cast<int>(lane / 8);
-        const uintptr_t address = __shfl_sync(kAllLanes, own, turn * kBand + lane / 8);
-        const int column = lane % 8 * 8;
-        // The swizzle repeats every two turns.
-        const int skipped = top / (2 * kTurn) * 2 * kTurn;
-        auto* place = reinterpret_cast<char*>(tile.at(row - skipped, column)) + skipped * 128;
-#pragma unroll
-        for (int panel = 0; panel < kColumns / 64; ++panel) {
-          visit(place + panel * Tile::kPanelBytes, reinterpret_cast<const char*>(address),
-                column + panel * 64);
-        }
-      }
-    }
-  }
-
-  // Rows with no address, and columns past `size`, become zeros.
-  template <class Tile, class Find>
-  HOPKERN_DEVICE void copy(Tile& tile, Barrier& filled, int size, Find find) const {
-    for_each_piece<Tile::kColumns>(tile, find, [&](void* to, const char* row, int column) {
-      copy_async(to, row + 2 * column, row != nullptr && column < size);
-    });
-    filled.hold_for_copies();
-  }
-
-  // The same from FP8, as one group of copies. Each lane lands eight bytes in its own piece.
-  template <class Tile, class Find>
-  HOPKERN_DEVICE void copy_narrow(Tile& tile, int size, Find find) const {
-    for_each_piece<Tile::kColumns>(tile, find, [&](void* to, const char* row, int column) {
-      copy_async_8(to, row + column, row != nullptr && column < size);
-    });
-    commit_copies();
-  }
-
-  // Widens them in place. kPending groups of copies have been made since.
-  template <int kPending, class Tile>
-  HOPKERN_DEVICE void widen(Tile& tile) const {
-    wait_copies<kPending>();
-    const int column = lane_index() % 8 * 8;
-#pragma unroll 1
-    for (int top = first_row(); top < kRows; top += kTurn) {
-      auto* place = reinterpret_cast<char*>(tile.at(top + lane_index() / 8, column));
-      uint2 narrow[Tile::kPanels];
-#pragma unroll
-      for (int panel = 0; panel < Tile::kPanels; ++panel) {
-        narrow[panel] = *reinterpret_cast<const uint2*>(place + panel * Tile::kPanelBytes);
-      }
-#pragma unroll
-      for (int panel = 0; panel < Tile::kPanels; ++panel) {
-        const uint2 low = widen_fp8<typename Tile::Element>(narrow[panel].x);
-        const uint2 high = widen_fp8<typename Tile::Element>(narrow[panel].y);
-        *reinterpret_cast<uint4*>(place + panel * Tile::kPanelBytes) =
-            make_uint4(low.x, low.y, high.x, high.y);
-      }
-    }
-    fence_async_shared();
-  }
-};
 
 template <class Storage>
 class Loader {
@@ -145,7 +56,7 @@ class Loader {
 
  private:
   static constexpr Config kC = Storage::kC;
-  using KeyGather = Gather<kC.keys>;
+  using KeyGather = Gather<kC.keys, kLoaderWarps>;
 
   enum class Kind { kCached, kBox, kLast };
 
@@ -215,15 +126,10 @@ class Loader {
   HOPKERN_DEVICE Source<Kind::kCached> locate_cached(const Work& work, int step) const {
     const Sequence& sequence = work.sequence;
     Source<Kind::kCached> source{work.keys.first_cached + step * kC.keys, sequence.cached};
-    const Cache& cache = p_.cache;
-    Indices indices = cache.indices;
-    indices.data = static_cast<const int*>(indices.data) +
-                   (work.place.batch * cache.table_stride << indices.wide);
 #pragma unroll
     for (int round = 0; round < KeyGather::kRounds; ++round) {
       const int key = lesser(source.first_key + gather_.own_row(round), source.end_key - 1);
-      source.entries[round] = read_index(
-          indices, cache.is_table ? cache.page_size.quotient(key) : sequence.cache_start + key);
+      source.entries[round] = read_entry(p_.cache, work.place.batch, sequence, key);
     }
     return source;
   }
@@ -237,7 +143,7 @@ class Loader {
     if (source.first_key < work.clear_begin || lesser(end, source.end_key) > work.clear_end)
       flags |= Step::kWindowed;
     if (p_.mask.data && !(kCached && p_.mask.ignore_cached)) flags |= Step::kMasked;
-    if (p_.softcap > 0 || p_.temperature_length > 0 || !(scale > 0)) flags |= Step::kReshaped;
+    if (is_reshaped(p_, scale)) flags |= Step::kReshaped;
     if (!kCached && step > 0 && step == work.keys.cached_steps && work.v_scale != 1) {
       flags |= Step::kRescalesOutput;
     }
@@ -261,10 +167,7 @@ class Loader {
       if (kKind == Kind::kLast)
         return (values ? p_.v : p_.k).row(work.place.batch, first_token(work, source) + row, head);
       const Cache& cache = p_.cache;
-      const int entry = source.entries[round].at_most(cache.last_index);
-      return (values ? cache.v : cache.k)
-          .row(cache.is_table ? entry : cache.page_size.quotient(entry),
-               cache.page_size.remainder(cache.is_table ? key : entry), head);
+      return cached_row(cache, values ? cache.v : cache.k, source.entries[round], key, head);
     };
   }
 
@@ -273,7 +176,8 @@ class Loader {
                            const Source<kKind>& source, bool values) const {
     if (kKind != Kind::kBox) {
       const int size = values ? p_.output.value_size : p_.key_size;
-      gather_.copy(tile, filled, size, rows_of(work, source, values));
+      gather_.copy(tile, size, rows_of(work, source, values));
+      filled.hold_for_copies();
     } else if (gather_.warp == kKeyWarp) {
       load_box(tile, filled, values ? p_.v_map : p_.k_map, work.place.kv_head,
                first_token(work, source), p_.k_extents.starts ? 0 : work.place.batch);
@@ -292,12 +196,13 @@ class Loader {
       }
     } else {
       wait_for_previous_grid();
-      const Gather<kC.rows()> gather{gather_.warp};
+      const Gather<kC.rows(), kLoaderWarps> gather{gather_.warp};
       const auto find = [&](int round) {
         const int row = gather.own_row(round);
         return row < place.rows ? Query(p_.geometry.group, place, row).in(p_.q, place) : nullptr;
       };
-      gather.copy(tile, filled, p_.key_size, find);
+      gather.copy(tile, p_.key_size, find);
+      filled.hold_for_copies();
     }
     arrive(filled);
     at_.query.advance();

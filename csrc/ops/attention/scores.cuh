@@ -27,6 +27,13 @@ HOPKERN_DEVICE Query own_query(const Params& p, const Work& work, int first_row,
   return {p.geometry.group, work.place, lesser(row, work.place.rows - 1)};
 }
 
+// A head's sink, as a score in base 2.
+template <class T>
+HOPKERN_DEVICE float read_sink(const Params& p, int head) {
+  return kLog2E * (p.sinks_are_fp32 ? static_cast<const float*>(p.sinks)[head]
+                                    : float{static_cast<const T*>(p.sinks)[head]});
+}
+
 // Those of the `wanted` scores that a row of a mask shows. The other entries are not read. No load
 // depends on another, so a row costs one trip to memory.
 template <int kKeys, class Word>
