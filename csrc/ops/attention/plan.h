@@ -107,7 +107,10 @@ inline int plan_decode(const Workload& work, int keys_in_step) {
   const int keys = std::min(longest.cached + longest.fresh, geometry.left + longest.queries);
   const int64_t groups = int64_t{geometry.batch} * geometry.kv_heads.value;
   const auto fits = [&](int cluster, int blocks_per_sm) {
-    return cluster <= kLargestCluster && groups * cluster <= work.multiprocessors * blocks_per_sm;
+    const int places = work.multiprocessors * blocks_per_sm;
+    // A cluster lies within one GPC, so larger ones leave some places empty.
+    const int usable = cluster > 2 && blocks_per_sm > 1 ? places * 10 / 11 : places;
+    return cluster <= kLargestCluster && groups * cluster <= usable;
   };
   if (longest.queries * geometry.group.value > kDecodeRows || !fits(2, kBlocksPerSm)) return 0;
   // With no lengths to read and nothing to join, the persistent kernel starts as quickly.

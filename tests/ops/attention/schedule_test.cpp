@@ -139,6 +139,7 @@ int decode_cluster(int batch, Sequence longest, int left = kUnbounded) {
 
 TEST(AttentionPlan, SharesFewKeysAmongACluster) {
   EXPECT_EQ(decode_cluster(16, {.queries = 1, .cached = 1000}), 8);
+  EXPECT_EQ(decode_cluster(32, {.queries = 1, .cached = 1000}), 4);
   EXPECT_EQ(decode_cluster(32, {.queries = 4, .cached = 1000}), 8);
   EXPECT_EQ(decode_cluster(32, {.queries = 1, .cached = 100'000}, 128), 4);
   EXPECT_EQ(decode_cluster(132, {.queries = 1, .cached = 700}), 2);
