@@ -19,27 +19,17 @@ HOPKERN_DEVICE void produce(const Params& p, Storage& shared, int warp) {
   wait_copies();
 }
 
-template <int kRegisters>
-HOPKERN_DEVICE void begin_consuming() {
-  grow_registers<kRegisters>();
-  wait_for_previous_grid();
-}
-
-// The consumers share the registers that the block has at launch, less the producers'.
 template <class Storage>
 HOPKERN_DEVICE void consume(const Params& p, Storage& shared, int warp) {
-  if constexpr (!Storage::kC.wide()) {
-    begin_consuming<Storage::kC.consumers == 2 ? 224 : 152>();
+  if constexpr (Storage::kC.wide()) {
+    WideConsumer<Storage> consumer(p, shared);
+    if (warp < 4) return for_each_work(shared, [&](const Work& work) { consumer.lead(work); });
+    consumer.open_mailbox();
+    for_each_work(shared, [&](const Work& work) { consumer.follow(work); });
+  } else {
     Consumer<Storage> consumer(p, shared, warp);
     for_each_work(shared, [&](const Work& work) { consumer.attend(work); });
     wait_stores();
-  } else if (WideConsumer<Storage> consumer(p, shared); warp < 4) {
-    begin_consuming<256>();
-    for_each_work(shared, [&](const Work& work) { consumer.lead(work); });
-  } else {
-    begin_consuming<192>();
-    consumer.open_mailbox();
-    for_each_work(shared, [&](const Work& work) { consumer.follow(work); });
   }
 }
 
@@ -48,6 +38,11 @@ template <class T, class Tuning>
 __global__ void __launch_bounds__(Tuning::kConfig.threads(), 1)
     attention_kernel(const __grid_constant__ Params p) {
   using Storage = Shared<T, Tuning>;
+  constexpr int kConsumers = Tuning::kConfig.consumers;
+  // What the block has at launch, shared out.
+  constexpr int kProducerRegisters = 56;
+  constexpr int kConsumerRegisters = kConsumers == 2 ? 224 : 152;
+
   auto& shared = dynamic_shared<Storage>();
   const int warp = warp_index();
   if (elect_one()) {
@@ -62,9 +57,11 @@ __global__ void __launch_bounds__(Tuning::kConfig.threads(), 1)
   release_next_grid();
 
   if (warp < 4) {
-    shrink_registers<56>();
+    shrink_registers<kProducerRegisters>();
     produce(p, shared, warp);
   } else {
+    grow_registers<kConsumerRegisters>();
+    wait_for_previous_grid();
     consume(p, shared, warp - 4);
   }
 }
