@@ -32,6 +32,7 @@ HOPKERN_DEVICE Storage& dynamic_shared() {
   return *reinterpret_cast<Storage*>(shared_bytes);
 }
 
+// In a cluster, the top byte is the block's rank.
 HOPKERN_DEVICE uint32_t shared_address(const void* pointer) {
   return cute::cast_smem_ptr_to_uint(pointer);
 }

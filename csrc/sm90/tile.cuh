@@ -54,12 +54,17 @@ struct alignas(8 * kSwizzle) SharedTile {
   // From (row, column) on, summed over columns. `row` is a multiple of 8, and `column` begins a
   // panel unless the product stays inside one.
   HOPKERN_DEVICE Operand<T, false, kSwizzle, kPanelBytes> operand(int row = 0, int column = 0) {
-    return {(shared_address(bytes) + plain_offset(row, column)) / 16};
+    return {operand_address(row, column)};
   }
 
   // The same, summed over rows. Only for 16-bit elements.
   HOPKERN_DEVICE Operand<T, true, kSwizzle, kPanelBytes> transposed(int row = 0, int column = 0) {
-    return {(shared_address(bytes) + plain_offset(row, column)) / 16};
+    return {operand_address(row, column)};
+  }
+
+  // Without the block's rank, which would reach the descriptor's next field.
+  HOPKERN_DEVICE uint32_t operand_address(int row, int column) {
+    return ((shared_address(bytes) & 0xffffff) + plain_offset(row, column)) / 16;
   }
 
   HOPKERN_DEVICE static uint32_t plain_offset(uint32_t row, uint32_t column) {

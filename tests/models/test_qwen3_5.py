@@ -1,5 +1,6 @@
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from transformers import (
 )
 
 import hopkern
+from hopkern.ops import decoder
 from models.compare import assert_as_close_as_stock, variants
 from models.tiny_qwen import CONFIG, packing, qwen, tokens, weaken_gates, with_lora
 
@@ -76,6 +78,17 @@ def test_prefill_continuation_and_decoding(device):
         return [logits[0], logits[1], torch.cat(logits[2:])]
 
     assert_as_close_as_stock(models, steps)
+
+
+@pytest.mark.hopper
+@torch.no_grad()
+def test_decoding_takes_the_convolutions_step(device):
+    model, ids = qwen().to(device, torch.bfloat16), tokens(2, 5, device=device)
+    hopkern.patch(model)
+    cache = model(ids[:, :4], use_cache=True).past_key_values
+    with mock.patch.object(decoder, "causal_conv_step", wraps=decoder.causal_conv_step) as step:
+        model(ids[:, 4:], past_key_values=cache)
+    assert step.call_count == 2
 
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"use_cache": False}], ids=str)

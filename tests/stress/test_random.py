@@ -21,7 +21,6 @@ KNOWN_MISSES = {
     ("gated_delta_rule", 460): CANCELS,
     ("gated_delta_rule", 547): CANCELS,
     ("dyt", 50): CANCELS,
-    ("cross_entropy", 60): "one small loss, rounded at the size of its logits",
 }
 
 

@@ -22,11 +22,7 @@ HOPKERN_DEVICE float2 finish_softmax(const Softmax& softmax, const Params& p, co
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const Query query = own_query(p, work, first_row, half);
-    float sink = -INFINITY;
-    if (work.has_sink) {
-      sink = kLog2E * (p.sinks_are_fp32 ? static_cast<const float*>(p.sinks)[query.head]
-                                        : float{static_cast<const T*>(p.sinks)[query.head]});
-    }
+    const float sink = work.has_sink ? read_sink<T>(p, query.head) : -INFINITY;
     const auto [factor, lse] = softmax.finish(half, sink);
     factors[half] = factor * v_scale;
     const int row = first_row + Accumulator<8>::row(2 * half);

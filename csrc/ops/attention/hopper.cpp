@@ -5,6 +5,7 @@
 #include <climits>
 #include <cmath>
 #include <numbers>
+#include <optional>
 
 #include "core/check.h"
 #include "core/layout.h"
@@ -71,10 +72,20 @@ Workload workload_of(const Params& p, const AttentionArgs& args, int multiproces
   const auto mean = [&](const Extents& extents) {
     return extents.starts ? ceil_div(extents.limit, batch) : extents.limit;
   };
+  const auto longest = [&](const Extents& extents) {
+    return std::min(2 * mean(extents), extents.limit);
+  };
+  // A long prefill may hide among one-token rows, so for queries only a bound will do. It holds if
+  // no sequence is empty.
+  const int queries = p.q_extents.limit;
+  const int most_queries = p.q_extents.starts ? std::max(queries - batch, 0) + 1 : queries;
   return {.geometry = p.geometry,
           .typical = {.queries = mean(p.q_extents),
                       .cached = mean(p.cache_extents),
                       .fresh = mean(p.k_extents)},
+          .longest = {.queries = most_queries,
+                      .cached = longest(p.cache_extents),
+                      .fresh = longest(p.k_extents)},
           .ragged = p.ragged,
           .query_tokens = args.q.numel() / args.q.size(-1) / args.q.size(-2),
           .multiprocessors = multiprocessors};
@@ -99,30 +110,33 @@ sm90::TensorMap map_of(const Tensor& tensor, int tokens, int heads) {
   return sm90::tensor_map(tensor.rank == 4 ? tensor : unsqueeze(tensor, 0), {1, tokens, heads, 64});
 }
 
-void set_rows(Params& p, sm90::Call& call, const AttentionArgs& args, int tile_rows) {
+bool begins(const Tensor& values, const Tensor& keys) {
+  return values.data == keys.data && values.size(-1) <= keys.size(-1) &&
+         std::equal(keys.strides.begin(), keys.strides.begin() + keys.rank, values.strides.begin());
+}
+
+// With no tile, these two make no tensor maps.
+void set_rows(Params& p, sm90::Call& call, const AttentionArgs& args,
+              std::optional<TileShape> tile) {
   const Tensor q = call.aligned(args.q);
   const Tensor out = call.aligned_output(args.out, /*keep=*/args.q.rank == 3);
   p.q = rows_of(q);
   p.output = {rows_of(out), args.lse ? rows_of(*args.lse, 0) : Rows{},
               static_cast<int>(out.size(-1))};
   const int group = p.geometry.group.value;
-  p.has_row_maps = kWarpRows % group == 0;
-  if (!p.has_row_maps) return;
-  p.q_map = map_of(q, tile_rows / group, group);
+  if (!tile || kWarpRows % group != 0) return;
+  p.has_row_maps = true;
+  p.q_map = map_of(q, tile->rows / group, group);
   p.out_map = map_of(out, kWarpRows / group, group);
 }
 
-bool begins(const Tensor& values, const Tensor& keys) {
-  return values.data == keys.data && values.size(-1) <= keys.size(-1) &&
-         std::equal(keys.strides.begin(), keys.strides.begin() + keys.rank, values.strides.begin());
-}
-
-void set_new_keys(Params& p, sm90::Call& call, const Tensor& k, const Tensor& v, int tile_keys) {
+void set_new_keys(Params& p, sm90::Call& call, const Tensor& k, const Tensor& v,
+                  std::optional<TileShape> tile) {
   if (k.numel() == 0) return;
   const auto prepare = [&](const Tensor& given, Rows& rows, sm90::TensorMap& map) {
     const Tensor tensor = call.aligned(given);
     rows = rows_of(tensor);
-    map = map_of(tensor, tile_keys, 1);
+    if (tile) map = map_of(tensor, tile->keys, 1);
   };
   prepare(k, p.k, p.k_map);
   prepare(v, p.v, p.v_map);
@@ -193,6 +207,14 @@ void set_scores(Params& p, sm90::Call& call, const AttentionArgs& args) {
   if (args.packed_mask) p.mask = packed_mask(call, *args.packed_mask);
 }
 
+void set_operands(Params& p, sm90::Call& call, const AttentionArgs& args,
+                  std::optional<TileShape> tile) {
+  set_rows(p, call, args, tile);
+  if (args.k && args.v) set_new_keys(p, call, *args.k, *args.v, tile);
+  if (args.cache) set_cache(p, call, *args.cache);
+  set_scores(p, call, args);
+}
+
 Partials allocate_partials(sm90::Call& call, int blocks, int tile_rows, int value_size) {
   const int64_t slots = 2 * blocks;
   const int64_t rows = slots * tile_rows;
@@ -200,6 +222,35 @@ Partials allocate_partials(sm90::Call& call, int blocks, int tile_rows, int valu
   auto* out = call.scratch<float>(rows * value_size + rows + slots * kHeaderFloats);
   float* lse = out + rows * value_size;
   return {reinterpret_cast<Partials::Header*>(lse + rows), lse, out};
+}
+
+void run_persistent(Params& p, sm90::Call& call, const AttentionArgs& args,
+                    const Variant& variant) {
+  const TileShape shape = variant.traits.shape;
+  set_operands(p, call, args, shape);
+  if (p.plan.split)
+    p.partials = allocate_partials(call, p.plan.blocks, shape.rows, p.output.value_size);
+  variant.launch(call, args.q.dtype, p);
+  if (p.plan.split) launch_join(call, args.q.dtype, p, shape.rows);
+}
+
+// The decode kernel mixes cached and new keys in a step, so it takes no option that tells them
+// apart.
+bool try_decode(Params& p, sm90::Call& call, const AttentionArgs& args, const Workload& workload) {
+  const auto is_one = [](const CacheScale& scale) { return !scale.tensor && scale.value == 1; };
+  const auto is_plain = [&](const KvCache& cache) {
+    return cache.k.dtype == args.q.dtype && is_one(cache.k_scale) && is_one(cache.v_scale);
+  };
+  if (args.packed_mask || (args.cache && !is_plain(*args.cache))) return false;
+  for (const DecodeVariant& variant : decode_variants()) {
+    if (p.key_size > variant.key_size || args.out.size(-1) > variant.value_size) continue;
+    const int cluster = plan_decode(workload, variant.keys);
+    if (cluster == 0) return false;
+    set_operands(p, call, args, std::nullopt);
+    variant.launch(call, args.q.dtype, p, cluster);
+    return true;
+  }
+  return false;
 }
 
 }  // namespace
@@ -212,17 +263,10 @@ void run_hopper(const Context& context, const AttentionArgs& args) {
   set_extents(p, args);
 
   sm90::Call call(context, args.q.device);
-  const Variant& variant = choose(p, variants, workload_of(p, args, call.multiprocessors()));
-  const TileShape shape = variant.traits.shape;
-  set_rows(p, call, args, shape.rows);
-  if (args.k && args.v) set_new_keys(p, call, *args.k, *args.v, shape.keys);
-  if (args.cache) set_cache(p, call, *args.cache);
-  set_scores(p, call, args);
-  if (p.plan.split)
-    p.partials = allocate_partials(call, p.plan.blocks, shape.rows, p.output.value_size);
-
-  variant.launch(call, args.q.dtype, p);
-  if (p.plan.split) launch_join(call, args.q.dtype, p, shape.rows);
+  const Workload workload = workload_of(p, args, call.multiprocessors());
+  if (!try_decode(p, call, args, workload)) {
+    run_persistent(p, call, args, choose(p, variants, workload));
+  }
   call.finish();
 }
 

@@ -19,17 +19,27 @@ HOPKERN_DEVICE void produce(const Params& p, Storage& shared, int warp) {
   wait_copies();
 }
 
+template <int kRegisters>
+HOPKERN_DEVICE void begin_consuming() {
+  grow_registers<kRegisters>();
+  wait_for_previous_grid();
+}
+
+// The consumers share the registers that the block has at launch, less the producers'.
 template <class Storage>
 HOPKERN_DEVICE void consume(const Params& p, Storage& shared, int warp) {
-  if constexpr (Storage::kC.wide()) {
-    WideConsumer<Storage> consumer(p, shared);
-    if (warp < 4) return for_each_work(shared, [&](const Work& work) { consumer.lead(work); });
-    consumer.open_mailbox();
-    for_each_work(shared, [&](const Work& work) { consumer.follow(work); });
-  } else {
+  if constexpr (!Storage::kC.wide()) {
+    begin_consuming<Storage::kC.consumers == 2 ? 224 : 152>();
     Consumer<Storage> consumer(p, shared, warp);
     for_each_work(shared, [&](const Work& work) { consumer.attend(work); });
     wait_stores();
+  } else if (WideConsumer<Storage> consumer(p, shared); warp < 4) {
+    begin_consuming<256>();
+    for_each_work(shared, [&](const Work& work) { consumer.lead(work); });
+  } else {
+    begin_consuming<192>();
+    consumer.open_mailbox();
+    for_each_work(shared, [&](const Work& work) { consumer.follow(work); });
   }
 }
 
@@ -38,11 +48,6 @@ template <class T, class Tuning>
 __global__ void __launch_bounds__(Tuning::kConfig.threads(), 1)
     attention_kernel(const __grid_constant__ Params p) {
   using Storage = Shared<T, Tuning>;
-  constexpr int kConsumers = Tuning::kConfig.consumers;
-  // What the block has at launch, shared out.
-  constexpr int kProducerRegisters = 56;
-  constexpr int kConsumerRegisters = kConsumers == 2 ? 224 : 152;
-
   auto& shared = dynamic_shared<Storage>();
   const int warp = warp_index();
   if (elect_one()) {
@@ -57,11 +62,9 @@ __global__ void __launch_bounds__(Tuning::kConfig.threads(), 1)
   release_next_grid();
 
   if (warp < 4) {
-    shrink_registers<kProducerRegisters>();
+    shrink_registers<56>();
     produce(p, shared, warp);
   } else {
-    grow_registers<kConsumerRegisters>();
-    wait_for_previous_grid();
     consume(p, shared, warp - 4);
   }
 }

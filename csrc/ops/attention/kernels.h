@@ -22,6 +22,16 @@ std::span<const Variant> variants_192();
 std::span<const Variant> variants_256();
 std::span<const Variant> variants_576();
 
+struct DecodeVariant {
+  int key_size;
+  int value_size;
+  int keys;  // in a step
+  void (*launch)(const sm90::Call& call, DType dtype, const Params& params, int cluster);
+};
+
+// By rising head size.
+std::span<const DecodeVariant> decode_variants();
+
 // Follows a launch that may have split tiles.
 void launch_join(const sm90::Call& call, DType dtype, const Params& params, int tile_rows);
 

@@ -7,90 +7,11 @@
 // has ended. The other loads wait for that themselves, at the last moment.
 #pragma once
 
-#include "ops/attention/scheduler.cuh"
+#include "ops/attention/gather.cuh"
+#include "ops/attention/indices.cuh"
 #include "ops/attention/shared.cuh"
 
 namespace hopkern::attn {
-
-// One instruction of a warp moves 16 bytes a lane: 128 bytes of each of four rows. The warps take
-// turns at these bands of four. Before that, each lane finds the address of one row.
-template <int kRows>
-struct Gather {
-  static constexpr int kBand = 4;
-  static constexpr int kTurn = kBand * kLoaderWarps;
-  static constexpr int kRound = kWarp * kLoaderWarps;
-  static constexpr int kRounds = ceil_div(kRows, kRound);
-
-  int warp;  // among the loaders
-
-  HOPKERN_DEVICE int first_row() const { return warp * kBand; }
-
-  // The row whose address this lane finds. It may be past kRows.
-  HOPKERN_DEVICE int own_row(int round) const {
-    return round * kRound + lane_index() / kBand * kTurn + first_row() + lane_index() % kBand;
-  }
-
-  // Calls visit(place in the tile, row's address, column) for each of this lane's groups of eight
-  // columns. find(round) gives own_row(round)'s address.
-  template <int kColumns, class Tile, class Find, class Visit>
-  HOPKERN_DEVICE void for_each_piece(Tile& tile, Find find, Visit visit) const {
-    // Pinned, or the compiler keeps all the addresses of all the tiles in registers that it lacks.
-    uint32_t lane = lane_index();
-    pin(lane);
-#pragma unroll
-    for (int round = 0; round < kRounds; ++round) {
-      const auto own = reinterpret_cast<uintptr_t>(find(round));
-#pragma unroll
-      for (int turn = 0; turn < kRound / kTurn; ++turn) {
-        const int top = round * kRound + turn * kTurn;
-        if (top >= kRows || (top + kTurn > kRows && top + first_row() >= kRows)) break;
-        const int row = top + first_row() + static_cast<int>(lane / 8);
-        const uintptr_t address = __shfl_sync(kAllLanes, own, turn * kBand + lane / 8);
-        const int column = lane % 8 * 8;
-        // The swizzle repeats every two turns.
-        const int skipped = top / (2 * kTurn) * 2 * kTurn;
-        auto* place = reinterpret_cast<char*>(tile.at(row - skipped, column)) + skipped * 128;
-#pragma unroll
-        for (int panel = 0; panel < kColumns / 64; ++panel) {
-          visit(place + panel * Tile::kPanelBytes, reinterpret_cast<const char*>(address),
-                column + panel * 64);
-        }
-      }
-    }
-  }
-
-  // Rows with no address, and columns past `size`, become zeros.
-  template <class Tile, class Find>
-  HOPKERN_DEVICE void copy(Tile& tile, Barrier& filled, int size, Find find) const {
-    for_each_piece<Tile::kColumns>(tile, find, [&](void* to, const char* row, int column) {
-      copy_async(to, row + 2 * column, row != nullptr && column < size);
-    });
-    filled.hold_for_copies();
-  }
-
-  // The same from FP8. Each lane lands eight bytes in its own piece, and then widens them in place.
-  template <class Tile, class Find>
-  HOPKERN_DEVICE void widen(Tile& tile, int size, Find find) const {
-    for_each_piece<Tile::kColumns>(tile, find, [&](void* to, const char* row, int column) {
-      copy_async_8(to, row + column, row != nullptr && column < size);
-    });
-    commit_copies();
-    wait_copies();
-    const int column = lane_index() % 8 * 8;
-#pragma unroll 1
-    for (int top = first_row(); top < kRows; top += kTurn) {
-      auto* place = reinterpret_cast<char*>(tile.at(top + lane_index() / 8, column));
-#pragma unroll
-      for (int panel = 0; panel < Tile::kPanels; ++panel, place += Tile::kPanelBytes) {
-        const uint2 narrow = *reinterpret_cast<const uint2*>(place);
-        const uint2 low = widen_fp8<typename Tile::Element>(narrow.x);
-        const uint2 high = widen_fp8<typename Tile::Element>(narrow.y);
-        *reinterpret_cast<uint4*>(place) = make_uint4(low.x, low.y, high.x, high.y);
-      }
-    }
-    fence_async_shared();
-  }
-};
 
 template <class Storage>
 class Loader {
@@ -109,13 +30,22 @@ class Loader {
     constexpr bool kQueriesFirst = kC.queries_in_registers || kC.query_stages > 1;
     const int query_step = kQueriesFirst || idle_ ? 0 : 1;
     idle_ = false;
+    // The cache's indices are read a step ahead of the rows that they name.
+    Source<Kind::kCached> next{};
+    if (cached_steps > 0) next = locate_cached(work, 0);
 #pragma unroll 1
     for (int step = 0;; ++step) {
       if (step == query_step) load_queries(work);
       if (step == steps) break;
       const int first_key = first_new + (step - cached_steps) * kC.keys;
       if (step < cached_steps) {
-        load_step(work, step, locate_cached(work, step));
+        const auto source = next;
+        next = locate_cached(work, step + 1);
+        if (p_.cache.is_fp8) {
+          load_narrow_step(work, step, source, step + 1 == cached_steps);
+        } else {
+          load_step(work, step, source);
+        }
       } else if (p_.k_extents.ends && first_key + kC.keys > end) {
         load_step(work, step, Source<Kind::kLast>{first_key, end});
       } else {
@@ -126,7 +56,7 @@ class Loader {
 
  private:
   static constexpr Config kC = Storage::kC;
-  using KeyGather = Gather<kC.keys>;
+  using KeyGather = Gather<kC.keys, kLoaderWarps>;
 
   enum class Kind { kCached, kBox, kLast };
 
@@ -141,32 +71,65 @@ class Loader {
   HOPKERN_DEVICE void load_step(const Work& work, int step, const Source<kKind>& source) {
     Barrier& keys_filled = shared_.key_ring.acquire(at_.key);
     fill(shared_.keys[at_.key.stage], keys_filled, work, source, false);
-    if (gather_.warp == kStepWarp && elect_one()) {
-      shared_.steps[at_.key.stage] = describe(work, source, step);
-    }
+    post(work, source, step);
     arrive(keys_filled);
     at_.key.advance();
 
-    if (kC.wide() && p_.v_in_k) return;
-    auto& cursor = kC.wide() ? at_.key : at_.value;
-    Barrier& values_filled = (kC.wide() ? shared_.key_ring : shared_.value_ring).acquire(cursor);
-    fill(shared_.values(cursor.stage), values_filled, work, source, true);
+    if (!loads_values()) return;
+    Barrier& values_filled = value_ring().acquire(value_cursor());
+    fill(shared_.values(value_cursor().stage), values_filled, work, source, true);
     arrive(values_filled);
-    cursor.advance();
+    value_cursor().advance();
   }
 
-  HOPKERN_DEVICE auto locate_cached(const Work& work, int step) const {
+  // FP8 tiles have to land before they are widened. A step's values and the next step's keys get
+  // their stages at the same time, so the values are widened while those keys travel.
+  HOPKERN_DEVICE void load_narrow_step(const Work& work, int step,
+                                       const Source<Kind::kCached>& source, bool last) {
+    const int key_stage = at_.key.stage;
+    Barrier& keys_filled = shared_.key_ring.acquire(at_.key);
+    gather_.copy_narrow(shared_.keys[key_stage], p_.key_size, rows_of(work, source, false));
+    post(work, source, step);
+    at_.key.advance();
+    if (step > 0 && loads_values()) widen_values<1>();
+    gather_.template widen<0>(shared_.keys[key_stage]);
+    arrive(keys_filled);
+
+    if (!loads_values()) return;
+    narrow_stage_ = value_cursor().stage;
+    value_ring().acquire(value_cursor());
+    gather_.copy_narrow(shared_.values(narrow_stage_), p_.output.value_size,
+                        rows_of(work, source, true));
+    value_cursor().advance();
+    if (last) widen_values<0>();
+  }
+
+  template <int kPending>
+  HOPKERN_DEVICE void widen_values() {
+    gather_.template widen<kPending>(shared_.values(narrow_stage_));
+    arrive(value_ring().full[narrow_stage_]);
+  }
+
+  // A wide kernel's values are in the keys' tile, or else follow them through their ring.
+  HOPKERN_DEVICE bool loads_values() const { return !(kC.wide() && p_.v_in_k); }
+  HOPKERN_DEVICE auto& value_ring() { return kC.wide() ? shared_.key_ring : shared_.value_ring; }
+  HOPKERN_DEVICE auto& value_cursor() { return kC.wide() ? at_.key : at_.value; }
+
+  template <Kind kKind>
+  HOPKERN_DEVICE void post(const Work& work, const Source<kKind>& source, int step) {
+    if (gather_.warp == kStepWarp && elect_one()) {
+      shared_.steps[at_.key.stage] = describe(work, source, step);
+    }
+  }
+
+  // Rows past the last cached key repeat its index.
+  HOPKERN_DEVICE Source<Kind::kCached> locate_cached(const Work& work, int step) const {
     const Sequence& sequence = work.sequence;
     Source<Kind::kCached> source{work.keys.first_cached + step * kC.keys, sequence.cached};
-    const Cache& cache = p_.cache;
-    Indices indices = cache.indices;
-    indices.data = static_cast<const int*>(indices.data) +
-                   (work.place.batch * cache.table_stride << indices.wide);
 #pragma unroll
     for (int round = 0; round < KeyGather::kRounds; ++round) {
       const int key = lesser(source.first_key + gather_.own_row(round), source.end_key - 1);
-      source.entries[round] = read_index(
-          indices, cache.is_table ? cache.page_size.quotient(key) : sequence.cache_start + key);
+      source.entries[round] = read_entry(p_.cache, work.place.batch, sequence, key);
     }
     return source;
   }
@@ -180,40 +143,44 @@ class Loader {
     if (source.first_key < work.clear_begin || lesser(end, source.end_key) > work.clear_end)
       flags |= Step::kWindowed;
     if (p_.mask.data && !(kCached && p_.mask.ignore_cached)) flags |= Step::kMasked;
-    if (p_.softcap > 0 || p_.temperature_length > 0 || !(scale > 0)) flags |= Step::kReshaped;
+    if (is_reshaped(p_, scale)) flags |= Step::kReshaped;
     if (!kCached && step > 0 && step == work.keys.cached_steps && work.v_scale != 1) {
       flags |= Step::kRescalesOutput;
     }
     return {source.first_key, source.end_key, scale, flags};
   }
 
-  template <class Tile, Kind kKind>
-  HOPKERN_DEVICE void fill(Tile& tile, Barrier& filled, const Work& work,
-                           const Source<kKind>& source, bool values) const {
-    const int size = values ? p_.output.value_size : p_.key_size;
-    const int head = work.place.kv_head;
-    const int first_token = work.sequence.k_start + source.first_key - work.sequence.cached;
-    const auto find = [&](int round) -> const char* {
+  // Of the step's first key, among the new ones.
+  template <Kind kKind>
+  HOPKERN_DEVICE static int first_token(const Work& work, const Source<kKind>& source) {
+    return work.sequence.k_start + source.first_key - work.sequence.cached;
+  }
+
+  // A gather's `find`.
+  template <Kind kKind>
+  HOPKERN_DEVICE auto rows_of(const Work& work, const Source<kKind>& source, bool values) const {
+    return [this, &work, &source, values](int round) -> const char* {
+      const int head = work.place.kv_head;
       const int row = gather_.own_row(round);
       const int key = source.first_key + row;
       if (key >= source.end_key) return nullptr;
       if (kKind == Kind::kLast)
-        return (values ? p_.v : p_.k).row(work.place.batch, first_token + row, head);
+        return (values ? p_.v : p_.k).row(work.place.batch, first_token(work, source) + row, head);
       const Cache& cache = p_.cache;
-      const int entry = source.entries[round].at_most(cache.last_index);
-      return (values ? cache.v : cache.k)
-          .row(cache.is_table ? entry : cache.page_size.quotient(entry),
-               cache.page_size.remainder(cache.is_table ? key : entry), head);
+      return cached_row(cache, values ? cache.v : cache.k, source.entries[round], key, head);
     };
+  }
 
-    if (kKind == Kind::kBox) {
-      if (gather_.warp != kKeyWarp) return;
-      load_box(tile, filled, values ? p_.v_map : p_.k_map, head, first_token,
-               p_.k_extents.starts ? 0 : work.place.batch);
-    } else if (kKind == Kind::kCached && p_.cache.is_fp8) {
-      gather_.widen(tile, size, find);
-    } else {
-      gather_.copy(tile, filled, size, find);
+  template <class Tile, Kind kKind>
+  HOPKERN_DEVICE void fill(Tile& tile, Barrier& filled, const Work& work,
+                           const Source<kKind>& source, bool values) const {
+    if (kKind != Kind::kBox) {
+      const int size = values ? p_.output.value_size : p_.key_size;
+      gather_.copy(tile, size, rows_of(work, source, values));
+      filled.hold_for_copies();
+    } else if (gather_.warp == kKeyWarp) {
+      load_box(tile, filled, values ? p_.v_map : p_.k_map, work.place.kv_head,
+               first_token(work, source), p_.k_extents.starts ? 0 : work.place.batch);
     }
   }
 
@@ -229,12 +196,13 @@ class Loader {
       }
     } else {
       wait_for_previous_grid();
-      const Gather<kC.rows()> gather{gather_.warp};
+      const Gather<kC.rows(), kLoaderWarps> gather{gather_.warp};
       const auto find = [&](int round) {
         const int row = gather.own_row(round);
         return row < place.rows ? Query(p_.geometry.group, place, row).in(p_.q, place) : nullptr;
       };
-      gather.copy(tile, filled, p_.key_size, find);
+      gather.copy(tile, p_.key_size, find);
+      filled.hold_for_copies();
     }
     arrive(filled);
     at_.query.advance();
@@ -266,6 +234,7 @@ class Loader {
   Storage& shared_;
   KeyGather gather_;
   Cursors<Storage> at_;
+  int narrow_stage_ = 0;  // of the values that have yet to be widened
   bool idle_ = true;
 };
 

@@ -54,7 +54,7 @@ struct Mask {
   int64_t head_stride = 0;
   int64_t token_stride = 0;
   int64_t key_stride = 0;
-  uint64_t size = UINT64_MAX;  // entries outside it hide their key
+  uint64_t size = 0;  // of a packed one. Entries outside it hide their key
   Indices starts;
   Indices offsets;
   bool ignore_cached = false;

@@ -12,6 +12,7 @@ namespace hopkern::attn {
 struct Workload {
   Geometry geometry;
   Sequence typical;
+  Sequence longest;  // a guess too, which a call may exceed
   bool ragged = false;
   int64_t query_tokens = 0;  // of all sequences, at most
   int multiprocessors = 1;
@@ -90,6 +91,36 @@ inline Plan make_plan(const Workload& work, KernelTraits kernel) {
   const Plan paired = plan_with_pairing(work, kernel, true);
   // A cut assumes that a sequence's jobs cost the same, which only pairs do.
   return single.split || paired.microseconds < single.microseconds ? paired : single;
+}
+
+inline constexpr int kDecodeRows = 64;
+inline constexpr int kLargestCluster = 8;
+
+// How many blocks of the decode kernel share one KV head of a sequence. 0 if the call is better
+// left to the persistent kernel, which can spread long or uneven work over the whole chip.
+inline int plan_decode(const Workload& work, int keys_in_step) {
+  constexpr int kBlocksPerSm = 2;
+  constexpr int kFewestKeys = 16;  // that are worth a block
+  constexpr int kMostSteps = 4;
+  const Geometry& geometry = work.geometry;
+  const Sequence& longest = work.longest;
+  const int keys = std::min(longest.cached + longest.fresh, geometry.left + longest.queries);
+  const int64_t groups = int64_t{geometry.batch} * geometry.kv_heads.value;
+  const auto fits = [&](int cluster, int blocks_per_sm) {
+    const int places = work.multiprocessors * blocks_per_sm;
+    // A cluster lies within one GPC, so larger ones leave some places empty.
+    const int usable = cluster > 2 && blocks_per_sm > 1 ? places * 10 / 11 : places;
+    return cluster <= kLargestCluster && groups * cluster <= usable;
+  };
+  if (longest.queries * geometry.group.value > kDecodeRows || !fits(2, kBlocksPerSm)) return 0;
+  // With no lengths to read and nothing to join, the persistent kernel starts as quickly.
+  if (!work.ragged && keys <= 2 * keys_in_step) return 0;
+  int cluster = 2;
+  while ((fits(2 * cluster, 1) && keys >= 2 * cluster * kFewestKeys) ||
+         (fits(2 * cluster, kBlocksPerSm) && keys > cluster * keys_in_step)) {
+    cluster *= 2;
+  }
+  return keys <= kMostSteps * cluster * keys_in_step ? cluster : 0;
 }
 
 }  // namespace hopkern::attn

@@ -2,41 +2,10 @@
 // itself, so nothing passes between blocks and no scratch needs zeroing.
 #pragma once
 
+#include "ops/attention/indices.cuh"
 #include "ops/attention/shared.cuh"
 
 namespace hopkern::attn {
-
-// An index as it was loaded. Nothing waits for the load until at_most().
-struct RawIndex {
-  int low;
-  int high;
-
-  HOPKERN_DEVICE int at_most(int limit) const { return high == 0 ? clamp(low, 0, limit) : 0; }
-};
-
-HOPKERN_DEVICE RawIndex read_index(const Indices& indices, int64_t i, int absent = 0) {
-  const int* words = static_cast<const int*>(indices.data) + (i * indices.stride << indices.wide);
-  return {indices ? words[0] : absent, indices.wide ? words[1] : 0};
-}
-
-// All six loads come before the first use.
-HOPKERN_DEVICE Sequence read_sequence(const Params& p, int batch) {
-  const Extents* const extents[] = {&p.q_extents, &p.cache_extents, &p.k_extents};
-  RawIndex starts[3];
-  RawIndex ends[3];
-#pragma unroll
-  for (int i = 0; i < 3; ++i) {
-    starts[i] = read_index(extents[i]->starts, batch);
-    ends[i] = read_index(extents[i]->ends, batch, extents[i]->limit);
-  }
-  const auto start = [&](int i) { return starts[i].at_most(extents[i]->limit); };
-  const auto length = [&](int i) {
-    const int limit = extents[i]->limit;
-    return clamp(ends[i].at_most(limit) - (extents[i]->ends_are_lengths ? 0 : start(i)), 0,
-                 limit - start(i));
-  };
-  return {start(0), length(0), start(1), length(1), start(2), length(2)};
-}
 
 template <class Storage>
 class Scheduler {

@@ -12,9 +12,6 @@ struct ScoreBits {
   using Word = std::conditional_t<kKeys <= 128, uint32_t, uint64_t>;
 
   HOPKERN_DEVICE static constexpr int bit_of(int value) { return value / 4 * 2 + value % 2; }
-  HOPKERN_DEVICE static int column_of(int bit) {
-    return Accumulator<kKeys>::column(0) + bit / 2 * 8 + bit % 2;
-  }
 
   // The scores left of `column`.
   HOPKERN_DEVICE static Word before(int column) {
@@ -28,6 +25,30 @@ struct ScoreBits {
 HOPKERN_DEVICE Query own_query(const Params& p, const Work& work, int first_row, int half) {
   const int row = first_row + Accumulator<8>::row(2 * half);
   return {p.geometry.group, work.place, lesser(row, work.place.rows - 1)};
+}
+
+// A head's sink, as a score in base 2.
+template <class T>
+HOPKERN_DEVICE float read_sink(const Params& p, int head) {
+  return kLog2E * (p.sinks_are_fp32 ? static_cast<const float*>(p.sinks)[head]
+                                    : float{static_cast<const T*>(p.sinks)[head]});
+}
+
+// Those of the `wanted` scores that a row of a mask shows. The other entries are not read. No load
+// depends on another, so a row costs one trip to memory.
+template <int kKeys, class Word>
+HOPKERN_DEVICE Word shown_scores(const uint8_t* row, int64_t stride, Word wanted) {
+  const uint8_t* entry = row + Accumulator<kKeys>::column(0) * stride;
+  uint32_t entries[kKeys / 4];
+#pragma unroll
+  for (int bit = 0; bit < kKeys / 4; ++bit) {
+    entries[bit] = wanted >> bit & 1 ? *entry : 0;
+    entry += bit % 2 ? 7 * stride : stride;
+  }
+  Word shown = 0;
+#pragma unroll
+  for (int bit = 0; bit < kKeys / 4; ++bit) shown |= Word{entries[bit] != 0} << bit;
+  return shown;
 }
 
 template <int kKeys>
@@ -44,13 +65,10 @@ HOPKERN_DEVICE auto visible_scores(const Params& p, const Work& work, const Step
   const Mask& mask = p.mask;
   const uint64_t row = work.mask_start + query.head * mask.head_stride +
                        query.token * work.mask_token_stride + step.first_key * mask.key_stride;
-#pragma unroll 4
-  for (int bit = 0; bit < kKeys / 4; ++bit) {
-    const uint64_t entry = row + Bits::column_of(bit) * mask.key_stride;
-    const bool readable = (visible >> bit & 1) && entry < mask.size;
-    if ((readable ? mask.data[entry] : 0) == 0) visible &= ~(typename Bits::Word{1} << bit);
+  if (mask.starts) {
+    visible &= Bits::before(row < mask.size ? lesser<uint64_t>(mask.size - row, kKeys) : 0);
   }
-  return visible;
+  return shown_scores<kKeys>(mask.data + row, mask.key_stride, visible);
 }
 
 // Afterwards the scores in base 2 are `products` times the result, which is positive.

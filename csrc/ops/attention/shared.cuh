@@ -71,6 +71,10 @@ struct alignas(16) Step {
   int flags;
 };
 
+HOPKERN_DEVICE bool is_reshaped(const Params& p, float scale) {
+  return p.softcap > 0 || p.temperature_length > 0 || !(scale > 0);
+}
+
 // From the first consumer of a wide kernel to the same thread of the second.
 template <int kKeys>
 struct Mailbox {

@@ -16,24 +16,37 @@ class WideConsumer {
     Accumulator<kColumns> out;
     out.fill(0);
     Softmax<T> softmax;
-    if (steps > 0) shared_.query_ring.wait(at_.query);
+    Fragment<T, kHeld> held;
+    if (steps > 0) {
+      shared_.query_ring.wait(at_.query);
+      load(held, shared_.queries[0], 0, kC.key_size - kHeld);
+      pin_tile(held);
+    }
     for (int step = 0; step < steps; ++step) {
       Accumulator<kC.keys> products;
       shared_.key_ring.wait(at_.key);
       begin_products();
-      multiply<kC.key_size>(products, shared_.queries[0].operand(),
-                            shared_.keys[at_.key.stage].operand(), false);
+      auto& keys = shared_.keys[at_.key.stage];
+      multiply<kC.key_size - kHeld>(products, shared_.queries[0].operand(), keys.operand(), false);
+      multiply(products, held, keys.operand(0, kC.key_size - kHeld), true);
       wgmma_commit();
       const Step tile = shared_.steps[at_.key.stage];
       named_sync(kCollected + warp(), 2 * kWarp);
-      finish_products(products);
-      if (!p_.v_in_k) release(shared_.key_ring, at_.key);
-      if (step + 1 == steps) release(shared_.query_ring, at_.query);
-
+      const bool last = step + 1 == steps;
+      const bool usual = p_.v_in_k && !last && tile.flags == 0;
       const float carried = tile.flags & Step::kRescalesOutput ? work.v_scale : 1;
       float2 factors{carried, carried};
+      float scale = tile.scale;
+      finish_products(products);
+
+      // The tensor cores idle from here until the weights are posted, so a usual step branches
+      // once.
+      if (!usual) {
+        if (!p_.v_in_k) release(shared_.key_ring, at_.key);
+        if (last) release(shared_.query_ring, at_.query);
+        scale = adjust_scores(products, p_, work, tile, 0);
+      }
       Fragment<T, kC.keys> weights;
-      const float scale = adjust_scores(products, p_, work, tile, 0);
       softmax.weigh(weights, products, scale, step == 0,
                     [&](float2 shrink) { factors = {carried * shrink.x, carried * shrink.y}; });
 #pragma unroll
@@ -84,6 +97,9 @@ class WideConsumer {
   using T = typename Storage::Element;
   static constexpr Config kC = Storage::kC;
   static constexpr int kColumns = kC.value_size / 2;
+  // The queries' last columns are held in registers. With both operands in shared memory, the
+  // scores take all its bandwidth, and the next keys begin to land towards their end.
+  static constexpr int kHeld = 192;
   // Named barriers, one for each pair of warps.
   static constexpr int kPosted = 1;
   static constexpr int kCollected = 5;

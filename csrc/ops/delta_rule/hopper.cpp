@@ -134,8 +134,7 @@ void run_scan(const sm90::Call& call, DType dtype, const ScanParams& params) {
     ScanParams summary = params;
     summary.summarize = true;
     // The reverse scan uses the transposes of the transitions that the replay found.
-    const int blocks = schedule.relays && !kReverse ? 2 * schedule.blocks : schedule.blocks;
-    launch_scan<kReverse ? Scan::kReverse : Scan::kReplay>(call, dtype, blocks, summary);
+    launch_scan<kReverse ? Scan::kReverse : Scan::kSummary>(call, dtype, schedule.blocks, summary);
   }
   if (schedule.relays) launch_relay(call, {schedule, params.carries, params.transitions}, kReverse);
   launch_scan<kScan>(call, dtype, schedule.blocks, params);

@@ -91,7 +91,12 @@ enum class Scan : uint8_t {
   kOutput,   // the state, and the output
   kReplay,   // the state, and its trace
   kReverse,  // the state's gradient, its trace, and v's gradient
+  kSummary,  // over the handovers alone: the state and the transition, written only at the end
 };
+
+HOPKERN_HOST_DEVICE constexpr bool reads_queries(Scan scan) {
+  return scan == Scan::kOutput || scan == Scan::kReverse;
+}
 
 struct ScanParams {
   sm90::TensorMap q;
@@ -105,9 +110,7 @@ struct ScanParams {
   Trace trace;
   float* carries = nullptr;      // [blocks, kCarrySize]: what each range hands over
   float* transitions = nullptr;  // [blocks, kCarrySize]: what a range does to a state it relays
-  // Walk only the handovers, and write only the carries. Blocks past schedule.blocks write the
-  // transitions.
-  bool summarize = false;
+  bool summarize = false;        // walk only the handovers, and write only the carries
 };
 
 struct RelayParams {

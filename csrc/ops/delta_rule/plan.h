@@ -119,9 +119,10 @@ struct Schedule {
 // Chooses the number of blocks, and whether to split sequences, by a model of the forward pass.
 inline Schedule plan_schedule(const Timeline& timeline, int lanes, int multiprocessors) {
   // Microseconds on an H100.
-  constexpr double kStep = 3.3;         // a chunk
-  constexpr double kSummaryStep = 2.1;  // a chunk of a handover
-  constexpr double kRelay = 2.2;        // passing a state through one range
+  constexpr double kStep = 3.3;          // a chunk
+  constexpr double kSummaryStep = 2.1;   // a chunk of a handover
+  constexpr double kRelayingStep = 3.0;  // the same with its transition
+  constexpr double kRelay = 2.2;         // passing a state through one range
   constexpr double kLaunch = 5.0;
 
   const int total = lanes * timeline.capacity;
@@ -143,11 +144,8 @@ inline Schedule plan_schedule(const Timeline& timeline, int lanes, int multiproc
     const bool aligned = !packed && longest % length == 0;
     const int spanned = aligned ? longest / length : ceil_div(longest - 1, length) + 1;
     const bool relays = (packed ? longest : spanned) > 2;
-    // Of those, all but the last hand over, and all but the first and last need a transition.
-    const double summaries = used * (aligned ? 2 - 3.0 / spanned : 2);
-    const int waves = relays && summaries > multiprocessors ? 2 : 1;
     const double time = kStep * length + kLaunch +
-                        kSummaryStep * std::min(length * waves, longest) +
+                        (relays ? kRelayingStep : kSummaryStep) * std::min(length, longest) +
                         (relays ? kLaunch + kRelay * (spanned - 2) : 0);
     if (time < best_time) {
       best_time = time;

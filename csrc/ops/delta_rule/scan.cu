@@ -18,15 +18,18 @@ constexpr int kSolverBarrier = 1;
 constexpr int kOutboxBarriers = 2;
 
 // They add up to four times the 128 that every thread starts with.
-constexpr int kLoaderRegisters = 48;
-constexpr int kSolverRegisters = 112;
-constexpr int kStateRegisters = 176;
+template <Scan kScan>
+struct Registers {
+  static constexpr bool kTwoStates = kScan == Scan::kSummary;
+  static constexpr int kLoader = kTwoStates ? 32 : 48;
+  static constexpr int kSolver = kTwoStates ? 80 : 112;
+  static constexpr int kSlab = kTwoStates ? 200 : 176;
+};
 
 struct Work {
   Range range;
-  int block;        // whose range this is, or is the end of
-  int chunks;       // in the timeline
-  bool transition;  // carry the identity through, with no values
+  int chunks;   // in the timeline
+  bool relays;  // a summary's transition is wanted
 };
 
 template <class T>
@@ -45,27 +48,23 @@ HOPKERN_DEVICE Work find_work(const ScanParams& params, bool reverse) {
   const Schedule& schedule = params.schedule;
   const int index = static_cast<int>(blockIdx.x);
   const int chunks = schedule.timeline.count();
-  if (!params.summarize) return {schedule.range(index, reverse), index, chunks, false};
-  const bool transition = index >= schedule.blocks;
-  const int block = transition ? index - schedule.blocks : index;
-  const Handover handover = schedule.handover(block, reverse);
-  return {transition && !handover.relays ? Range{} : handover.chunks, block, chunks, transition};
+  if (!params.summarize) return {schedule.range(index, reverse), chunks, false};
+  const Handover handover = schedule.handover(index, reverse);
+  return {handover.chunks, chunks, handover.relays};
 }
 
 template <Scan kScan, class T>
-HOPKERN_DEVICE void start_loads(const ScanParams& params, const Label& label, bool transition,
-                                Stage<T>& stage, Barrier& landed) {
-  constexpr bool kQueries = kScan != Scan::kReplay;
+HOPKERN_DEVICE void start_loads(const ScanParams& params, const Label& label, Stage<T>& stage,
+                                Barrier& landed) {
+  constexpr bool kQueries = reads_queries(kScan);
   const Chunk& chunk = label.chunk;
-  const int tiles = chunk.live_rows() == 0 ? 0 : 1 + kQueries + !transition;
+  const int tiles = chunk.live_rows() == 0 ? 0 : 2 + kQueries;
   landed.arrive_expecting(tiles * KeyTile<T>::kBytes);
   if (tiles == 0) return;
   const int key_head = params.problem.group.quotient(label.head);
   load_rows(stage.k, landed, params.k, chunk, key_head);
   if (kQueries) load_rows(stage.q, landed, params.q, chunk, key_head);
-  if (!transition) {
-    load_rows(stage.values, landed, params.values, chunk, label.head, label.first_slab * kSlab);
-  }
+  load_rows(stage.values, landed, params.values, chunk, label.head, label.first_slab * kSlab);
 }
 
 // Each stage has a warp of its own, so a wait for one stage never holds up another.
@@ -86,7 +85,7 @@ HOPKERN_DEVICE void run_loader(const ScanParams& params, const Work& work, Share
     Barrier& landed = shared.loads.acquire(place);
     __syncwarp();
     if (elect_one()) {
-      start_loads<kScan>(params, label, work.transition, stage, landed);
+      start_loads<kScan>(params, label, stage, landed);
       shared.labels[place.stage] = label;
     }
     __syncwarp();
@@ -122,33 +121,67 @@ HOPKERN_DEVICE void run_solver(const ScanParams& params, const Work& work, Share
   for (int step = 0; step < work.range.size; ++step, place.advance()) {
     Stage<T>& stage = shared.stages[place.stage];
     shared.gated[place.stage].wait(place.parity);
-    solve_chunk<kScan != Scan::kReplay>(stage.correction, stage.scores, stage.q, stage.k,
-                                        stage.gates, params.problem.scale, shared.triangle,
-                                        kSolverBarrier);
+    solve_chunk<reads_queries(kScan)>(stage.correction, stage.scores, stage.q, stage.k, stage.gates,
+                                      params.problem.scale, shared.triangle, kSolverBarrier);
     fence_async_shared();
     arrive_as_warp(shared.solved[place.stage]);
   }
 }
 
+HOPKERN_DEVICE void start_sequence(State& state, const ScanParams& params, const Label& label,
+                                   int slab) {
+  state.fill(0);
+  for_states(state, params.start, params.problem, label.chunk.sequence, label.head,
+             label.first_slab + slab, [](float& value, const float& stored) { value = stored; });
+}
+
+HOPKERN_DEVICE void hand_over(State& state, float* carries, int slab) {
+  for_carry(state, carries + blockIdx.x * kCarrySize, slab,
+            [](float x, float y, float2& pair) { pair = {x, y}; });
+}
+
 // The state at the start of a range that begins inside a sequence.
 HOPKERN_DEVICE void take_over(State& state, const ScanParams& params, const Work& work, int slab) {
-  if (params.summarize) {
-    const int one = work.transition ? slab * kSlab + State::row(0) - State::column(0) : -kKeyDim;
+  if (params.summarize) return state.fill(0);
+  for_carry(state, params.carries + (blockIdx.x - work.range.step) * kCarrySize, slab,
+            [](float& x, float& y, const float2& pair) { x = pair.x, y = pair.y; });
+}
+
+// A handover lies within one sequence. Its state and its transition share each chunk's solution.
+template <class T>
+HOPKERN_DEVICE void run_summary(const ScanParams& params, const Work& work, Shared<T>& shared,
+                                int slab) {
+  SlabWork<T> own{params, {shared.outboxes[slab], kOutboxBarriers + slab}, slab};
+  State state, transition;
+  shared.gated[0].wait(0);
+  start_sequence(state, params, shared.labels[0], slab);
+  if (work.relays) state.fill(0);  // Filled any earlier, it is spilled before the registers grow.
+  const int one = slab * kSlab + State::row(0) - State::column(0);
 #pragma unroll
-    for (int i = 0; i < State::kSize; ++i) {
-      state[i] = State::column_step(i) - 8 * State::half(i) == one ? 1 : 0;
-    }
-  } else {
-    for_carry(state, params.carries + (work.block - work.range.step) * kCarrySize, slab,
-              [](float& x, float& y, const float2& pair) { x = pair.x, y = pair.y; });
+  for (int i = 0; i < State::kSize; ++i) {
+    transition[i] = State::column_step(i) - 8 * State::half(i) == one ? 1 : 0;
   }
+  Cursor<kStages> place;
+#pragma unroll 1
+  for (int step = 0; step < work.range.size; ++step, place.advance()) {
+    Stage<T>& stage = shared.stages[place.stage];
+    const Label& label = shared.labels[place.stage];
+    shared.gated[place.stage].wait(place.parity);
+    shared.solved[place.stage].wait(place.parity);
+    advance<Scan::kSummary>(state, stage, label, own);
+    if (uniform(work.relays)) advance<Scan::kSummary, true>(transition, stage, label, own);
+    arrive_as_warp(shared.loads.empty[place.stage]);
+  }
+  slab = warpgroup_index();  // Found again, it holds no register through the loop.
+  hand_over(state, params.carries, slab);
+  if (work.relays) hand_over(transition, params.transitions, slab);
 }
 
 template <Scan kScan, class T>
 HOPKERN_DEVICE void run_slab(const ScanParams& params, const Work& work, Shared<T>& shared,
                              int slab) {
   constexpr bool kReverse = kScan == Scan::kReverse;
-  SlabWork<T> own{params, {shared.outboxes[slab], kOutboxBarriers + slab}, slab, work.transition};
+  SlabWork<T> own{params, {shared.outboxes[slab], kOutboxBarriers + slab}, slab};
   State state;
   Cursor<kStages> place;
   shared.gated[0].wait(0);
@@ -157,15 +190,8 @@ HOPKERN_DEVICE void run_slab(const ScanParams& params, const Work& work, Shared<
   for (int step = 0; step < work.range.size; ++step, place.advance()) {
     Stage<T>& stage = shared.stages[place.stage];
     const Label& label = shared.labels[place.stage];
-    const auto with_states = [&](const States& states, auto visit) {
-      for_states(state, states, params.problem, label.chunk.sequence, label.head,
-                 label.first_slab + slab, visit);
-    };
     shared.gated[place.stage].wait(place.parity);
-    if (label.chunk.behind(kReverse) == 0) {
-      state.fill(0);
-      with_states(params.start, [](float& value, const float& stored) { value = stored; });
-    }
+    if (label.chunk.behind(kReverse) == 0) start_sequence(state, params, label, slab);
     shared.solved[place.stage].wait(place.parity);
     if constexpr (kReverse) {
       retreat(state, stage, label, own);
@@ -173,15 +199,13 @@ HOPKERN_DEVICE void run_slab(const ScanParams& params, const Work& work, Shared<
       advance<kScan>(state, stage, label, own);
     }
     if (kScan != Scan::kReplay && label.chunk.ahead(kReverse) == 0) {
-      with_states(params.end, [](const float& value, float& stored) { stored = value; });
+      for_states(state, params.end, params.problem, label.chunk.sequence, label.head,
+                 label.first_slab + slab,
+                 [](const float& value, float& stored) { stored = value; });
     }
     arrive_as_warp(shared.loads.empty[place.stage]);
   }
-  if (kScan != Scan::kOutput && params.summarize) {
-    float* carries = work.transition ? params.transitions : params.carries;
-    for_carry(state, carries + work.block * kCarrySize, slab,
-              [](float x, float y, float2& pair) { pair = {x, y}; });
-  }
+  if (kReverse && params.summarize) hand_over(state, params.carries, slab);
 }
 
 template <Scan kScan, class T>
@@ -189,7 +213,7 @@ __global__ void __launch_bounds__(kThreads, 1) scan(const __grid_constant__ Scan
   auto& shared = dynamic_shared<Shared<T>>();
   if (threadIdx.x == 0) {
     shared.loads.init(2, kLaneSlabs * kWarps);  // full: the tiles, and the activated gates
-    for (Barrier& barrier : shared.gated) barrier.init(kScan == Scan::kReplay ? 1 : 2);
+    for (Barrier& barrier : shared.gated) barrier.init(reads_queries(kScan) ? 2 : 1);
     for (Barrier& barrier : shared.solved) barrier.init(kWarps);
     fence_barrier_init();
   }
@@ -202,16 +226,20 @@ __global__ void __launch_bounds__(kThreads, 1) scan(const __grid_constant__ Scan
 
   const int role = warpgroup_index();
   if (role < kLaneSlabs) {
-    grow_registers<kStateRegisters>();
-    run_slab<kScan>(params, work, shared, role);
+    grow_registers<Registers<kScan>::kSlab>();
+    if constexpr (kScan == Scan::kSummary) {
+      run_summary(params, work, shared, role);
+    } else {
+      run_slab<kScan>(params, work, shared, role);
+    }
   } else if (role == kLaneSlabs) {
-    shrink_registers<kSolverRegisters>();
+    shrink_registers<Registers<kScan>::kSolver>();
     run_solver<kScan>(params, work, shared);
   } else {
-    shrink_registers<kLoaderRegisters>();
+    shrink_registers<Registers<kScan>::kLoader>();
     if (warp_index() % kWarps < kStages) {
       run_loader<kScan>(params, work, shared);
-    } else if constexpr (kScan != Scan::kReplay) {
+    } else if constexpr (reads_queries(kScan)) {
       run_queries(params, work, shared);
     }
   }
@@ -231,6 +259,7 @@ void launch_scan(const Call& call, DType dtype, int blocks, const ScanParams& pa
 
 template void launch_scan<Scan::kOutput>(const Call&, DType, int, const ScanParams&);
 template void launch_scan<Scan::kReplay>(const Call&, DType, int, const ScanParams&);
+template void launch_scan<Scan::kSummary>(const Call&, DType, int, const ScanParams&);
 template void launch_scan<Scan::kReverse>(const Call&, DType, int, const ScanParams&);
 
 }  // namespace hopkern::delta

@@ -138,7 +138,6 @@ struct SlabWork {
   const ScanParams& params;
   Outbox<T> outbox;
   int lane_slab;
-  bool transition;  // v counts as zero
 };
 
 HOPKERN_DEVICE void decay(State& state, const Gates& gates) {
@@ -168,16 +167,37 @@ HOPKERN_DEVICE void read_state(State& state, Stage<T>& stage, Outbox<T>& outbox,
   }
 }
 
+// d (+)= a * b(first column of a)^T, kPiece columns at a time: beside two states and d, the
+// registers that wgmma can name hold no more. The last go first, so `a` may be d if b changes only
+// later ones.
+template <class T, int kPiece, int kDepth, class Right>
+HOPKERN_DEVICE void multiply_in_pieces(Tokens& d, const Accumulator<kDepth>& a, Right b,
+                                       bool accumulate) {
+#pragma unroll
+  for (int first = kDepth - kPiece; first >= 0; first -= kPiece) {
+    Fragment<T, kPiece> piece;
+#pragma unroll
+    for (int i = 0; i < piece.kSize; ++i)
+      piece.values[i] = pack<T>(a[first / 2 + 2 * i], a[first / 2 + 2 * i + 1]);
+    if (accumulate) pin_tile(d);
+    begin_products(piece);
+    multiply(d, piece, b(first), accumulate || first < kDepth - kPiece);
+    wgmma_commit();
+    finish_products(d);
+  }
+}
+
 //   E = (I + L)^-1 (V - read K S)
 //   O = query Q S + P E
 //   S = decay S + K^T write E
-template <Scan kScan, class T>
+// A transition takes V as zero.
+template <Scan kScan, bool kTransition = false, class T>
 HOPKERN_DEVICE void advance(State& state, Stage<T>& stage, const Label& label, SlabWork<T>& work) {
   constexpr bool kOutput = kScan == Scan::kOutput;
   const ScanParams& params = work.params;
   const Gates& gates = stage.gates;
   const int slab = label.first_slab + work.lane_slab;
-  const bool traced = !kOutput && !params.summarize && slab < params.problem.slabs;
+  const bool traced = kScan == Scan::kReplay && slab < params.problem.slabs;
   const auto trace = [&](int tile) {
     return traced ? params.trace.at(label.head, label.index, slab, tile) : nullptr;
   };
@@ -186,12 +206,15 @@ HOPKERN_DEVICE void advance(State& state, Stage<T>& stage, const Label& label, S
   Tokens out;
   if constexpr (kOutput) {
     read_state(state, stage, work.outbox, nullptr, errors, out);
+  } else if constexpr (kScan == Scan::kSummary) {
+    const auto keys = [&](int first) { return stage.k.operand(0, first); };
+    multiply_in_pieces<T, 16>(errors, state, keys, false);
   } else {
     read_state(state, stage, work.outbox, trace(Trace::kState), errors);
   }
 
   Fragment<T, kChunk> values{};
-  if (kOutput || !work.transition) load<true>(values, stage.values, 0, work.lane_slab * kSlab);
+  if constexpr (!kTransition) load<true>(values, stage.values, 0, work.lane_slab * kSlab);
 #pragma unroll
   for (int i = 0; i < Tokens::kSize; i += 2) {
     const float2 read = at_columns(gates.read, i);
@@ -199,10 +222,15 @@ HOPKERN_DEVICE void advance(State& state, Stage<T>& stage, const Label& label, S
     errors[i] = fmaf(-read.x, errors[i], value.x);
     errors[i + 1] = fmaf(-read.y, errors[i + 1], value.y);
   }
-  auto residuals = narrow<T>(errors);
-  begin_products(errors, residuals);
-  multiply(errors, residuals, stage.correction.transposed(), true);
-  wgmma_commit();
+  if constexpr (kScan == Scan::kSummary) {
+    const auto rows = [&](int first) { return stage.correction.transposed(first); };
+    multiply_in_pieces<T, 32>(errors, errors, rows, true);
+  } else {
+    auto residuals = narrow<T>(errors);
+    begin_products(errors, residuals);
+    multiply(errors, residuals, stage.correction.transposed(), true);
+    wgmma_commit();
+  }
   decay(state, gates);
   if constexpr (kOutput) scale_tokens(out, gates.query);
   finish_products(errors);

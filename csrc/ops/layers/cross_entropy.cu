@@ -56,7 +56,7 @@ HOPKERN_DEVICE void write(T* row, int first, int classes, const Channels& x) {
 }
 
 template <class T>
-HOPKERN_DEVICE float log_sum_exp(const T* row, int classes) {
+HOPKERN_DEVICE Exponentials sum_row(const T* row, int classes) {
   Exponentials own{kLowest, 0};
   for (int first = threadIdx.x * kChannels; first < classes; first += kThreads * kChannels) {
     const Channels x = read(row, first, classes);
@@ -71,8 +71,7 @@ HOPKERN_DEVICE float log_sum_exp(const T* row, int classes) {
   own = across_warp(own);
   if (lane_index() == 0) shared.warps[threadIdx.x / kWarp] = own;
   __syncthreads();
-  own = across_warp(lane_index() < kWarps ? shared.warps[lane_index()] : Exponentials{kLowest, 0});
-  return own.most + logf(own.sum);
+  return across_warp(lane_index() < kWarps ? shared.warps[lane_index()] : Exponentials{kLowest, 0});
 }
 
 template <class T>
@@ -80,8 +79,10 @@ __global__ void __launch_bounds__(kThreads) cross_entropy_kernel(const __grid_co
   T* row = p.logits.at<T>(blockIdx.x, 0, 0);
   const int64_t label = p.labels[blockIdx.x];
   const bool is_ignored = label == p.ignored, is_class = label >= 0 && label < p.classes;
-  const float total = is_ignored ? 0 : is_class ? log_sum_exp(row, p.classes) : kNaN;
-  if (threadIdx.x == 0 && (is_ignored || !is_class)) p.losses[blockIdx.x] = total;
+  const Exponentials all = is_class && !is_ignored ? sum_row(row, p.classes) : Exponentials{0, 1};
+  // Kept apart from the largest logit, whose rounding would swamp a small loss.
+  const float log_sum = is_ignored || is_class ? logf(all.sum) : kNaN;
+  if (threadIdx.x == 0 && (is_ignored || !is_class)) p.losses[blockIdx.x] = log_sum;
 
   for (int first = threadIdx.x * kChannels; first < p.classes; first += kThreads * kChannels) {
     Channels gradient{};
@@ -90,8 +91,9 @@ __global__ void __launch_bounds__(kThreads) cross_entropy_kernel(const __grid_co
 #pragma unroll
       for (int i = 0; i < kChannels; ++i) {
         const bool is_label = is_class && first + i == static_cast<int>(label);
-        gradient.at[i] = exponential(x.at[i] - total) - (is_label ? 1 : 0);
-        if (is_label) p.losses[blockIdx.x] = total - x.at[i];
+        const float loss = log_sum + (all.most - x.at[i]);
+        gradient.at[i] = exponential(-loss) - (is_label ? 1 : 0);
+        if (is_label) p.losses[blockIdx.x] = loss;
       }
     }
     write(row, first, p.classes, gradient);

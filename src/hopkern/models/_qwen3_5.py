@@ -16,7 +16,9 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import (
     causal_conv1d_update,
 )
 
+from hopkern import _native
 from hopkern.compat.fla import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
+from hopkern.models._fusable import keeps_dtype
 from hopkern.models._packing import (
     OFFSETS,
     POSITIONS,
@@ -25,8 +27,9 @@ from hopkern.models._packing import (
     document_positions,
     varlen_keywords,
 )
-from hopkern.models._qwen3_5_training import CausalLM, DecoderLayer
+from hopkern.models._qwen3_5_training import SILU, CausalLM, DecoderLayer
 from hopkern.models._replacement import Replacement
+from hopkern.ops import decoder
 
 
 class GatedDeltaNet(Replacement):
@@ -92,9 +95,14 @@ class GatedDeltaNet(Replacement):
         """The causal convolution and its activation, from and to [batch, tokens, channels]."""
         tokens = mixed.shape[1]
         weight, bias = self.conv1d.weight.squeeze(1), self.conv1d.bias
+        steps = decodes and not cache.layers[self.layer_idx].record_past
+        history = cache.layers[self.layer_idx].conv_states[0] if steps else None
+        if history is not None and self._has_step_kernel(mixed, history):
+            out = torch.empty_like(mixed)
+            decoder.causal_conv_step(mixed[:, 0], weight, history, out[:, 0])
+            return out
         mixed = mixed.transpose(1, 2)
-        if decodes and not cache.layers[self.layer_idx].record_past:
-            history = cache.layers[self.layer_idx].conv_states[0]
+        if history is not None:
             mixed = causal_conv1d_update(mixed, history, weight, bias, self.activation)
         elif cache is not None:
             width = self.conv_kernel_size
@@ -104,6 +112,13 @@ class GatedDeltaNet(Replacement):
             mixed = causal_conv1d_fn(mixed, weight, bias, activation=self.activation)
         # One transposition here lets the rule read q, k and v in place.
         return mixed.transpose(1, 2).contiguous()
+
+    def _has_step_kernel(self: Any, mixed: Tensor, history: Tensor) -> bool:
+        if torch.is_grad_enabled() or torch.compiler.is_compiling() or not keeps_dtype(mixed):
+            return False
+        fits = history.dtype == mixed.dtype and history.shape[-1] == self.conv_kernel_size
+        is_plain = self.conv1d.bias is None and self.activation in SILU
+        return bool(fits and is_plain and not _native.hopper_obstacle(mixed.device))
 
     def _convolve_documents(self: Any, mixed: Tensor, offsets: Tensor) -> Tensor:
         """`_convolve` with enough zeros between documents that none reaches the next."""

@@ -36,7 +36,7 @@ from hopkern.models._replacement import Replacement, stock_class
 from hopkern.ops.linear_cross_entropy import linear_cross_entropy
 from hopkern.reference.decoder import Norm
 
-_SILU = ("silu", "swish")
+SILU = ("silu", "swish")
 
 
 class DecoderLayer(Replacement):
@@ -102,7 +102,7 @@ def _norm(module: Any, x: Tensor) -> Norm:
 
 
 def _mlp(module: Any, norm: Norm, x: Tensor) -> blocks.Mlp:
-    require(is_plain(module, Qwen3_5MLP) and module.config.hidden_act in _SILU)
+    require(is_plain(module, Qwen3_5MLP) and module.config.hidden_act in SILU)
     entry = blocks.Entry(norm, projection(module, ("gate_proj", "up_proj"), x))
     return blocks.Mlp(entry, projection(module, ("down_proj",), x))
 
@@ -113,8 +113,8 @@ def _delta_net(
     require(stock_class(module) is Qwen3_5GatedDeltaNet and is_plain(module, type(module)))
     conv, gated_norm = module.conv1d, module.norm
     require(is_plain(conv, nn.Conv1d) and conv.bias is None and conv.kernel_size == (4,))
-    require(is_plain(gated_norm, Qwen3_5RMSNormGated) and module.activation in _SILU)
-    require(gated_norm.activation in _SILU)
+    require(is_plain(gated_norm, Qwen3_5RMSNormGated) and module.activation in SILU)
+    require(gated_norm.activation in SILU)
     require(module.head_k_dim % 8 == 0 and module.head_v_dim % 8 == 0)
     inputs = projection(module, ("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b"), x)
     mask = None if mask is None else mask.expand(x.shape[:2]).reshape(-1, 1)

@@ -21,7 +21,10 @@ const void* entry_point() {
 using emulator::cluster_arrive;
 using emulator::cluster_rank;
 using emulator::cluster_wait;
-using emulator::shared_address;
+
+inline uint32_t shared_address(const void* pointer) {
+  return cluster_rank() << 24 | emulator::shared_address(pointer);
+}
 
 inline void order_accesses() {}
 inline void wait_for_previous_grid() {}
@@ -67,25 +70,27 @@ struct Barrier {
   }
   void wait(int parity) { emulator::barrier_wait(address(), parity); }
 
-  [[nodiscard]] uint32_t address() const { return shared_address(this); }
+  [[nodiscard]] uint32_t address() const { return emulator::shared_address(this); }
 
   uint64_t state;
 };
 
 inline void store_to_block(int rank, void* place, Barrier& landed, uint32_t value) {
-  emulator::store_to_block(rank, shared_address(place), landed.address(), &value, sizeof(value));
+  emulator::store_to_block(rank, emulator::shared_address(place), landed.address(), &value,
+                           sizeof(value));
 }
 
 inline void store_to_block(int rank, void* place, Barrier& landed, uint4 value) {
-  emulator::store_to_block(rank, shared_address(place), landed.address(), &value, sizeof(value));
+  emulator::store_to_block(rank, emulator::shared_address(place), landed.address(), &value,
+                           sizeof(value));
 }
 
 inline void prefetch_map(const TensorMap&) {}
 
 template <Eviction = Eviction::kNormal, class... Int>
 void tma_multicast(uint16_t blocks, void* to, Barrier& landed, const TensorMap& map, Int... at) {
-  emulator::tma_load(blocks, shared_address(to), landed.address(), map, {static_cast<int>(at)...},
-                     sizeof...(at));
+  emulator::tma_load(blocks, emulator::shared_address(to), landed.address(), map,
+                     {static_cast<int>(at)...}, sizeof...(at));
 }
 
 template <Eviction = Eviction::kNormal, class... Int>
@@ -95,11 +100,12 @@ void tma_load(void* to, Barrier& landed, const TensorMap& map, Int... at) {
 
 template <class... Int>
 void tma_store(const void* from, const TensorMap& map, Int... at) {
-  emulator::tma_store(shared_address(from), map, {static_cast<int>(at)...}, sizeof...(at));
+  emulator::tma_store(emulator::shared_address(from), map, {static_cast<int>(at)...},
+                      sizeof...(at));
 }
 
 inline void bulk_load(void* to, Barrier& landed, const void* from, int bytes) {
-  emulator::bulk_load(cluster_rank(), shared_address(to), landed.address(), from, bytes);
+  emulator::bulk_load(cluster_rank(), emulator::shared_address(to), landed.address(), from, bytes);
 }
 
 inline void prefetch_line(const void*) {}
@@ -112,11 +118,11 @@ void wait_stores() {
 }
 
 inline void copy_async(void* to, const void* from, bool valid = true) {
-  emulator::copy_async(shared_address(to), from, 16, valid);
+  emulator::copy_async(emulator::shared_address(to), from, 16, valid);
 }
 
 inline void copy_async_8(void* to, const void* from, bool valid = true) {
-  emulator::copy_async(shared_address(to), from, 8, valid);
+  emulator::copy_async(emulator::shared_address(to), from, 8, valid);
 }
 
 inline void commit_copies() { emulator::in_flight().copies.commit(); }
@@ -128,12 +134,13 @@ void wait_copies() {
 
 template <bool kTransposed = false>
 void load_matrices(uint32_t* r, const void* row) {
-  emulator::move_matrices(r, shared_address(row), kTransposed, false);
+  emulator::move_matrices(r, emulator::shared_address(row), kTransposed, false);
 }
 
 template <bool kTransposed = false>
 void store_matrices(void* row, const uint32_t* r) {
-  emulator::move_matrices(const_cast<uint32_t*>(r), shared_address(row), kTransposed, true);
+  emulator::move_matrices(const_cast<uint32_t*>(r), emulator::shared_address(row), kTransposed,
+                          true);
 }
 
 inline float fast_exp2(float x) { return x < -126 ? 0 : std::exp2(x); }

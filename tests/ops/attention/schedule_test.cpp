@@ -129,5 +129,28 @@ TEST(AttentionPlan, CutsOnlyANearlyEmptyLastWave) {
   EXPECT_EQ(tiny.blocks, 4);
 }
 
+int decode_cluster(int batch, Sequence longest, int left = kUnbounded) {
+  return plan_decode({.geometry = {.batch = batch, .group = Divisor(16), .left = left},
+                      .longest = longest,
+                      .ragged = true,
+                      .multiprocessors = 132},
+                     96);
+}
+
+TEST(AttentionPlan, SharesFewKeysAmongACluster) {
+  EXPECT_EQ(decode_cluster(16, {.queries = 1, .cached = 1000}), 8);
+  EXPECT_EQ(decode_cluster(32, {.queries = 1, .cached = 1000}), 4);
+  EXPECT_EQ(decode_cluster(32, {.queries = 4, .cached = 1000}), 8);
+  EXPECT_EQ(decode_cluster(32, {.queries = 1, .cached = 100'000}, 128), 4);
+  EXPECT_EQ(decode_cluster(132, {.queries = 1, .cached = 700}), 2);
+  EXPECT_EQ(decode_cluster(1, {.queries = 1, .cached = 20}), 2);
+}
+
+TEST(AttentionPlan, LeavesLargeWorkToThePersistentKernel) {
+  EXPECT_EQ(decode_cluster(16, {.queries = 5, .cached = 1000}), 0);
+  EXPECT_EQ(decode_cluster(16, {.queries = 1, .cached = 4000}), 0);
+  EXPECT_EQ(decode_cluster(133, {.queries = 1, .cached = 100}), 0);
+}
+
 }  // namespace
 }  // namespace hopkern::attn

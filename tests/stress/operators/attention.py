@@ -266,6 +266,7 @@ def draw_merge(rng, on_cpu):
 _KERNELS = [{"sizes": sizes, "dtype": dtype} for sizes in HEAD_SIZES for dtype in HALVES]
 _GENERAL = {"softcap": 5.0, "sinks": torch.float32, "window": (70, 3), "with_out": True}
 _TALL = {"queries": 131, "keys": 9, "heads": (70, 70)}  # one wave only in the tallest tiles
+_DECODING = [(900, 1), (0, 1), (9, 5)] + [(2, 0)] * 5  # two steps, and two tiles of rows
 _SERVING = {"heads": (16, 1), "sizes": (192, 128)}
 
 OPERATORS = {
@@ -312,8 +313,14 @@ OPERATORS = {
                 ({"cache_dtype": FP8}, {"scales": "tensors", "mask": torch.bool, **_GENERAL}),
                 ({"v_is_view": True, "page_size": 3}, {"causal": True}),
             ]
-        ],
+        ]
+        + [
+            {"lengths": _DECODING, "shape": kernel | {"heads": (17, 1)}, **_GENERAL}
+            for kernel in _KERNELS
+        ]
+        + [{"lengths": _DECODING, "shape": _SERVING, "causal": True}],
         full=[
+            {"lengths": [(556 + 9 * b, 1) for b in range(16)], "shape": _SERVING, "causal": True},
             {"lengths": [(4096, 555), (556, 1), (0, 77)], "shape": _SERVING, "causal": True},
             {
                 "lengths": [(556 + 99 * b, 1 + b % 3) for b in range(16)],
