@@ -22,6 +22,10 @@ struct Operand {
                            : step * 32 / kSwizzleBytes * kPanelBytes + step * 32 % kSwizzleBytes;
     return uint64_t{kMode << 30 | kEightRows} << 32 | (address + (kLeading << 16) + offset / 16);
   }
+
+  // In a cluster, the block's rank reaches the descriptor's next field, which a transposed operand
+  // needs. Removing it everywhere would cost the other kernels registers.
+  HOPKERN_DEVICE Operand in_cluster() const { return {address & 0x3fff}; }
 };
 
 // A [kRows, kColumns] tile in the layout that TMA writes and wgmma reads: panels kSwizzleBytes
@@ -54,17 +58,12 @@ struct alignas(8 * kSwizzle) SharedTile {
   // From (row, column) on, summed over columns. `row` is a multiple of 8, and `column` begins a
   // panel unless the product stays inside one.
   HOPKERN_DEVICE Operand<T, false, kSwizzle, kPanelBytes> operand(int row = 0, int column = 0) {
-    return {operand_address(row, column)};
+    return {(shared_address(bytes) + plain_offset(row, column)) / 16};
   }
 
   // The same, summed over rows. Only for 16-bit elements.
   HOPKERN_DEVICE Operand<T, true, kSwizzle, kPanelBytes> transposed(int row = 0, int column = 0) {
-    return {operand_address(row, column)};
-  }
-
-  // Without the block's rank, which would reach the descriptor's next field.
-  HOPKERN_DEVICE uint32_t operand_address(int row, int column) {
-    return ((shared_address(bytes) & 0xffffff) + plain_offset(row, column)) / 16;
+    return {(shared_address(bytes) + plain_offset(row, column)) / 16};
   }
 
   HOPKERN_DEVICE static uint32_t plain_offset(uint32_t row, uint32_t column) {

@@ -135,7 +135,7 @@ class Decoder {
                     [&](float2 factors) { scale_rows(out, factors); });
       receive();
       begin_products(weights, out);
-      multiply(out, weights, shared_.values.transposed(), true);
+      multiply(out, weights, shared_.values.transposed().in_cluster(), true);
       wgmma_commit();
       finish_products(out);
       if (last) return;
