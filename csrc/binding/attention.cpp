@@ -1,6 +1,7 @@
 #include "hopkern/attention.h"
 
 #include "binding/arguments.h"
+#include "core/check.h"
 
 namespace hopkern::binding {
 namespace {
@@ -29,6 +30,20 @@ PackedMask read_packed_mask(Arguments& in) {
           .ignore_cached = in.flag("packed_mask.ignore_cached")};
 }
 
+// One of the equal parts of the last dimension, as [heads, head size].
+Tensor heads_of(Tensor tensor, int64_t heads, int64_t part, int64_t parts) {
+  HOPKERN_REQUIRE(tensor.rank == 3 && heads > 0 && tensor.size(2) % (parts * heads) == 0,
+                  "num_heads must divide a third of qkv's last dimension, got ", heads);
+  const int64_t size = tensor.size(2) / (parts * heads);
+  const int64_t stride = tensor.stride(2);
+  tensor.data =
+      static_cast<char*>(tensor.data) + part * heads * size * stride * size_of(tensor.dtype);
+  tensor.rank = 4;
+  tensor.shape = {tensor.shape[0], tensor.shape[1], heads, size};
+  tensor.strides = {tensor.strides[0], tensor.strides[1], size * stride, stride};
+  return tensor;
+}
+
 }  // namespace
 
 // A flag comes before each optional group of arguments, and says whether it follows.
@@ -55,6 +70,19 @@ HOPKERN_OPERATOR(attention) {
     if (in.flag("has_cache")) args.cache = read_cache(in);
     if (in.flag("has_packed_mask")) args.packed_mask = read_packed_mask(in);
   }
+  attention(in.context(), args);
+}
+
+// From [batch, tokens, q k v] to [batch, tokens, heads side by side]. In Python, these views take
+// about as long as the call.
+HOPKERN_OPERATOR(packed_attention) {
+  const Tensor qkv = in.tensor("qkv");
+  const int64_t heads = in.integer("num_heads");
+  AttentionArgs args;
+  args.q = heads_of(qkv, heads, 0, 3);
+  args.k = heads_of(qkv, heads, 1, 3);
+  args.v = heads_of(qkv, heads, 2, 3);
+  args.out = heads_of(in.tensor("out"), heads, 0, 1);
   attention(in.context(), args);
 }
 

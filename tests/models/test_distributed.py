@@ -5,7 +5,7 @@ import torch
 
 from checks import assert_accurate
 from models.distributed_cases import CASES
-from models.tiny_qwen import ALL_BLOCKS
+from models.tiny_qwen import ALL_BLOCKS, CHECKPOINTS
 from programs import torchrun
 
 
@@ -21,8 +21,11 @@ def ranks(request, tmp_path_factory):
 @pytest.mark.parametrize("name", CASES)
 def test_gradients_are_those_of_one_process(ranks, name):
     case = CASES[name]
+    # FSDP2's hooks on a layer have to run again, so there the checkpoint stays PyTorch's.
+    is_ours = case.checkpoints == "transformers" and case.units == "ddp"
+    blocks = CHECKPOINTS if is_ours else ALL_BLOCKS
     for result in (rank[name] for rank in ranks):
-        assert result["blocks"] == (ALL_BLOCKS if case.lora and case.units != "linears" else [])
+        assert result["blocks"] == (blocks if case.lora and case.units != "linears" else [])
         assert not result["has_logits"]
         for ours, expected in zip(result["ours"], result["expected"], strict=True):
             assert expected.any()

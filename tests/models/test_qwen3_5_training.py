@@ -16,7 +16,16 @@ import hopkern
 from checks import assert_accurate
 from hopkern.models import _fusable
 from models.compare import assert_as_close_as_stock
-from models.tiny_qwen import ALL_BLOCKS, CONFIG, packing, qwen, recording_blocks, tokens, with_lora
+from models.tiny_qwen import (
+    ALL_BLOCKS,
+    CHECKPOINTS,
+    CONFIG,
+    packing,
+    qwen,
+    recording_blocks,
+    tokens,
+    with_lora,
+)
 
 pytestmark = [pytest.mark.usefixtures("plain_pytorch_rule"), pytest.mark.no_cpu_kernel]
 
@@ -95,7 +104,7 @@ def test_fp32_adapters_of_a_16_bit_model(device, fused, dtype, kind):
 
     models = patched_copy(stock), copy.deepcopy(stock).float(), stock
     assert_as_close_as_stock(models, gradients)
-    assert sorted(fused) == sorted(2 * ALL_BLOCKS)
+    assert fused == CHECKPOINTS
 
 
 @pytest.mark.usefixtures("_fuse_fp32")
@@ -106,24 +115,57 @@ def test_padding_and_checkpoints(fused, reentrant):
     if reentrant is not None:
         ours.gradient_checkpointing_enable({"use_reentrant": reentrant})
     loss = ours(**inputs).loss
-    assert fused == ALL_BLOCKS
+    assert fused == (CHECKPOINTS if reentrant is False else ALL_BLOCKS)
     loss.backward(retain_graph=True)
     loss.backward()
     assert_same([loss, *(p.grad / 2 for p in ours.parameters() if p.requires_grad)], expected)
 
 
 @pytest.mark.usefixtures("_fuse_fp32")
+def test_a_checkpoint_saves_only_its_input():
+    model, saved = patched_copy(trainable()), []
+    model.gradient_checkpointing_enable()
+    layer = model.get_base_model().model.layers[0]
+    x = torch.randn(1, 20, CONFIG["hidden_size"])
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        layer(x, position_embeddings=None)
+    assert [each.data_ptr() for each in saved] == [x.data_ptr()]
+
+
+@pytest.mark.usefixtures("_fuse_fp32")
+@pytest.mark.parametrize("cause", ["hook", "option", "dropout"])
+def test_pytorchs_checkpoint_stays_where_it_does_more(fused, cause):
+    model = trainable(config={"attention_dropout": 0.3 if cause == "dropout" else 0.0})
+    inputs, seen = padded_batch(20), []
+    ours = patched_copy(model)
+    options = {"preserve_rng_state": False} if cause == "option" else {}
+    ours.gradient_checkpointing_enable({"use_reentrant": False, **options})
+    if cause == "hook":
+        ours.get_base_model().model.layers[1].register_forward_hook(lambda *_: seen.append(1))
+    assert_same(step(ours, **inputs), step(model, **inputs))
+    assert fused.count("BeforeAttention") == 2
+    assert bool(seen) == (cause == "hook")
+
+
+@pytest.mark.usefixtures("_fuse_fp32")
 @pytest.mark.parametrize("implementation", ["sdpa", "hopkern"])
-@pytest.mark.parametrize(("kind", "batch"), [("positions", 1), ("offsets", 2)])
-def test_each_packed_document_gives_what_it_gives_alone(fused, kind, batch, implementation):
+@pytest.mark.parametrize(
+    ("kind", "batch", "checkpoints"), [("positions", 1, False), ("offsets", 2, True)]
+)
+def test_each_packed_document_gives_what_it_gives_alone(
+    fused, kind, batch, checkpoints, implementation
+):
     model, lengths = trainable(config={"attn_implementation": implementation}), [11, 2, 7, 3, 17]
     ids = tokens(1, 40)
     documents = ids.split(lengths, dim=1)
     alone = [step(model, input_ids=x, labels=x, num_items_in_batch=35) for x in documents]
     labels = ids.where(packing("positions", lengths, 1)["position_ids"] > 0, -100)
     inputs = {"input_ids": ids.view(batch, -1), "labels": labels.view(batch, -1)}
-    packed = step(patched_copy(model), **inputs, **packing(kind, lengths, batch))
-    assert fused == ALL_BLOCKS
+    ours = patched_copy(model)
+    if checkpoints:
+        ours.gradient_checkpointing_enable()
+    packed = step(ours, **inputs, **packing(kind, lengths, batch))
+    assert fused == (CHECKPOINTS if checkpoints else ALL_BLOCKS)
     assert_same(packed, map(sum, zip(*alone, strict=True)))
 
 

@@ -25,6 +25,7 @@ CONFIG = {
     "initializer_range": 0.1,
 }
 ALL_BLOCKS = ["DeltaNet", "Mlp", "BeforeAttention", "AfterAttention", "Mlp", "DeltaNet", "Mlp"]
+CHECKPOINTS = ["Checkpoint"] * CONFIG["num_hidden_layers"]
 
 
 def weaken_gates(model):

@@ -21,17 +21,18 @@ Tensors = tuple[Tensor, ...]
 
 class Block(Protocol):
     @property
-    def adapters(self) -> list[Tensor]: ...
+    def projections(self) -> tuple[Projection, ...]: ...
 
     def forward(self, inputs: Tensors) -> tuple[Tensors, Tensors]:
         """The outputs, and what to save."""
 
     def backward(self, saved: Tensors, grads: Tensors) -> Tensors:
-        """The gradients of the inputs, and then of the adapters."""
+        """The gradients of the inputs, and then of the projections' adapters."""
 
 
 def run(block: Block, *inputs: Tensor) -> Tensors:
-    outputs: Tensors = _Node.apply(block, len(inputs), *inputs, *block.adapters)  # type: ignore[no-untyped-call]
+    adapters = [x for projection in block.projections for x in projection.adapters]
+    outputs: Tensors = _Node.apply(block, len(inputs), *inputs, *adapters)  # type: ignore[no-untyped-call]
     return outputs
 
 
@@ -89,16 +90,19 @@ class Mlp:
     exit: Projection
 
     @property
-    def adapters(self) -> list[Tensor]:
-        return self.entry.projection.adapters + self.exit.adapters
+    def projections(self) -> tuple[Projection, ...]:
+        return self.entry.projection, self.exit
 
     def forward(self, inputs: Tensors) -> tuple[Tensors, Tensors]:
         (hidden,) = inputs
-        first, y = self.entry.forward(hidden)
-        gate, up = self.entry.split(y)
-        last, gated = self.exit.new_operand(hidden)
-        decoder.glu(up, gate, gated, is_silu=True)
+        first, y, last, gated = self._activate(hidden)
         return (self.exit.forward(last, gated, hidden),), (hidden, first, y, last)
+
+    def replay(self, hidden: Tensor) -> Tensors:
+        """What the forward pass saves, without its output."""
+        first, y, last, gated = self._activate(hidden)
+        self.exit.complete_operand(last, gated)
+        return hidden, first, y, last
 
     def backward(self, saved: Tensors, grads: Tensors) -> Tensors:
         (hidden, first, y, last), (grad,) = saved, grads
@@ -107,6 +111,13 @@ class Mlp:
         (gate, up), (grad_gate, grad_up) = self.entry.split(y), self.entry.split(grad_y)
         decoder.glu_backward(up, gate, grad_gated, grad_up, grad_gate, is_silu=True)
         return *self.entry.backward(hidden, first, grad_y, grad), *grad_exit
+
+    def _activate(self, hidden: Tensor) -> Tensors:
+        first, y = self.entry.forward(hidden)
+        gate, up = self.entry.split(y)
+        last, gated = self.exit.new_operand(hidden)
+        decoder.glu(up, gate, gated, is_silu=True)
+        return first, y, last, gated
 
 
 @dataclass
@@ -123,8 +134,8 @@ class DeltaNet:
     positions: Tensor | None  # within them
 
     @property
-    def adapters(self) -> list[Tensor]:
-        return self.entry.projection.adapters + self.exit.adapters
+    def projections(self) -> tuple[Projection, ...]:
+        return self.entry.projection, self.exit
 
     def forward(self, inputs: Tensors) -> tuple[Tensors, Tensors]:
         (hidden,) = inputs
@@ -180,8 +191,8 @@ class BeforeAttention:
     rotation: decoder.Rotation
 
     @property
-    def adapters(self) -> list[Tensor]:
-        return self.entry.projection.adapters
+    def projections(self) -> tuple[Projection, ...]:
+        return (self.entry.projection,)
 
     def forward(self, inputs: Tensors) -> tuple[Tensors, Tensors]:
         (hidden,) = inputs
@@ -192,7 +203,9 @@ class BeforeAttention:
         decoder.rms_norm(raw_k, self.k_norm, k, rotation=self.rotation)
         return (q, k, v.contiguous(), gate), (hidden, first, y)
 
-    def backward(self, saved: Tensors, grads: Tensors) -> Tensors:
+    def backward(
+        self, saved: Tensors, grads: Tensors, grad_residual: Tensor | None = None
+    ) -> Tensors:
         hidden, first, y = saved
         grad_y = torch.empty_like(y)
         raw, into = self._split(y), self._split(grad_y)
@@ -200,7 +213,7 @@ class BeforeAttention:
             decoder.rms_norm_backward(raw[i], norm, grads[i], into[i], rotation=self.rotation)
         into[2].copy_(grads[2])
         into[3].copy_(grads[3])
-        return self.entry.backward(hidden, first, grad_y, None)
+        return self.entry.backward(hidden, first, grad_y, grad_residual)
 
     def _split(self, y: Tensor) -> Tensors:
         size = self.q_norm.weight.shape[0]
@@ -216,8 +229,8 @@ class AfterAttention:
     exit: Projection
 
     @property
-    def adapters(self) -> list[Tensor]:
-        return self.exit.adapters
+    def projections(self) -> tuple[Projection, ...]:
+        return (self.exit,)
 
     def forward(self, inputs: Tensors) -> tuple[Tensors, Tensors]:
         hidden, out, gate = inputs

@@ -3,6 +3,7 @@
 Both are decided at each call, since PEFT, hooks and `requires_grad` may change after `patch`.
 """
 
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -32,11 +33,14 @@ from hopkern.models._fusable import (
     within_hooks,
 )
 from hopkern.models._packing import OFFSETS, POSITIONS
+from hopkern.models._qwen3_5_checkpoint import Attention, Checkpoint, has_default_checkpoint
 from hopkern.models._replacement import Replacement, stock_class
+from hopkern.nn._attention import is_intercepted
 from hopkern.ops.linear_cross_entropy import linear_cross_entropy
 from hopkern.reference.decoder import Norm
 
 SILU = ("silu", "swish")
+_ANGLES = "position_embeddings"
 
 
 class DecoderLayer(Replacement):
@@ -55,6 +59,15 @@ class DecoderLayer(Replacement):
             *("head_dim", "scaling", "attention_dropout", "layer_idx", "config"),
         ),
     }
+
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Takes the place of transformers' checkpoint, where nothing else would see the call."""
+        usual = not torch.compiler.is_compiling() and len(args) == 1 and _ANGLES in kwargs
+        if usual and has_default_checkpoint(self) and _is_unobserved(self):
+            out = self._run_as_checkpoint(*args, **kwargs)
+            if out is not None:
+                return out
+        return super().__call__(*args, **kwargs)
 
     def forward(
         self: Any,
@@ -75,12 +88,34 @@ class DecoderLayer(Replacement):
         rows = x.flatten(0, 1)
         if self.block_type == "full_attention":
             *qkv, gate = blocks.run(plan[0], rows)
-            heads = [each.unflatten(0, x.shape[:2]).transpose(1, 2) for each in qkv]
-            out = _attend(self.self_attn, *heads, mask, position_ids=position_ids, **kwargs)
-            (rows,) = blocks.run(plan[1], rows, out.reshape(gate.shape), gate)
+            out = _attend(self.self_attn, x.shape, mask, position_ids, kwargs, *qkv)
+            (rows,) = blocks.run(plan[1], rows, out, gate)
         else:
             (rows,) = blocks.run(plan[0], rows)
         return blocks.run(plan[-1], rows)[0].view(x.shape)
+
+    def _run_as_checkpoint(
+        self: Any,
+        x: Tensor,
+        position_embeddings: tuple[Tensor, Tensor],
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        past_key_values: Any = None,
+        **kwargs: Any,
+    ) -> Tensor | None:
+        if past_key_values is not None or kwargs.get("use_cache"):
+            return None
+        plan = self._plan(x, position_embeddings, attention_mask, kwargs)
+        if plan is None:
+            return None
+        mixer = plan[0]
+        if self.block_type == "full_attention":
+            # Dropout would need the generator's state, and a mask that trains its own gradient.
+            if self.self_attn.attention_dropout or getattr(attention_mask, "requires_grad", False):
+                return None
+            attend = partial(_attend, self.self_attn, x.shape, attention_mask, position_ids, kwargs)
+            mixer = Attention(plan[0], attend, plan[1])
+        return blocks.run(Checkpoint(mixer, plan[-1]), x.flatten(0, 1))[0].view(x.shape)
 
     def _plan(
         self: Any, x: Tensor, angles: tuple[Tensor, Tensor], mask: Any, kwargs: dict[str, Any]
@@ -94,6 +129,11 @@ class DecoderLayer(Replacement):
             return [_delta_net(self.linear_attn, norm, x, mask, kwargs), mlp]
         except UnfusableError:
             return None
+
+
+def _is_unobserved(layer: nn.Module) -> bool:
+    runs_ours = type(layer).forward is DecoderLayer.forward and layer._compiled_call_impl is None
+    return runs_ours and not is_intercepted(layer)
 
 
 def _norm(module: Any, x: Tensor) -> Norm:
@@ -147,12 +187,22 @@ def _attention(
     return before, blocks.AfterAttention(projection(module, ("o_proj",), x))
 
 
-def _attend(module: Any, *arguments: Tensor | None, **kwargs: Any) -> Tensor:
+def _attend(
+    module: Any,
+    shape: torch.Size,
+    mask: Tensor | None,
+    position_ids: Tensor | None,
+    kwargs: dict[str, Any],
+    *qkv: Tensor,
+) -> Tensor:
+    """From and to `[rows, heads, size]`. `shape` is the hidden states'."""
+    heads = [each.unflatten(0, shape[:2]).transpose(1, 2) for each in qkv]
     name = module.config._attn_implementation
     attend = ALL_ATTENTION_FUNCTIONS.get_interface(name, eager_attention_forward)
     dropout = module.attention_dropout if module.training else 0.0
-    out: Tensor = attend(module, *arguments, dropout=dropout, scaling=module.scaling, **kwargs)[0]
-    return out
+    options = {"dropout": dropout, "scaling": module.scaling, "position_ids": position_ids}
+    out: Tensor = attend(module, *heads, mask, **options, **kwargs)[0]
+    return out.reshape(qkv[0].shape)
 
 
 class CausalLM(Replacement):

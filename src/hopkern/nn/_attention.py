@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import _has_any_global_hook
 
-from hopkern.ops.attention.like_pytorch import attend
+from hopkern.ops.attention.like_pytorch import attend, try_packed
 from hopkern.ops.layers import qk_norm_rope
 from hopkern.reference.layers import HeadNorm, rope_2d
 
@@ -100,11 +100,18 @@ class Attention(nn.Module):
 def attention_block(module: Any, x: Tensor, pos: Tensor | None, attn_mask: Tensor | None) -> Tensor:
     """`Attention.forward` on our kernels, for any module with the same attributes."""
     mask = _mask_of_every_head(x, attn_mask)
-    q, k, v = project(module, x, module.rope if pos is not None else None, pos)
-    out = attend(q, k, v, mask, module.attn_drop.p if module.training else 0.0)
-    del q, k, v  # The output projection then reuses their memory.
-    result = _apply_linear(module._modules["proj"], out.flatten(2))
-    drop = module._modules["proj_drop"]
+    children = module._modules  # As an attribute, each child would cost a microsecond.
+    rope = module.rope if pos is not None else None
+    dropout = module.attn_drop.p if module.training else 0.0
+    qkv, out = _apply_linear(children["qkv"], x), None
+    norms = _as_head_norm(children["q_norm"]), _as_head_norm(children["k_norm"])
+    if mask is None and rope is None and dropout == 0 and norms[0] is norms[1] is _NO_NORM:
+        out = try_packed(qkv, module.num_heads)
+    if out is None:
+        out = attend(*_split_heads(module, qkv, norms, rope, pos), mask, dropout).flatten(2)
+    del qkv  # The output projection then reuses its memory.
+    result = _apply_linear(children["proj"], out)
+    drop = children["proj_drop"]
     return drop(result) if drop.training else result
 
 
@@ -112,11 +119,20 @@ def project(
     module: Any, x: Tensor, rope: Any = None, pos: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """`[B, N, H, D]` queries, keys and values, from the module's `qkv`, `q_norm` and `k_norm`."""
-    children = module._modules  # As an attribute, each child would cost a microsecond.
-    heads, qkv = module.num_heads, _apply_linear(children["qkv"], x)
-    batch, tokens, width = qkv.shape
+    children = module._modules
+    norms = _as_head_norm(children["q_norm"]), _as_head_norm(children["k_norm"])
+    return _split_heads(module, _apply_linear(children["qkv"], x), norms, rope, pos)
+
+
+def _split_heads(
+    module: Any,
+    qkv: Tensor,
+    norms: tuple[HeadNorm | None, HeadNorm | None],
+    rope: Any,
+    pos: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    (batch, tokens, width), heads, (q_norm, k_norm) = qkv.shape, module.num_heads, norms
     q, k, v = qkv.view(batch, tokens, 3, heads, width // (3 * heads)).unbind(2)
-    q_norm, k_norm = _as_head_norm(children["q_norm"]), _as_head_norm(children["k_norm"])
     if rope is None and q_norm is _NO_NORM and k_norm is _NO_NORM:
         return q, k, v
     # Depth Anything 3's class, which has this name too, reads the positions on the host.
@@ -130,7 +146,7 @@ def project(
 
 def _apply_linear(layer: Any, x: Tensor) -> Tensor:
     """`layer(x)`. Calling a module costs the host as long as a short attention takes the GPU."""
-    if type(layer) is nn.Linear and not _is_intercepted(layer):
+    if type(layer) is nn.Linear and not is_intercepted(layer):
         own: dict[str, Any] = layer._parameters
         if "weight" in own and "bias" in own:
             return nn.functional.linear(x, own["weight"], own["bias"])
@@ -138,7 +154,7 @@ def _apply_linear(layer: Any, x: Tensor) -> Tensor:
     return result
 
 
-def _is_intercepted(module: nn.Module) -> bool:
+def is_intercepted(module: nn.Module) -> bool:
     """Whether calling `module` does more than run its class's forward pass."""
     return bool(
         module._forward_hooks
@@ -152,7 +168,7 @@ def _is_intercepted(module: nn.Module) -> bool:
 
 def _as_head_norm(norm: nn.Module) -> HeadNorm | None:
     """None for a module that has to be called: one of another kind, or with hooks."""
-    if _is_intercepted(norm):
+    if is_intercepted(norm):
         return None
     if type(norm) is nn.Identity:
         return _NO_NORM

@@ -28,6 +28,7 @@ class Projection:
         self._width = linears[0].weight.shape[1]
         rank = sum(a.shape[0] for a in self.adapters[::2])
         self._margin = -(-rank // _MARGIN_STEP) * _MARGIN_STEP
+        self._packed: tuple[Tensor, Tensor] | None = None
 
     def new_operand(self, like: Tensor) -> tuple[Tensor, Tensor]:
         """`[x t]` for `like`'s rows, and its view x, which the caller fills."""
@@ -36,16 +37,25 @@ class Projection:
 
     def forward(self, operand: Tensor, x: Tensor, residual: Tensor | None = None) -> Tensor:
         """The layers' outputs, side by side."""
-        weights, a = self._pack()
-        if self._margin:
-            torch.mm(x, a.T, out=operand[:, self._width :])
+        weights = self.complete_operand(operand, x)
         if residual is None:
             return torch.mm(operand, weights.T)
         return torch.addmm(residual, operand, weights.T)
 
+    def complete_operand(self, operand: Tensor, x: Tensor) -> Tensor:
+        """Fills t, and returns `[W sB]`."""
+        weights, a = self._packed or self._pack()
+        if self._margin:
+            torch.mm(x, a.T, out=operand[:, self._width :])
+        return weights
+
+    def pack_until_backward(self) -> None:
+        """For a backward pass that follows at once. Packs that all waited would copy the model."""
+        self._packed = self._pack()
+
     def backward(self, operand: Tensor, grad_y: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The gradients of x and of the adapters."""
-        weights, a = self._pack()  # Keeping them would hold a second copy of the model.
+        (weights, a), self._packed = self._packed or self._pack(), None
         grad_operand = torch.mm(grad_y, weights)
         if not self._margin:
             return grad_operand, []
@@ -58,9 +68,10 @@ class Projection:
         gradients, row, first = [], 0, 0
         for linear, size in zip(self._linears, self.sizes, strict=True):
             if linear.a is not None:
-                ranks = slice(first, first + linear.a.shape[0])
-                gradients += [grad_a[ranks], grad_b[row : row + size, ranks] * linear.scale]
-                first = ranks.stop
+                rank = linear.a.shape[0]  # One view costs the host less than two slices.
+                block = grad_b.as_strided((size, rank), grad_b.stride(), row * self._margin + first)
+                gradients += [grad_a[first : first + rank], block * linear.scale]
+                first += rank
             row += size
         return grad_x, gradients
 
