@@ -86,6 +86,9 @@ HOPKERN_DEVICE void fence_async_shared() {
 HOPKERN_DEVICE void fence_barrier_init() { cutlass::arch::fence_barrier_init(); }
 
 // An mbarrier. A phase ends when all arrivals and all expected bytes are in.
+//
+// Every thread that touches the data should arrive. That costs no more than one lane's arrival
+// after __syncwarp(), which compute-sanitizer's racecheck cannot follow.
 struct Barrier {
   using Atom = cutlass::arch::ClusterTransactionBarrier;
 
@@ -94,6 +97,13 @@ struct Barrier {
   HOPKERN_DEVICE void arrive() {
     order_accesses();
     Atom::arrive(&state);
+  }
+
+  // Counts as several arrivals.
+  HOPKERN_DEVICE void arrive(int count) {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&state)),
+                 "r"(count)
+                 : "memory");
   }
 
   // Arrives at this barrier in another block of the cluster. Says "I have read", not "I have
@@ -110,9 +120,8 @@ struct Barrier {
 
   HOPKERN_DEVICE void expect(int bytes) { Atom::expect_transaction(&state, bytes); }
 
-  // Keeps the phase open until this thread's earlier copy_async calls have landed. It is not one of
-  // the counted arrivals.
-  HOPKERN_DEVICE void hold_for_copies() { cutlass::arch::cpasync_barrier_arrive(&state); }
+  // Arrives once this thread's earlier copy_async calls have landed.
+  HOPKERN_DEVICE void arrive_after_copies() { cutlass::arch::cpasync_barrier_arrive_noinc(&state); }
 
   // Returns once the phase with this parity has ended. On a fresh barrier, 1 returns at once.
   HOPKERN_DEVICE void wait(int parity) {
@@ -217,6 +226,14 @@ HOPKERN_DEVICE void prefetch_line(const void* place) {
 HOPKERN_DEVICE void copy_async(void* to, const void* from, bool valid = true) {
   cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(*static_cast<const uint4*>(from),
                                                      *static_cast<uint4*>(to), valid);
+}
+
+// The same, first to leave the L2 cache if `once`. ptxas 13.0 makes an illegal instruction of this
+// if `to` is a sum with a uniform register. So it must be opaque()'s result plus a constant.
+HOPKERN_DEVICE void copy_async(uint32_t to, const void* from, bool valid, bool once) {
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(to),
+               "l"(from), "r"(valid ? 16 : 0),
+               "l"(cache_policy(once ? Eviction::kFirst : Eviction::kNormal)));
 }
 
 // The same for 8 bytes, which go through the L1 cache.

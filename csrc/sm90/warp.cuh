@@ -10,6 +10,11 @@ HOPKERN_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarp); 
 // Lane 0's value. The compiler then knows it to be uniform, and keeps it in a uniform register.
 HOPKERN_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
+// This lane's value, of which the compiler then knows nothing.
+HOPKERN_DEVICE uint32_t opaque(uint32_t value) {
+  return __shfl_sync(kAllLanes, value, lane_index());
+}
+
 HOPKERN_DEVICE int warp_index() { return uniform(static_cast<int>(threadIdx.x / kWarp)); }
 HOPKERN_DEVICE int warpgroup_index() { return uniform(static_cast<int>(threadIdx.x / kWarpgroup)); }
 

@@ -44,6 +44,7 @@ class Decoder {
       shared_.landed.init(1);
       fence_barrier_init();
     }
+    __syncthreads();
     const int batch = static_cast<int>(blockIdx.z);
     work_.mask_start = batch * p_.mask.batch_stride;
     work_.mask_token_stride = p_.mask.token_stride;
@@ -166,7 +167,7 @@ class Decoder {
       const int key = first_key + gather_.own_row(0);
       if (key >= end_key_) return nullptr;
       if (key < sequence.cached) {
-        return cached_row(p_.cache, values ? p_.cache.v : p_.cache.k, entry, key, place.kv_head);
+        return find_slot(p_.cache, entry, key).in(values ? p_.cache.v : p_.cache.k, place.kv_head);
       }
       return (values ? p_.v : p_.k)
           .row(place.batch, sequence.k_start + key - sequence.cached, place.kv_head);

@@ -25,10 +25,10 @@ struct Gather {
     return round * kRound + lane_index() / kBand * kTurn + first_row() + lane_index() % kBand;
   }
 
-  // Calls visit(place in the tile, row's address, column) for each of this lane's groups of eight
-  // columns. find(round) gives own_row(round)'s address.
-  template <int kColumns, class Tile, class Find, class Visit>
-  HOPKERN_DEVICE void for_each_piece(Tile& tile, Find find, Visit visit) const {
+  // Calls visit(place in the first panel, row's address, column) for each of this lane's rows.
+  // find(round) gives own_row(round)'s address.
+  template <class Tile, class Find, class Visit>
+  HOPKERN_DEVICE void for_each_row(Tile& tile, Find find, Visit visit) const {
     // Pinned, or the compiler keeps all the addresses of all the tiles in registers that it lacks.
     uint32_t lane = lane_index();
     pin(lane);
@@ -45,11 +45,7 @@ struct Gather {
         // The swizzle repeats every two turns.
         const int skipped = top / (2 * kTurn) * 2 * kTurn;
         auto* place = reinterpret_cast<char*>(tile.at(row - skipped, column)) + skipped * 128;
-#pragma unroll
-        for (int panel = 0; panel < kColumns / 64; ++panel) {
-          visit(place + panel * Tile::kPanelBytes, reinterpret_cast<const char*>(address),
-                column + panel * 64);
-        }
+        visit(place, reinterpret_cast<const char*>(address), column);
       }
     }
   }
@@ -57,42 +53,25 @@ struct Gather {
   // Rows with no address, and columns past `size`, become zeros.
   template <class Tile, class Find>
   HOPKERN_DEVICE void copy(Tile& tile, int size, Find find) const {
-    for_each_piece<Tile::kColumns>(tile, find, [&](void* to, const char* row, int column) {
-      copy_async(to, row + 2 * column, row != nullptr && column < size);
+    for_each_row(tile, find, [&](char* to, const char* row, int column) {
+#pragma unroll
+      for (int i = 0; i < Tile::kPanels; ++i, column += 64) {
+        copy_async(to + i * Tile::kPanelBytes, row + 2 * column, row != nullptr && column < size);
+      }
     });
   }
 
-  // The same from FP8, as one group of copies. Each lane lands eight bytes in its own piece.
+  // The same for rows that may be read only `once`.
   template <class Tile, class Find>
-  HOPKERN_DEVICE void copy_narrow(Tile& tile, int size, Find find) const {
-    for_each_piece<Tile::kColumns>(tile, find, [&](void* to, const char* row, int column) {
-      copy_async_8(to, row + column, row != nullptr && column < size);
+  HOPKERN_DEVICE void copy(Tile& tile, int size, bool once, Find find) const {
+    for_each_row(tile, find, [&](char* place, const char* row, int column) {
+      const uint32_t to = opaque(shared_address(place));
+#pragma unroll
+      for (int i = 0; i < Tile::kPanels; ++i, column += 64) {
+        const bool exists = row != nullptr && column < size;
+        copy_async(to + i * Tile::kPanelBytes, row + 2 * column, exists, once);
+      }
     });
-    commit_copies();
-  }
-
-  // Widens them in place. kPending groups of copies have been made since.
-  template <int kPending, class Tile>
-  HOPKERN_DEVICE void widen(Tile& tile) const {
-    wait_copies<kPending>();
-    const int column = lane_index() % 8 * 8;
-#pragma unroll 1
-    for (int top = first_row(); top < kRows; top += kTurn) {
-      auto* place = reinterpret_cast<char*>(tile.at(top + lane_index() / 8, column));
-      uint2 narrow[Tile::kPanels];
-#pragma unroll
-      for (int panel = 0; panel < Tile::kPanels; ++panel) {
-        narrow[panel] = *reinterpret_cast<const uint2*>(place + panel * Tile::kPanelBytes);
-      }
-#pragma unroll
-      for (int panel = 0; panel < Tile::kPanels; ++panel) {
-        const uint2 low = widen_fp8<typename Tile::Element>(narrow[panel].x);
-        const uint2 high = widen_fp8<typename Tile::Element>(narrow[panel].y);
-        *reinterpret_cast<uint4*>(place + panel * Tile::kPanelBytes) =
-            make_uint4(low.x, low.y, high.x, high.y);
-      }
-    }
-    fence_async_shared();
   }
 };
 

@@ -143,14 +143,16 @@ void set_new_keys(Params& p, sm90::Call& call, const Tensor& k, const Tensor& v,
   p.v_in_k &= begins(v, k);
 }
 
-// The loaders read eight columns at a time, so FP8 rows need half the usual alignment.
-Rows cache_rows(sm90::Call& call, const Tensor& given) {
-  const int64_t alignment = 8 * size_of(given.dtype);
-  const Rows rows = rows_of(given);
+bool is_aligned(const Rows& rows, int64_t bytes) {
   const auto bits = reinterpret_cast<intptr_t>(rows.data) | rows.batch_stride | rows.token_stride |
                     rows.head_stride;
-  const Tensor tensor =
-      given.stride(-1) == 1 && bits % alignment == 0 ? given : call.aligned(given);
+  return bits % bytes == 0;
+}
+
+// The loaders can read eight columns at a time, so FP8 rows need half the usual alignment.
+Rows cache_rows(sm90::Call& call, const Tensor& given) {
+  const bool fits = given.stride(-1) == 1 && is_aligned(rows_of(given), 8 * size_of(given.dtype));
+  const Tensor tensor = fits ? given : call.aligned(given);
   return rows_of(tensor.rank == 4 ? tensor : unsqueeze(tensor, 1));
 }
 
@@ -173,6 +175,8 @@ void set_cache(Params& p, sm90::Call& call, const KvCache& cache) {
              .v_scale = static_cast<float>(cache.v_scale.value),
              .k_scale_tensor = pointer(cache.k_scale),
              .v_scale_tensor = pointer(cache.v_scale)};
+  p.cache.copies_whole = is_aligned(p.cache.k, 16) && is_aligned(p.cache.v, 16) &&
+                         cache.k.size(-1) % 16 == 0 && cache.v.size(-1) % 16 == 0;
   p.v_in_k &= begins(cache.v, cache.k);
 }
 

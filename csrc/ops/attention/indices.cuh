@@ -48,12 +48,24 @@ HOPKERN_DEVICE RawIndex read_entry(const Cache& cache, int batch, const Sequence
                     cache.is_table ? cache.page_size.quotient(key) : sequence.cache_start + key);
 }
 
-// `rows` is the cache's k or v.
-HOPKERN_DEVICE const char* cached_row(const Cache& cache, const Rows& rows, RawIndex raw, int key,
-                                      int head) {
+// Where a key is in the cache.
+struct Slot {
+  uint32_t page;
+  uint32_t token;
+
+  // `rows` is the cache's k or v. Unsigned factors take fewer instructions.
+  HOPKERN_DEVICE const char* in(const Rows& rows, uint32_t head) const {
+    return rows.data + page * rows.batch_stride + token * rows.token_stride +
+           head * rows.head_stride;
+  }
+};
+
+HOPKERN_DEVICE Slot find_slot(const Cache& cache, RawIndex raw, int key) {
   const int entry = raw.at_most(cache.last_index);
-  return rows.row(cache.is_table ? entry : cache.page_size.quotient(entry),
-                  cache.page_size.remainder(cache.is_table ? key : entry), head);
+  const int position = cache.is_table ? key : entry;
+  const int page = cache.page_size.quotient(position);
+  return {static_cast<uint32_t>(cache.is_table ? entry : page),
+          static_cast<uint32_t>(position - page * cache.page_size.value)};
 }
 
 }  // namespace hopkern::attn

@@ -38,7 +38,6 @@ HOPKERN_DEVICE void consume(const Params& p, Storage& shared, int warp) {
     for_each_work(shared, [&](const Work& work) { consumer.lead(work); });
   } else {
     begin_consuming<192>();
-    consumer.open_mailbox();
     for_each_work(shared, [&](const Work& work) { consumer.follow(work); });
   }
 }

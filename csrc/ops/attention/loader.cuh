@@ -7,8 +7,8 @@
 // has ended. The other loads wait for that themselves, at the last moment.
 #pragma once
 
-#include "ops/attention/gather.cuh"
 #include "ops/attention/indices.cuh"
+#include "ops/attention/narrow_gather.cuh"
 #include "ops/attention/shared.cuh"
 
 namespace hopkern::attn {
@@ -17,7 +17,7 @@ template <class Storage>
 class Loader {
  public:
   HOPKERN_DEVICE Loader(const Params& p, Storage& shared, int warp)
-      : p_(p), shared_(shared), gather_{warp} {}
+      : p_(p), shared_(shared), gather_{{warp}} {}
 
   HOPKERN_DEVICE void load(const Work& work) {
     const int steps = uniform(work.keys.steps);
@@ -31,16 +31,16 @@ class Loader {
     const int query_step = kQueriesFirst || idle_ ? 0 : 1;
     idle_ = false;
     // The cache's indices are read a step ahead of the rows that they name.
-    Source<Kind::kCached> next{};
-    if (cached_steps > 0) next = locate_cached(work, 0);
+    Entries entries{};
+    if (cached_steps > 0) entries = read_entries(work, 0);
 #pragma unroll 1
     for (int step = 0;; ++step) {
       if (step == query_step) load_queries(work);
       if (step == steps) break;
       const int first_key = first_new + (step - cached_steps) * kC.keys;
       if (step < cached_steps) {
-        const auto source = next;
-        next = locate_cached(work, step + 1);
+        const auto source = locate_cached(work, step, entries);
+        entries = read_entries(work, step + 1);
         if (p_.cache.is_fp8) {
           load_narrow_step(work, step, source, step + 1 == cached_steps);
         } else {
@@ -56,7 +56,7 @@ class Loader {
 
  private:
   static constexpr Config kC = Storage::kC;
-  using KeyGather = Gather<kC.keys, kLoaderWarps>;
+  using KeyGather = NarrowGather<kC.keys, kLoaderWarps>;
 
   enum class Kind { kCached, kBox, kLast };
 
@@ -64,7 +64,11 @@ class Loader {
   struct Source {
     int first_key;
     int end_key;
-    RawIndex entries[KeyGather::kRounds];  // of the cache's indices, for this lane's rows
+    Slot slots[KeyGather::kRounds];  // of this lane's rows, if they are cached
+  };
+
+  struct Entries {
+    RawIndex rounds[KeyGather::kRounds];
   };
 
   template <Kind kKind>
@@ -72,13 +76,13 @@ class Loader {
     Barrier& keys_filled = shared_.key_ring.acquire(at_.key);
     fill(shared_.keys[at_.key.stage], keys_filled, work, source, false);
     post(work, source, step);
-    arrive(keys_filled);
+    arrive(keys_filled, kKind == Kind::kBox);
     at_.key.advance();
 
     if (!loads_values()) return;
     Barrier& values_filled = value_ring().acquire(value_cursor());
     fill(shared_.values(value_cursor().stage), values_filled, work, source, true);
-    arrive(values_filled);
+    arrive(values_filled, kKind == Kind::kBox);
     value_cursor().advance();
   }
 
@@ -88,17 +92,19 @@ class Loader {
                                        const Source<Kind::kCached>& source, bool last) {
     const int key_stage = at_.key.stage;
     Barrier& keys_filled = shared_.key_ring.acquire(at_.key);
-    gather_.copy_narrow(shared_.keys[key_stage], p_.key_size, rows_of(work, source, false));
+    gather_.copy_narrow(shared_.keys[key_stage], p_.key_size, p_.cache.copies_whole,
+                        rows_of(work, source, false));
     post(work, source, step);
     at_.key.advance();
     if (step > 0 && loads_values()) widen_values<1>();
     gather_.template widen<0>(shared_.keys[key_stage]);
-    arrive(keys_filled);
+    keys_filled.arrive();
+    arrive(keys_filled, false);
 
     if (!loads_values()) return;
     narrow_stage_ = value_cursor().stage;
     value_ring().acquire(value_cursor());
-    gather_.copy_narrow(shared_.values(narrow_stage_), p_.output.value_size,
+    gather_.copy_narrow(shared_.values(narrow_stage_), p_.output.value_size, p_.cache.copies_whole,
                         rows_of(work, source, true));
     value_cursor().advance();
     if (last) widen_values<0>();
@@ -107,7 +113,9 @@ class Loader {
   template <int kPending>
   HOPKERN_DEVICE void widen_values() {
     gather_.template widen<kPending>(shared_.values(narrow_stage_));
-    arrive(value_ring().full[narrow_stage_]);
+    Barrier& filled = value_ring().full[narrow_stage_];
+    filled.arrive();
+    arrive(filled, false);
   }
 
   // A wide kernel's values are in the keys' tile, or else follow them through their ring.
@@ -122,14 +130,32 @@ class Loader {
     }
   }
 
-  // Rows past the last cached key repeat its index.
-  HOPKERN_DEVICE Source<Kind::kCached> locate_cached(const Work& work, int step) const {
-    const Sequence& sequence = work.sequence;
-    Source<Kind::kCached> source{work.keys.first_cached + step * kC.keys, sequence.cached};
+  // Rows past the last cached key repeat it.
+  HOPKERN_DEVICE int own_cached_key(const Work& work, int step, int round) const {
+    const int key = work.keys.first_cached + step * kC.keys + gather_.own_row(round);
+    return lesser(key, work.sequence.cached - 1);
+  }
+
+  HOPKERN_DEVICE Entries read_entries(const Work& work, int step) const {
+    Entries entries;
 #pragma unroll
     for (int round = 0; round < KeyGather::kRounds; ++round) {
-      const int key = lesser(source.first_key + gather_.own_row(round), source.end_key - 1);
-      source.entries[round] = read_entry(p_.cache, work.place.batch, sequence, key);
+      const int key = own_cached_key(work, step, round);
+      entries.rounds[round] = read_entry(p_.cache, work.place.batch, work.sequence, key);
+    }
+    return entries;
+  }
+
+  HOPKERN_DEVICE Source<Kind::kCached> locate_cached(const Work& work, int step,
+                                                     const Entries& entries) const {
+    Source<Kind::kCached> source{work.keys.first_cached + step * kC.keys, work.sequence.cached};
+#pragma unroll
+    for (int round = 0; round < KeyGather::kRounds; ++round) {
+      Slot& slot = source.slots[round];
+      slot = find_slot(p_.cache, entries.rounds[round], own_cached_key(work, step, round));
+      // Used after the next entries' loads have begun, these would wait for those too.
+      pin(slot.page);
+      pin(slot.token);
     }
     return source;
   }
@@ -166,8 +192,7 @@ class Loader {
       if (key >= source.end_key) return nullptr;
       if (kKind == Kind::kLast)
         return (values ? p_.v : p_.k).row(work.place.batch, first_token(work, source) + row, head);
-      const Cache& cache = p_.cache;
-      return cached_row(cache, values ? cache.v : cache.k, source.entries[round], key, head);
+      return source.slots[round].in(values ? p_.cache.v : p_.cache.k, head);
     };
   }
 
@@ -176,8 +201,14 @@ class Loader {
                            const Source<kKind>& source, bool values) const {
     if (kKind != Kind::kBox) {
       const int size = values ? p_.output.value_size : p_.key_size;
-      gather_.copy(tile, size, rows_of(work, source, values));
-      filled.hold_for_copies();
+      if constexpr (kC.wide() && kKind == Kind::kCached) {
+        // Keys that only one tile reads would push the partial results out of the L2 cache.
+        const bool once = work.sequence.queries * p_.geometry.group.value <= kC.rows();
+        gather_.copy(tile, size, uniform(once) != 0, rows_of(work, source, values));
+      } else {
+        gather_.copy(tile, size, rows_of(work, source, values));
+      }
+      filled.arrive_after_copies();
     } else if (gather_.warp == kKeyWarp) {
       load_box(tile, filled, values ? p_.v_map : p_.k_map, work.place.kv_head,
                first_token(work, source), p_.k_extents.starts ? 0 : work.place.batch);
@@ -194,6 +225,7 @@ class Loader {
         load_box(tile, filled, p_.q_map, first.head, place.q_start + first.token,
                  p_.q_extents.starts ? 0 : place.batch);
       }
+      arrive(filled, true);
     } else {
       wait_for_previous_grid();
       const Gather<kC.rows(), kLoaderWarps> gather{gather_.warp};
@@ -202,9 +234,9 @@ class Loader {
         return row < place.rows ? Query(p_.geometry.group, place, row).in(p_.q, place) : nullptr;
       };
       gather.copy(tile, p_.key_size, find);
-      filled.hold_for_copies();
+      filled.arrive_after_copies();
+      arrive(filled, false);
     }
-    arrive(filled);
     at_.query.advance();
   }
 
@@ -225,9 +257,9 @@ class Loader {
   static constexpr int kQueryWarp = 1;
   static constexpr int kStepWarp = 2;
 
-  HOPKERN_DEVICE static void arrive(Barrier& filled) {
-    __syncwarp();
-    if (lane_index() == 0) filled.arrive();
+  // One lane arrives for what it has posted and, if the lanes had no rows to copy, for them all.
+  HOPKERN_DEVICE static void arrive(Barrier& filled, bool for_all) {
+    if (elect_one()) filled.arrive(for_all ? kLoaderWarpArrivals : 1);
   }
 
   const Params& p_;

@@ -41,6 +41,7 @@ struct Cache {
   int last_index = 0;     // the largest valid entry
   bool is_table = false;  // entries are pages, not slots
   bool is_fp8 = false;
+  bool copies_whole = false;  // FP8 rows are made of aligned pieces of 16 bytes
   float k_scale = 1;
   float v_scale = 1;
   const float* k_scale_tensor = nullptr;

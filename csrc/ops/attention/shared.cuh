@@ -32,6 +32,9 @@ struct Config {
 // The first warpgroup is one scheduler warp and these.
 inline constexpr int kLoaderWarps = 3;
 
+// At a stage's barrier, each lane of the loaders arrives for its rows, and one for the rest.
+inline constexpr int kLoaderWarpArrivals = kWarp + 1;
+
 inline constexpr float kLog2E = 1.4426950408889634F;
 
 // A piece of a tile, from the scheduler to all other warps.
@@ -78,8 +81,18 @@ HOPKERN_DEVICE bool is_reshaped(const Params& p, float scale) {
 // From the first consumer of a wide kernel to the same thread of the second.
 template <int kKeys>
 struct Mailbox {
+  static constexpr int kPosts = 2;  // in a step
+
+  HOPKERN_DEVICE void init(int warp) {
+#pragma unroll
+    for (auto& post : posted) post[warp].init(kWarp);
+    collected[warp].init(kWarp);
+  }
+
   uint4 weights[kKeys / 16][kWarpgroup];
-  float2 factors[kWarpgroup];
+  float2 factors[kPosts][kWarpgroup / 4];  // four lanes have the same rows
+  Barrier posted[kPosts][4];               // for each pair of warps
+  Barrier collected[4];
 };
 
 template <class T, class Tuning>
@@ -114,12 +127,16 @@ struct Shared {
     }
   }
 
-  // A ring for each of four warps. Every count is in warps.
+  // The warps share this out.
   HOPKERN_DEVICE void init(int warp) {
-    if (warp == 0) work_ring.init(1, kLoaderWarps + kConsumerWarps);
-    if (warp == 1) query_ring.init(kLoaderWarps, kC.wide() ? 4 : kConsumerWarps);
-    if (warp == 2) key_ring.init(kLoaderWarps, kConsumerWarps);
-    if (warp == 3) value_ring.init(kLoaderWarps, kConsumerWarps);
+    constexpr int kLoaders = kLoaderWarps * kLoaderWarpArrivals;
+    if (warp == 0) work_ring.init(1, kWarp * (kLoaderWarps + kConsumerWarps));
+    if (warp == 1) query_ring.init(kLoaders, kWarp * (kC.wide() ? 4 : kConsumerWarps));
+    if (warp == 2) key_ring.init(kLoaders, kWarp * kConsumerWarps);
+    if (warp == 3) value_ring.init(kLoaders, kWarp * kConsumerWarps);
+    if constexpr (kC.wide()) {
+      if (warp >= 8) rest.init(warp - 8);
+    }
   }
 };
 
@@ -134,7 +151,8 @@ struct Cursors {
 // For a whole warp: it is done with this stage, and moves to the next.
 template <int kStages>
 HOPKERN_DEVICE void release(Pipeline<kStages>& ring, Cursor<kStages>& cursor) {
-  if (elect_one()) ring.release(cursor);
+  __syncwarp();  // The compiler then keeps the cursor in uniform registers.
+  ring.release(cursor);
   cursor.advance();
 }
 

@@ -228,12 +228,6 @@ struct RowPair {
   HOPKERN_DEVICE float operator[](int i) const { return values[Accumulator<kChunk>::half(i)]; }
 };
 
-// One arrival for the whole warp.
-HOPKERN_DEVICE void arrive_as_warp(Barrier& barrier) {
-  __syncwarp();
-  if (lane_index() == 0) barrier.arrive();
-}
-
 template <class Tile>
 HOPKERN_DEVICE void load_rows(Tile& tile, Barrier& landed, const TensorMap& map, const Chunk& chunk,
                               int head, int column = 0) {

@@ -88,7 +88,7 @@ HOPKERN_DEVICE void prepare_keys(const GradientParams& params, Shared<T>& shared
 #pragma unroll 1
     for (int i = 0; i < problem.slabs; ++i, place.advance()) {
       shared.ring.wait(place);
-      arrive_as_warp(shared.ring.empty[place.stage]);
+      shared.ring.release(place);
     }
     shared.ring.wait(place);
     Keys<T>& keys = shared.stages[place.stage].keys;
@@ -96,8 +96,8 @@ HOPKERN_DEVICE void prepare_keys(const GradientParams& params, Shared<T>& shared
     weigh_keys(keys.gates, problem, keys.k, live_rows);
     weigh_queries(keys.gates, problem, keys.q, live_rows);
     fence_async_shared();
-    arrive_as_warp(shared.gated[turn.stage]);
-    arrive_as_warp(shared.ring.empty[place.stage]);
+    shared.gated[turn.stage].arrive();
+    shared.ring.release(place);
     place.advance();
     turn.advance();
   });
@@ -178,7 +178,7 @@ HOPKERN_DEVICE void consume(const GradientParams& params, Shared<T>& shared) {
       side.start(slab);
       carried += state_dot(slab);
       side.finish();
-      arrive_as_warp(shared.ring.empty[place.stage]);
+      shared.ring.release(place);
     }
 
     shared.gated[turn.stage].wait(turn.parity);
@@ -199,7 +199,7 @@ HOPKERN_DEVICE void consume(const GradientParams& params, Shared<T>& shared) {
       store_gate_gradients(params, keys.terms, keys.gates, raw, item.chunk, item.index, item.head);
     }
     fence_async_shared();  // the next load overwrites what was stored here
-    arrive_as_warp(shared.ring.empty[place.stage]);
+    shared.ring.release(place);
     place.advance();
   });
 }
@@ -209,8 +209,8 @@ __global__ void __launch_bounds__(kConsumers + kWarpgroup, 1)
     gradients(const __grid_constant__ GradientParams params) {
   auto& shared = dynamic_shared<Shared<T>>();
   if (threadIdx.x == 0) {
-    shared.ring.init(1, kConsumers / kWarp + 1);
-    for (Barrier& barrier : shared.gated) barrier.init(1);
+    shared.ring.init(1, kConsumers + kWarp);
+    for (Barrier& barrier : shared.gated) barrier.init(kWarp);
     fence_barrier_init();
   }
   __syncthreads();

@@ -90,12 +90,12 @@ HOPKERN_DEVICE void run_loader(const ScanParams& params, const Work& work, Share
     }
     __syncwarp();
     activate_gates(stage.gates, problem, gates, live_rows);
-    arrive_as_warp(landed);
+    landed.arrive();
     shared.loads.wait(place);
     clear_rows<kWarp>(stage.values, live_rows);
     weigh_keys(stage.gates, problem, stage.k, live_rows);
     if (live_rows < kChunk) fence_async_shared();
-    arrive_as_warp(shared.gated[place.stage]);
+    shared.gated[place.stage].arrive();
   }
 }
 
@@ -110,7 +110,7 @@ HOPKERN_DEVICE void run_queries(const ScanParams& params, const Work& work, Shar
     const int live_rows = shared.labels[place.stage].chunk.live_rows();
     weigh_queries(stage.gates, params.problem, stage.q, live_rows);
     if (live_rows < kChunk) fence_async_shared();
-    arrive_as_warp(shared.gated[place.stage]);
+    shared.gated[place.stage].arrive();
   }
 }
 
@@ -124,7 +124,7 @@ HOPKERN_DEVICE void run_solver(const ScanParams& params, const Work& work, Share
     solve_chunk<reads_queries(kScan)>(stage.correction, stage.scores, stage.q, stage.k, stage.gates,
                                       params.problem.scale, shared.triangle, kSolverBarrier);
     fence_async_shared();
-    arrive_as_warp(shared.solved[place.stage]);
+    shared.solved[place.stage].arrive();
   }
 }
 
@@ -168,11 +168,12 @@ HOPKERN_DEVICE void run_summary(const ScanParams& params, const Work& work, Shar
     const Label& label = shared.labels[place.stage];
     shared.gated[place.stage].wait(place.parity);
     shared.solved[place.stage].wait(place.parity);
+    own.lane_slab = warpgroup_index();  // Found again, it holds no register through the loop.
     advance<Scan::kSummary>(state, stage, label, own);
     if (uniform(work.relays)) advance<Scan::kSummary, true>(transition, stage, label, own);
-    arrive_as_warp(shared.loads.empty[place.stage]);
+    shared.loads.release(place);
   }
-  slab = warpgroup_index();  // Found again, it holds no register through the loop.
+  slab = warpgroup_index();
   hand_over(state, params.carries, slab);
   if (work.relays) hand_over(transition, params.transitions, slab);
 }
@@ -203,7 +204,7 @@ HOPKERN_DEVICE void run_slab(const ScanParams& params, const Work& work, Shared<
                  label.first_slab + slab,
                  [](const float& value, float& stored) { stored = value; });
     }
-    arrive_as_warp(shared.loads.empty[place.stage]);
+    shared.loads.release(place);
   }
   if (kReverse && params.summarize) hand_over(state, params.carries, slab);
 }
@@ -212,9 +213,10 @@ template <Scan kScan, class T>
 __global__ void __launch_bounds__(kThreads, 1) scan(const __grid_constant__ ScanParams params) {
   auto& shared = dynamic_shared<Shared<T>>();
   if (threadIdx.x == 0) {
-    shared.loads.init(2, kLaneSlabs * kWarps);  // full: the tiles, and the activated gates
-    for (Barrier& barrier : shared.gated) barrier.init(reads_queries(kScan) ? 2 : 1);
-    for (Barrier& barrier : shared.solved) barrier.init(kWarps);
+    shared.loads.init(1 + kWarp,
+                      kLaneSlabs * kWarpgroup);  // full: the tiles, and the activated gates
+    for (Barrier& barrier : shared.gated) barrier.init(reads_queries(kScan) ? 2 * kWarp : kWarp);
+    for (Barrier& barrier : shared.solved) barrier.init(kWarpgroup);
     fence_barrier_init();
   }
   wait_for_previous_grid();

@@ -58,16 +58,13 @@ inline void named_arrive(int id, int threads) { emulator::named_barrier(id, thre
 
 struct Barrier {
   void init(int arrivals) { emulator::barrier_init(address(), arrivals); }
-  void arrive() { arrive_at_block(cluster_rank()); }
+  void arrive(int count = 1) { emulator::barrier_update(cluster_rank(), address(), count, 0); }
   void arrive_at_block(int rank) { emulator::barrier_update(rank, address(), 1, 0); }
   void arrive_expecting(int bytes) {
     emulator::barrier_update(cluster_rank(), address(), 1, bytes);
   }
   void expect(int bytes) { emulator::barrier_update(cluster_rank(), address(), 0, bytes); }
-  void hold_for_copies() {
-    emulator::barrier_update(cluster_rank(), address(), -1, 0);
-    emulator::arrive_after_copies(address());
-  }
+  void arrive_after_copies() { emulator::arrive_after_copies(address()); }
   void wait(int parity) { emulator::barrier_wait(address(), parity); }
 
   [[nodiscard]] uint32_t address() const { return emulator::shared_address(this); }
@@ -119,6 +116,10 @@ void wait_stores() {
 
 inline void copy_async(void* to, const void* from, bool valid = true) {
   emulator::copy_async(emulator::shared_address(to), from, 16, valid);
+}
+
+inline void copy_async(uint32_t to, const void* from, bool valid, bool /*once*/) {
+  emulator::copy_async(to & 0xffffff, from, 16, valid);
 }
 
 inline void copy_async_8(void* to, const void* from, bool valid = true) {
