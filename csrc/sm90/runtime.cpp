@@ -157,13 +157,9 @@ std::string obstacle(Device device) {
 int multiprocessors(Device device) { return machine().gpus.at(device.index).multiprocessors; }
 
 DeviceGuard::DeviceGuard(Device device) {
-  // A thread with no context reports device 0. Restoring that would create a context there.
-  static auto* const current_context =
-      driver_function<decltype(cuCtxGetCurrent)>("cuCtxGetCurrent");
-  CUcontext context = nullptr;
-  if (current_context(&context) == CUDA_SUCCESS && context != nullptr) {
-    int current = 0;
-    check(cudaGetDevice(&current), "find the current device");
+  // With no context, the runtime reports device 0. Restoring that would create a context there.
+  static auto* const current_device = driver_function<CUresult(CUdevice*)>("cuCtxGetDevice");
+  if (CUdevice current = 0; current_device(&current) == CUDA_SUCCESS) {
     if (current == device.index) return;
     previous_ = current;
   }
@@ -188,9 +184,11 @@ void copy_to_host(void* to, const void* from, size_t bytes, void* stream) {
 }
 
 bool is_capturing(void* stream) {
-  cudaStreamCaptureStatus status{};
-  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status), "query the stream");
-  return status != cudaStreamCaptureStatusNone;
+  static auto* const query = driver_function<decltype(cuStreamIsCapturing)>("cuStreamIsCapturing");
+  CUstreamCaptureStatus status{};
+  check(static_cast<cudaError_t>(query(static_cast<CUstream>(stream), &status)),
+        "query the stream");
+  return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
 void launch_kernel(const Kernel& kernel, Device device, void* stream, const LaunchShape& shape,

@@ -74,10 +74,13 @@ const Plans& cached_plans(const Extents& extents, int multiprocessors) {
   return entry.plans;
 }
 
-// Whether the kernel can quantize this call's x itself.
-bool can_fuse(const LinearArgs& args) {
-  return size_of(args.x.dtype) == 2 && args.options.input_scale.has_value() &&
-         args.input_granularity != Granularity::kBlock;
+// Whether the kernel quantizes this call's x itself.
+bool fuses(const Call& call, const LinearArgs& args, const Plans& plans) {
+  const Fp8LinearOptions& options = args.options;
+  if (size_of(args.x.dtype) != 2 || !options.input_scale) return false;
+  const Fusing fusing = options.input_fp8 ? plans.fusing_with_side_output : plans.fusing;
+  if (fusing == Fusing::kNever || args.input_granularity == Granularity::kBlock) return false;
+  return fusing == Fusing::kAlways || !sm90::is_capturing(call.stream());
 }
 
 // The kernels write whole groups of 8 channels, which only scratch has room for.
@@ -107,7 +110,7 @@ void launch_product(Call& call, Product& product, const Plan& plan) {
     copy(call, product.x, original);
   }
   if (plan.kernel == Kernel::kPersistent) {
-    launch_persistent(call, product);
+    launch_persistent(call, product, plan);
   } else if (product.x.dtype == DType::kBFloat16) {
     launch_split_bf16(call, product, plan);
   } else if (product.x.dtype == DType::kFloat16) {
@@ -133,8 +136,8 @@ void linear_hopper(const Context& context, const LinearArgs& args) {
   const bool in_blocks = args.input_granularity == Granularity::kBlock;
   (in_blocks ? product.block_scales : product.epilogue.scales).input = scales;
 
-  const bool fused =
-      plans.fused.has_value() && can_fuse(args) && (!options.input_fp8 || plans.fuses_side_output);
+  const bool fused = fuses(call, args, plans);
+  const Plan* plan = fused ? &plans.fused : &plans.plain;
   if (fused && options.input_fp8) {
     const Tensor values = call.aligned_matrix_output(*options.input_fp8);
     product.side_output = quantization(product.x, values, scales);
@@ -147,8 +150,9 @@ void linear_hopper(const Context& context, const LinearArgs& args) {
                     args.input_granularity, !options.input_scale);
     values.shape[0] = extents.rows;
     product.x = values;
+    plan = &plans.quantized;
   }
-  if (product.out.numel() > 0) launch_product(call, product, fused ? *plans.fused : plans.plain);
+  if (product.out.numel() > 0) launch_product(call, product, *plan);
   if (needs_padding(args.out)) copy(call, args.out, out);
   call.finish();
 }

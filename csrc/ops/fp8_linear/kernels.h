@@ -80,6 +80,6 @@ void launch_split_bf16(const sm90::Call& call, const Product& product, const Pla
 void launch_split_fp16(const sm90::Call& call, const Product& product, const Plan& plan);
 
 // x is FP8, and K is not zero.
-void launch_persistent(const sm90::Call& call, const Product& product);
+void launch_persistent(const sm90::Call& call, const Product& product, const Plan& plan);
 
 }  // namespace hopkern::fp8

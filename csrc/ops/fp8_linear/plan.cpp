@@ -1,8 +1,10 @@
 #include "ops/fp8_linear/plan.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <limits>
+#include <utility>
 
 #include "ops/fp8_linear/scales.h"
 
@@ -11,11 +13,15 @@ namespace {
 
 constexpr int kMaxSplit = 4;
 constexpr int kMaxWidth = 128;
-constexpr int kPersistentGroups = 4;
+constexpr int kMaxSplitGroups = 3;
+// Groups and widths.
+constexpr std::array<std::pair<int, int>, 6> kPersistentTiles{
+    {{2, 128}, {3, 128}, {4, 80}, {4, 96}, {4, 112}, {4, 128}}};
+constexpr double kMegabyte = 1 << 20;
 
-// The costs are in nanoseconds. They are fitted to rank the plans of several hundred random shapes,
-// so they are not the hardware's own rates.
-constexpr double kQuantizeLaunch = 2500;  // half of it stands for the host's time
+// The costs are in nanoseconds. They are fitted to rank the plans of 370 random shapes, so they are
+// not the hardware's own rates.
+constexpr double kTwoLaunchesFromPython = 11500;
 
 struct Choice {
   Plan plan;
@@ -27,86 +33,135 @@ double rounds(int64_t count, int64_t places) {
   return static_cast<double>(ceil_div(count, std::max<int64_t>(places, 1)));
 }
 
-double persistent_time(const Extents& extents, int multiprocessors) {
-  const int64_t pairs = int64_t{ceil_div(extents.rows, kPersistentGroups * kGroupRows)} *
-                        ceil_div(extents.channels, 2 * kMaxWidth);
+double weight_bytes(const Extents& extents) { return 1.0 * extents.channels * extents.depth; }
+
+// One that L2 holds beside the previous launch's.
+bool has_small_weight(const Extents& extents) { return weight_bytes(extents) < 8 * kMegabyte; }
+
+// Limits that overlap only in part.
+double together(double a, double b, double c = 0) {
+  return std::cbrt(a * a * a + b * b * b + c * c * c);
+}
+
+double dram_time(const Extents& extents) { return weight_bytes(extents) / 4150; }
+
+// The blocks that an SM runs, together or not. Clusters of four leave some SMs of a GPC out.
+double count_turns(const Extents& extents, const Plan& plan, int multiprocessors) {
+  const int usable = plan.split == 4 ? multiprocessors * 10 / 11 : multiprocessors;
+  return rounds(count_blocks(extents, plan), usable);
+}
+
+double persistent_time(const Extents& extents, const Plan& plan, int multiprocessors) {
+  const int groups = plan.groups;
+  const int64_t pairs =
+      int64_t{ceil_div(extents.rows, plan.tile_rows)} * ceil_div(extents.channels, 2 * plan.width);
   const double waves = rounds(pairs, multiprocessors / 2);
   const double load = 2.0 * static_cast<double>(pairs) / (waves * multiprocessors);
-  const double step = 576 + 126 * load;  // a busy chip runs slower
-  return 1610 + waves * (ceil_div(extents.depth, kBlock) * step + 2020);
+  // A busy chip runs slower, and so does TMA where a box has many rows past the end.
+  const bool padded = round_up<int64_t>(extents.rows, plan.tile_rows) - extents.rows >= 48;
+  const double idle_step = groups == 2 ? 277 : groups == 3 ? 378 : 111 + 3.18 * plan.width;
+  const double step = idle_step * (1 + 0.465 * load) * (padded ? 1.06 : 1);
+  const double tile = ceil_div(extents.depth, kBlock) * step + 0.69 * groups * plan.width;
+  return 2650 + together(waves * tile, dram_time(extents));
+}
+
+// Of one block of K, when nothing else runs.
+double step_latency(const Plan& plan) {
+  if (plan.groups == 1) return 51 + 1.32 * plan.width + (plan.width == kMaxWidth ? 99 : 0);
+  return plan.groups == 2 ? 127 + 1.63 * plan.width : 4 + 3.69 * plan.width;
 }
 
 double split_time(const Extents& extents, const Plan& plan, bool fused, int multiprocessors) {
   const int64_t blocks = count_blocks(extents, plan);
-  // Clusters of four leave some SMs of a GPC out.
-  const int usable = plan.split == 4 ? multiprocessors * 10 / 11 : multiprocessors;
   const int resident = resident_blocks(plan.groups, plan.width);
-  const double turns = rounds(blocks, usable);  // blocks that an SM runs, together or not
+  const double turns = count_turns(extents, plan, multiprocessors);
   const double waves = std::ceil(turns / resident);
   const double steps = ceil_div(ceil_div(extents.depth, kBlock), plan.split);
   const bool is_short = fused && plan.tile_rows <= kShortRows;
+  const int input_bytes = fused ? 2 : 1;
 
-  // One block of K, and then the whole loop, whose limits overlap only in part.
-  const double quantize = !fused ? 0 : is_short ? 103 : 206;
-  const double latency = 77 + plan.width * (plan.groups == 1 ? 1.02 : 1.93) +
-                         (plan.groups == 1 && plan.width == kMaxWidth ? 58 : 0) + quantize;
-  const double work = 0.34 * plan.groups * plan.width + quantize;
-  const double bytes = (plan.tile_rows * (fused ? 2 : 1) + plan.tile_channels) * kBlock;
+  const double quantize = !fused ? 0 : is_short ? 161 : 225;
+  const double work = 0.31 * plan.groups * plan.width + quantize;
+  const double bytes = (plan.tile_rows * input_bytes + plan.tile_channels) * kBlock;
+  // L2 serves neighbouring blocks faster when they read the same weights.
+  const bool in_pairs = plan.split == 1 && ceil_div(extents.rows, plan.tile_rows) % 2 == 0;
   const double on_chip =
-      steps * std::hypot(std::max(waves * latency, turns * work),
-                         turns * bytes / 196,                           // into one SM
-                         static_cast<double>(blocks) * bytes / 20100);  // from L2
-  const double from_dram = 1.0 * extents.channels * extents.depth / 5300;
-  const double loop = std::hypot(on_chip, from_dram);
+      steps * together(std::max(waves * (step_latency(plan) + quantize), turns * work),
+                       turns * bytes / 183,  // into one SM
+                       static_cast<double>(blocks) * bytes / (in_pairs ? 17700 : 13100));
+
+  // A short call feels it if its loads cannot all begin at once.
+  const int stage_bytes = (plan.groups * kGroupRows * input_bytes + plan.width) * kBlock;
+  const bool refills = resident == 2 && steps * stage_bytes > 110 * 1024;
+  const double refill = refills ? 108 * std::min(weight_bytes(extents) / kMegabyte, 8.0) : 0;
 
   const double sums = 16.0 * ceil_div(plan.tile_rows, is_short ? 8 : 16) * plan.width / plan.split;
-  const double ends =
-      waves * (plan.split > 1 ? 1660 : 1440) + turns * sums * (0.044 + 0.21 * (plan.split - 1));
-  return loop + ends + (turns >= resident ? 140 : 0);
+  const double ends = (plan.split > 1 ? 1300 : 1100) + (waves - 1) * 1560 +
+                      turns * sums * (0.0815 + 0.236 * (plan.split - 1));
+  return together(on_chip, dram_time(extents)) + refill + ends + (turns >= resident ? 320 : 0);
 }
 
-// One warp of each block writes the quantized copy of x, four segments of 256 values at a time.
+double quantize_time(const Extents& extents) { return 920 + 0.0023 * extents.rows * extents.depth; }
+
 double side_output_time(const Extents& extents, const Plan& plan, int multiprocessors) {
-  const int64_t batches = ceil_div(int64_t{extents.rows} * ceil_div(extents.depth, 256), 4);
+  const int64_t batches =
+      ceil_div(int64_t{extents.rows} * ceil_div(extents.depth, 256), kSideOutputBatch);
   const int64_t warps = std::min<int64_t>(count_blocks(extents, plan), 2 * multiprocessors);
-  return 1440 + rounds(batches, warps) * 920;
+  return 1440 + rounds(batches, warps) * 3000;
 }
 
 // A few MB, so that L2 holds them beside the running kernel's weight. A block that has its SM to
 // itself starts too late to gain.
 int blocks_to_prefetch(const Extents& extents, const Plan& plan) {
-  constexpr int64_t kMegabyte = 1 << 20;
   if (resident_blocks(plan.groups, plan.width) == 1) return 0;
-  const bool small = int64_t{extents.channels} * extents.depth < 8 * kMegabyte;
-  const int64_t bytes = (small ? 16 : 4) * kMegabyte;
-  return static_cast<int>(
-      std::min<int64_t>(bytes / (int64_t{kBlock} * extents.channels * plan.split), 32));
+  const double bytes = (has_small_weight(extents) ? 16 : 4) * kMegabyte;
+  return static_cast<int>(std::min(bytes / kBlock / extents.channels / plan.split, 32.0));
+}
+
+// The narrowest kernel for a tile. Four blocks can share only a multiple of 32 columns.
+int width_for(int groups, int channels, int split) {
+  const int step = groups == kMaxSplitGroups && split < kMaxSplit ? 16 : 32;
+  return std::max(round_up(channels, step), groups == 1 ? 32 : 64);
 }
 
 Choice best_tiles(const Extents& extents, int split, bool fused, int multiprocessors) {
   Choice best;
   const auto consider = [&](int groups, int most_rows) {
     const int rows = ceil_div(extents.rows, ceil_div(extents.rows, most_rows));
+    if (rows <= (groups - 1) * kGroupRows) return;
+    std::pair<int, double> last;
     for (int channels = 16; channels <= kMaxWidth; channels += 8) {
       if (extents.block_scales && kBlock % channels != 0) continue;
-      const int width = std::max(round_up(channels, 32), groups * 32);
+      const int width = width_for(groups, channels, split);
       const Plan plan{Kernel::kSplit, groups, width, rows, channels, split};
+      // With the same kernel and as many turns, a wider tile would only leave SMs idle.
+      const std::pair kind(width, count_turns(extents, plan, multiprocessors));
+      if (std::exchange(last, kind) == kind) continue;
       const double time = split_time(extents, plan, fused, multiprocessors);
       if (time < best.time) best = {plan, time};
     }
   };
-  consider(1, kGroupRows);
-  if (extents.rows > kShortRows) consider(1, kShortRows);
-  if (extents.rows > kGroupRows && !fused) consider(2, 2 * kGroupRows);
+  if (extents.rows > kShortRows && extents.rows <= 4 * kShortRows) consider(1, kShortRows);
+  for (int groups = 1; groups <= (fused ? 1 : kMaxSplitGroups); ++groups) {
+    consider(groups, groups * kGroupRows);
+  }
   best.plan.prefetch = blocks_to_prefetch(extents, best.plan);
+  // A small weight that several tiles read should stay until the last has it.
+  best.plan.streams = best.plan.tile_rows >= extents.rows || !has_small_weight(extents);
 
-  if (split == 1 && !fused && extents.depth > 0) {
-    const Plan plan{Kernel::kPersistent, kPersistentGroups, kMaxWidth,
-                    kPersistentGroups * kGroupRows, kMaxWidth};
-    const double time = persistent_time(extents, multiprocessors);
+  if (split > 1 || fused || extents.depth == 0) return best;
+  for (const auto& [groups, width] : kPersistentTiles) {
+    if (extents.block_scales && width != kBlock) continue;
+    const Plan plan{Kernel::kPersistent, groups, width, groups * kGroupRows, width};
+    const double time = persistent_time(extents, plan, multiprocessors);
     if (time < best.time) best = {plan, time};
   }
   return best;
+}
+
+Fusing fusing_for(double fused_time, double separate_time) {
+  if (fused_time < separate_time) return Fusing::kAlways;
+  return fused_time < kTwoLaunchesFromPython ? Fusing::kOutsideGraphs : Fusing::kNever;
 }
 
 }  // namespace
@@ -120,16 +175,20 @@ Plans plans_for(const Extents& extents, int multiprocessors) {
     const Choice plain = best_tiles(extents, split, false, multiprocessors);
     const bool can_fuse = extents.depth > 0 && !extents.block_scales;
     const Choice fused = can_fuse ? best_tiles(extents, split, true, multiprocessors) : Choice{};
-    const double separate = plain.time + kQuantizeLaunch;
+    const double separate = plain.time + quantize_time(extents);
     // The plain plan counts most: it also serves all 16-bit input that cannot be fused.
     const double time = 6 * plain.time + std::min(fused.time, separate);
     if (time >= least) continue;
     least = time;
-    plans = {.plain = plain.plan};
-    if (fused.time >= separate) continue;
+    plans = {.plain = plain.plan, .quantized = plain.plan};
+    if (!can_fuse) continue;
     plans.fused = fused.plan;
-    plans.fuses_side_output = side_output_time(extents, fused.plan, multiprocessors) < separate;
+    plans.fusing = fusing_for(fused.time, separate);
+    plans.fusing_with_side_output = fusing_for(
+        std::max(fused.time, side_output_time(extents, fused.plan, multiprocessors)), separate);
   }
+  // Beside the quantizer's blocks, some SMs would take two of the product's and others none.
+  plans.quantized.exclusive = count_turns(extents, plans.plain, multiprocessors) == 1;
   return plans;
 }
 

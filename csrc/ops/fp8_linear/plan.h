@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 
 #include "core/arithmetic.h"
 
@@ -13,6 +12,9 @@ inline constexpr int kGroupRows = 64;  // rows of x in one wgmma
 // Quantizing costs the same for each row that a thread holds, used or not. So a tile of 16-bit
 // input with at most this many rows gives each thread one row instead of two.
 inline constexpr int kShortRows = kGroupRows / 2;
+
+// The segments of 256 values that one warp of each block takes at a time, for the quantized copy.
+inline constexpr int kSideOutputBatch = 8;
 
 struct Extents {
   int rows = 0;               // M
@@ -33,6 +35,8 @@ struct Plan {
   int tile_channels = 0;  // a multiple of 8
   int split = 1;          // blocks of a cluster that share a tile's K
   int prefetch = 0;  // the blocks of K, up to 32, that each part of a split fetches into L2 early
+  bool streams = true;     // the weight is the first to leave L2
+  bool exclusive = false;  // a block takes a whole SM, though half would do
 };
 
 inline int64_t count_blocks(const Extents& extents, const Plan& plan) {
@@ -41,13 +45,20 @@ inline int64_t count_blocks(const Extents& extents, const Plan& plan) {
 }
 
 // The split kernel's blocks on an SM. With two, the next launch starts while this one works.
-constexpr int resident_blocks(int groups, int width) { return groups == 1 || width <= 64 ? 2 : 1; }
+constexpr int resident_blocks(int groups, int width) {
+  return groups == 1 || (groups == 2 && width <= 64) ? 2 : 1;
+}
 
-// Both have the same split, so both give the same bits.
+// When the product quantizes x itself. In a graph, a second launch costs the host nothing.
+enum class Fusing : uint8_t { kNever, kOutsideGraphs, kAlways };
+
+// All have the same split, so all give the same bits.
 struct Plans {
-  Plan plain;                      // for FP8 input
-  std::optional<Plan> fused;       // for 16-bit input, unless a separate launch quantizes it sooner
-  bool fuses_side_output = false;  // whether that holds if the quantized x is wanted too
+  Plan plain;      // for FP8 input
+  Plan quantized;  // after a launch that quantizes x
+  Plan fused;
+  Fusing fusing = Fusing::kNever;
+  Fusing fusing_with_side_output = Fusing::kNever;  // if the quantized x is wanted too
 };
 
 Plans plans_for(const Extents& extents, int multiprocessors);

@@ -128,7 +128,7 @@ void launch_for(Call& call, const Quantization& job, Granularity granularity, bo
   const int64_t blocks = std::max<int64_t>(ceil_div(segments, kThreads / kWarp), 1);
   const LaunchShape flat{.grid = {blocks}, .threads = kThreads, .overlap = true};
   Params params{job, nullptr};
-  if (!dynamic && blocks <= call.multiprocessors()) {
+  if (!dynamic && blocks <= 2 * call.multiprocessors()) {
     launch<quantize_static<T, 1>>(call, flat, params);
   } else if (!dynamic) {
     // Fewer blocks leave room on each SM for the product's, which start early.

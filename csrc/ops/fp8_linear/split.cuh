@@ -22,6 +22,7 @@ struct Params {
   int blocks;  // along K
   Divisor row_tiles;
   Divisor split;
+  bool streams;
   uint16_t* out;
   int64_t out_stride;
   bool half_out;
@@ -38,7 +39,9 @@ struct Config {
   static constexpr int kRows = kTileGroups * kGroupRows;
   static constexpr int kWidth = kTileWidth;
   static constexpr int kConsumers = kTileGroups * kWarpgroup;
-  static constexpr int kThreads = kConsumers + (kQuantizes ? 2 : 1) * kWarp;
+  // Wide consumers take the registers of a whole warpgroup of producers.
+  static constexpr bool kMovesRegisters = kTileGroups > 1 && kWidth > (kTileGroups == 2 ? 64 : 96);
+  static constexpr int kThreads = kConsumers + (kMovesRegisters ? 4 : kQuantizes ? 2 : 1) * kWarp;
   static constexpr int kResident = resident_blocks(kTileGroups, kWidth);
   static constexpr int kSharedBytes = (228 / kResident - 1) * 1024;
 
@@ -97,7 +100,6 @@ struct Place : Cursor<kStages> {
   int buffer;
 };
 
-// Returns when every stage but the last is free for good.
 template <class C>
 HOPKERN_DEVICE void produce(const Params& params, const Work& work, typename C::Shared& shared) {
   using X = decltype(C::Stage::x);
@@ -112,15 +114,16 @@ HOPKERN_DEVICE void produce(const Params& params, const Work& work, typename C::
     Barrier& full = shared.pipeline.acquire(place);
     full.arrive_expecting(bytes);
     if (i == 0) wait_for_previous_grid();
-    // The weight is read once, and must not push the next launch's out of L2.
-    tma_load<Eviction::kFirst>(stage.weight.panel(0), full, params.weight, column, work.channel);
+    // A weight that is read once must not push the next launch's out of L2.
+    if (params.streams) {
+      tma_load<Eviction::kFirst>(stage.weight.panel(0), full, params.weight, column, work.channel);
+    } else {
+      tma_load(stage.weight.panel(0), full, params.weight, column, work.channel);
+    }
 #pragma unroll
     for (int panel = 0; panel < X::kPanels; ++panel) {
       tma_load(stage.x.panel(panel), full, params.x, column + panel * X::kPanelColumns, work.row);
     }
-  }
-  if (const int i = work.blocks - 2; i >= 0) {
-    shared.pipeline.empty[i % C::kStages].wait(i / C::kStages % 2);
   }
 }
 
@@ -131,6 +134,8 @@ class Reader {
   // `row` is the thread's upper one in the tile.
   HOPKERN_DEVICE Reader(const Params& params, const Work& work, typename C::Shared& shared, int row)
       : params_(params), shared_(shared), row_(row), left_(work.blocks), fetched_(work.blocks) {
+    held_ = params.split.value > 1 ? work.blocks : 0;
+    if (held_ == 1) cluster_arrive_relaxed();
     if constexpr (C::kQuantizes) {
       const float* scales = &shared.tables.row_scales[row];
       multiplier_ = {multiplier_for(scales[0]), multiplier_for(scales[8])};
@@ -167,8 +172,9 @@ class Reader {
   }
 
   HOPKERN_DEVICE void release() {
-    if (lane_index() == 0) shared_.pipeline.release(released_);
+    shared_.pipeline.release(released_);
     released_.advance();
+    if (--held_ == 1) cluster_arrive_relaxed();
   }
 
  private:
@@ -177,6 +183,9 @@ class Reader {
   int row_;
   int group_row_ = 0;
   int left_;
+  // Stages yet to be released. At the last, the warp tells the cluster that the others may take
+  // partial sums.
+  int held_;
   Place<C::kStages> fetched_;
   Cursor<C::kStages> released_;
   float2 multiplier_;
@@ -188,9 +197,10 @@ template <class C, class Out, bool kBlockScales, bool kShort = false>
 HOPKERN_DEVICE void sum_blocks(const Params& params, const Work& work, typename C::Shared& shared,
                                int row, Accumulator<C::kWidth>& sum) {
   Reader<C, kBlockScales, kShort> reader(params, work, shared, row);
-  // A lone warpgroup keeps two products in flight, if it has the registers.
+  // One or two warpgroups each keep two products in flight, if they have the registers.
   constexpr bool kOverlaps =
-      C::kRows == kGroupRows && C::kWidth <= (C::kQuantizes || kBlockScales ? 64 : 96);
+      C::kRows == kGroupRows ? C::kWidth <= (C::kQuantizes || kBlockScales ? 64 : 96)
+                             : C::kRows == 2 * kGroupRows && C::kMovesRegisters && !kBlockScales;
   if constexpr (kOverlaps && kStepsPerPromotion<Out> == kSteps) {
     accumulate_overlapped(sum, reader);
   } else {
@@ -225,7 +235,6 @@ HOPKERN_DEVICE void consume(const Params& params, const Work& work, typename C::
   const int channel = work.rank * params.split.quotient(C::kWidth);
   const Destination to((work.row + row) * params.out_stride + work.channel + channel,
                        lesser(work.rows - row, rows_in_warp<C>(params)), work.channels - channel);
-  if (split > 1) cluster_arrive_relaxed();
   prefetch_weights(params.prefetch, work.channel, work.channels, work.block, work.blocks,
                    work.row_tile * kWarps + warp_index(), params.row_tiles.value * kWarps);
   prefetch_scales(params.epilogue, params.block_scales, work.channel, work.channels, work.block,
@@ -257,7 +266,7 @@ HOPKERN_DEVICE void consume(const Params& params, const Work& work, typename C::
     finish<C, 1>(params, work, shared, row, to, sum);
   } else if (split == 2) {
     finish<C, 2>(params, work, shared, row, to, sum);
-  } else {
+  } else if constexpr (C::kWidth % 32 == 0) {
     finish<C, 4>(params, work, shared, row, to, sum);
   }
 }
@@ -265,7 +274,7 @@ HOPKERN_DEVICE void consume(const Params& params, const Work& work, typename C::
 // This block's share of the quantized copy of x, from global memory and off the product's path.
 template <class T>
 HOPKERN_DEVICE void write_side_output(const Quantization& job) {
-  constexpr int kBatch = 4;
+  constexpr int kBatch = kSideOutputBatch;
   wait_for_previous_grid();
 #pragma unroll 1
   for (int64_t first = int64_t{kBatch} * blockIdx.x; first < count_segments(job);
@@ -282,7 +291,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
   const Work work(params);
   constexpr int kConsumerWarps = C::kConsumers / kWarp;
   if (threadIdx.x == 0) {
-    shared.pipeline.init(1, kConsumerWarps);
+    shared.pipeline.init(1, C::kConsumers);
     // A warp sends all its sums if any of them is part of the output.
     const int values =
         ceil_div(work.rows, rows_in_warp<C>(params)) * 16 * params.split.quotient(C::kWidth);
@@ -294,10 +303,11 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
 
   const int warp = warp_index();
   if (warp < kConsumerWarps) {
+    if constexpr (C::kMovesRegisters) grow_registers<C::kRows == 128 ? 232 : 160>();
     consume<C>(params, work, shared);
     return;
   }
-  // The cluster's barrier says that every block has room for partial sums.
+  if constexpr (C::kMovesRegisters) shrink_registers<32>();
   if (warp == kConsumerWarps && work.blocks > 0 && elect_one()) produce<C>(params, work, shared);
   __syncwarp();
   if (params.split.value > 1) cluster_arrive_relaxed();
@@ -317,6 +327,7 @@ void launch_tiles(const Call& call, const Product& product, const Plan& plan) {
                 .blocks = ceil_div(extents.depth, kBlock),
                 .row_tiles = Divisor(row_tiles),
                 .split = Divisor(plan.split),
+                .streams = plan.streams,
                 .out = static_cast<uint16_t*>(product.out.data),
                 .out_stride = product.out.stride(0),
                 .half_out = product.out.dtype == DType::kFloat16,
@@ -328,16 +339,25 @@ void launch_tiles(const Call& call, const Product& product, const Plan& plan) {
     params.x = tensor_map(product.x, {plan.tile_rows, decltype(C::Stage::x)::kPanelColumns});
     params.weight = tensor_map(product.weight, {plan.tile_channels, kBlock});
   }
+  constexpr int kExclusiveBytes = C::kSharedBytes + (C::kResident > 1 ? 2048 : 0);
   const LaunchShape shape{.grid = {count_blocks(extents, plan)},
                           .threads = C::kThreads,
+                          .shared_bytes = plan.exclusive ? kExclusiveBytes : C::kSharedBytes,
                           .cluster = plan.split,
                           .overlap = true};
-  launch<fp8_linear_split<C>, C::kSharedBytes>(call, shape, params);
+  launch<fp8_linear_split<C>, kExclusiveBytes>(call, shape, params);
 }
 
 template <class T>
 void launch_for(const Call& call, const Product& product, const Plan& plan) {
   if constexpr (sizeof(T) == 1) {
+    if (plan.groups == 3) {
+      if (plan.width == 64) return launch_tiles<Config<T, 3, 64>>(call, product, plan);
+      if (plan.width == 80) return launch_tiles<Config<T, 3, 80>>(call, product, plan);
+      if (plan.width == 96) return launch_tiles<Config<T, 3, 96>>(call, product, plan);
+      if (plan.width == 112) return launch_tiles<Config<T, 3, 112>>(call, product, plan);
+      return launch_tiles<Config<T, 3, 128>>(call, product, plan);
+    }
     if (plan.groups == 2) {
       if (plan.width == 64) return launch_tiles<Config<T, 2, 64>>(call, product, plan);
       if (plan.width == 96) return launch_tiles<Config<T, 2, 96>>(call, product, plan);

@@ -1,3 +1,4 @@
+#define HOPKERN_MORE_WGMMA_WIDTHS
 #include "ops/fp8_linear/split.cuh"
 
 namespace hopkern::fp8 {

@@ -33,6 +33,7 @@ void expect_runnable(const Extents& extents, const Plan& plan) {
   EXPECT_GE(plan.tile_channels, 8);
   EXPECT_LE(plan.tile_channels, plan.width);
   EXPECT_EQ(plan.tile_channels % 8, 0);
+  EXPECT_EQ(plan.width % (8 * plan.split), 0);
   EXPECT_TRUE(!extents.block_scales || kBlock % plan.tile_channels == 0);
   EXPECT_LE(plan.prefetch, 32);
   EXPECT_TRUE(extents.depth > 0 || plan.kernel == Kernel::kSplit);
@@ -47,23 +48,25 @@ TEST(Fp8Plan, EveryPlanFitsItsKernel) {
                                       << extents.channels << " on " << multiprocessors);
       const Plans plans = plans_for(extents, multiprocessors);
       expect_runnable(extents, plans.plain);
-      if (!plans.fused) continue;
-      expect_runnable(extents, *plans.fused);
-      EXPECT_NE(plans.fused->kernel, Kernel::kPersistent);
+      expect_runnable(extents, plans.quantized);
+      EXPECT_LE(plans.fusing_with_side_output, plans.fusing);
+      if (plans.fusing == Fusing::kNever) continue;
+      expect_runnable(extents, plans.fused);
+      EXPECT_NE(plans.fused.kernel, Kernel::kPersistent);
       // What equal bits from FP8 and 16-bit input rest on.
-      EXPECT_EQ(plans.fused->split, plans.plain.split);
-      EXPECT_EQ(plans.fused->groups, 1);
+      EXPECT_EQ(plans.fused.split, plans.plain.split);
+      EXPECT_EQ(plans.fused.groups, 1);
     }
   }
 }
 
 TEST(Fp8Plan, FewRowsAreOneLaunchAndManyArePersistent) {
   for (const int rows : {1, 16, 64}) {
-    EXPECT_TRUE(plans_for({rows, 2048, 2048}, kMultiprocessors).fused.has_value());
+    EXPECT_NE(plans_for({rows, 1536, 1536}, kMultiprocessors).fusing, Fusing::kNever);
   }
   const Plans large = plans_for({8192, 4096, 4096}, kMultiprocessors);
   EXPECT_EQ(large.plain.kernel, Kernel::kPersistent);
-  EXPECT_FALSE(large.fused.has_value());
+  EXPECT_EQ(large.fusing, Fusing::kNever);
 }
 
 TEST(Fp8Plan, SplitsShareOutEveryBlockOfK) {

@@ -22,7 +22,11 @@ SHAPES = [
     *itertools.product([1, 51, 105, 256, 512], [1152, 2048], [1536, 4608]),
     (8, 14336, 4096),
     (40, 4096, 14336),
+    (160, 7168, 2560),
+    (192, 14336, 4096),
+    (300, 2048, 7168),
     (1000, 4000, 4100),
+    (1000, 2048, 3000),
     (4096, 1024, 4096),
     (70000, 96, 40),
     (3, 96, 600001),
@@ -51,6 +55,17 @@ def test_graph_replay_follows_new_values_and_scales(device, scheme, static):
         getattr(problem, name).copy_(getattr(other, name))
     graph.replay()
     assert_rounded_once(out, other.exact())
+
+
+@pytest.mark.parametrize("m", [1, 51, 105, 256])
+def test_a_graph_quantizes_apart_but_gives_the_same_bits(device, m):
+    problem = Problem.random(device, m, 2048, 2048, "tensor")
+    expected = problem.call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = problem.call()
+    graph.replay()
+    assert same_bits(out, expected)
 
 
 @pytest.mark.parametrize("static", [False, True])

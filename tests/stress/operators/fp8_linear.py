@@ -124,9 +124,16 @@ def draw_quantize(rng, on_cpu):
     }
 
 
-# M and N for which the planner takes each tile, with 114 SMs and with 132.
-_FUSED_TILES = [(5, 24), (5, 4440), (5, 9128), (65, 6376)]
-_PLAIN_TILES = [*_FUSED_TILES, (33, 13032), (65, 9128), (127, 13032), (130, 13032)]
+# M and N for which the planner takes each tile, with 114 SMs or with 132.
+_FUSED_TILES = [(5, 24), (5, 4264), (5, 8464), (5, 12704)]
+_PERSISTENT_TILES = [(65, 16904), (161, 12704), *((1023, n) for n in (2144, 2584, 3104))]
+_PERSISTENT_TILES += [(641, 4320), (641, 5000)]
+_PLAIN_TILES = [
+    *_FUSED_TILES,
+    *((97, 2144), (65, 6344), (65, 8464), (97, 12704), (129, 10584)),
+    *((257, n) for n in (3344, 4264, 6344, 6496, 7448)),
+    *_PERSISTENT_TILES,
+]
 
 
 def _tile(m, n, **options):
@@ -143,7 +150,11 @@ OPERATORS = {
             {"leading": [515], "k": 1040, "n": 40, "input_scheme": "tensor"},
             *(_tile(*sizes, dtype=dtype) for sizes in _FUSED_TILES for dtype in HALVES),
             *(_tile(*sizes, from_fp8=True) for sizes in _PLAIN_TILES),
-            *(_tile(130, 13032, input_scheme="block", out_dtype=dtype) for dtype in HALVES),
+            *(
+                _tile(*sizes, input_scheme="block", out_dtype=dtype)
+                for sizes in _PERSISTENT_TILES
+                for dtype in HALVES
+            ),
         ],
         full=[
             {"leading": [51], "k": 1536, "n": 1536, "input_scheme": "tensor"},
@@ -165,7 +176,7 @@ OPERATORS = {
             for dtype in (*HALVES, torch.float32)
             for static in (False, True)
         ]
-        + [{"shape": [1100, 9], "dtype": x, "static": True} for x in (*HALVES, torch.float32)],
+        + [{"shape": [2200, 9], "dtype": x, "static": True} for x in (*HALVES, torch.float32)],
         full=[{"shape": [512, 2048]}],
     ),
 }
