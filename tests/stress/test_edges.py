@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -12,6 +13,16 @@ from stress.placement import Placed, guarded
 
 EDGES = (sys.executable, "-m", "stress.edges")
 TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
+# initcheck wrongly reports a copy of these outputs to the host, as bulk_store.cu shows. It still
+# checks what kernels read, and the other tests poison the outputs.
+STORE_BY_TMA = ("attention", "fp8_linear")
+
+
+def toolkit_program(name):
+    folders = [os.environ["PATH"], f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin"]
+    program = shutil.which(name, path=os.pathsep.join(folders))
+    assert program, f"{name} is neither on the PATH nor under CUDA_HOME"
+    return program
 
 
 @pytest.mark.native
@@ -33,11 +44,21 @@ def test_the_edges_reach_every_kernel(backend):
 @pytest.mark.parametrize("tool", TOOLS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_compute_sanitizer_is_silent(family, tool):
-    folders = [os.environ["PATH"], f"{os.environ.get('CUDA_HOME', '/usr/local/cuda')}/bin"]
-    program = shutil.which("compute-sanitizer", path=os.pathsep.join(folders))
-    assert program, "compute-sanitizer is neither on the PATH nor under CUDA_HOME"
     options = [f"--tool={tool}", "--error-exitcode=1", "--print-limit=20"]
     if tool != "initcheck":  # That one has to see what PyTorch's kernels write.
         options.append("--kernel-name=kernel_substring=hopkern")
+    elif family in STORE_BY_TMA:
+        options.append("--check-api-memory-access=no")
+    program = toolkit_program("compute-sanitizer")
     uncached = environment(PYTORCH_NO_CUDA_MEMORY_CACHING="1")
     assert "Not reached:" in run(program, *options, *EDGES, *FAMILIES[family], env=uncached)
+
+
+@pytest.mark.gpu
+@pytest.mark.stress
+def test_initcheck_does_not_see_what_tma_stores(tmp_path):
+    source, program = Path(__file__).with_name("bulk_store.cu"), tmp_path / "bulk_store"
+    run(toolkit_program("nvcc"), "-arch=sm_90", source, "-o", program)
+    run(program)
+    output = run(toolkit_program("compute-sanitizer"), "--tool=initcheck", program)
+    assert "Uninitialized access" in output, "this version does: STORE_BY_TMA can go"

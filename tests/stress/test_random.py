@@ -10,7 +10,7 @@ from stress.operators import FAMILIES, OPERATORS
 from stress.placement import Placed, random_layout
 
 pytestmark = pytest.mark.native
-CASES_OF_A_FAMILY, QUICK_CASES_OF_AN_OPERATOR = 1000, 12
+CASES_OF_A_FAMILY, QUICK_CASES_OF_AN_OPERATOR = 1012, 12
 
 # Cases in which the Hopper kernels miss a bound. The operators' pages list these limits.
 CANCELS = "a gradient of a few elements, whose terms cancel"

@@ -12,10 +12,12 @@ pytestmark = [pytest.mark.gpu, pytest.mark.stress, pytest.mark.alone]
 
 # A small call leaves the card its highest clock, and a large one runs into its power limit.
 CLOCK_RATIO = 1.25
+# Attention's scratch has this bound at any size, and a small call may take none.
+FIXED_BYTES = {"vit": 35e6, "extend": 35e6}
 
 
 def measure(workload, text, device):
-    """Time for each FLOP (or byte, without any), and memory for each byte of the tensors."""
+    """Time for each FLOP (or byte, without any), the peak memory, and the tensors' bytes."""
     (shape,) = shapes.parse(text, WORKLOADS[workload].kinds, {})
     case = shape.build(machine.inputs(device))
     runner = case.providers[OURS]()
@@ -26,7 +28,7 @@ def measure(workload, text, device):
         timer.capture()
         while timer.wants_more(None):
             timer.sample()
-    return timer.device_us / (case.flops or case.bytes_moved), memory / case.bytes_moved
+    return timer.device_us / (case.flops or case.bytes_moved), memory, case.bytes_moved
 
 
 @pytest.mark.parametrize(
@@ -46,4 +48,5 @@ def test_ten_times_the_size(device, workload, text, size):
     with torch.cuda.stream(torch.cuda.Stream()):  # The default one cannot be captured.
         small, large = (measure(workload, text.format(n), device) for n in (size, 10 * size))
     assert large[0] <= CLOCK_RATIO * small[0]
-    assert large[1] <= 1.05 * small[1]  # The allocator rounds sizes up.
+    in_proportion = 1.05 * small[1] * large[2] / small[2]  # The allocator rounds sizes up.
+    assert large[1] <= in_proportion + FIXED_BYTES.get(workload, 0)
