@@ -121,6 +121,16 @@ def test_padding_and_checkpoints(fused, reentrant):
     assert_same([loss, *(p.grad / 2 for p in ours.parameters() if p.requires_grad)], expected)
 
 
+def test_a_checkpoint_changes_no_bit(device, fused):
+    model = patched_copy(trainable(torch.bfloat16, {"vocab_size": 104}).to(device))
+    ids = tokens(1, 20, device=device)
+    expected = step(model, input_ids=ids, labels=ids)
+    model.gradient_checkpointing_enable()
+    found = step(model, input_ids=ids, labels=ids)
+    assert fused == ALL_BLOCKS + CHECKPOINTS
+    assert all(torch.equal(*pair) for pair in zip(found, expected, strict=True))
+
+
 @pytest.mark.usefixtures("_fuse_fp32")
 def test_a_checkpoint_saves_only_its_input():
     model, saved = patched_copy(trainable()), []

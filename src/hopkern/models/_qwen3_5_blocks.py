@@ -203,9 +203,7 @@ class BeforeAttention:
         decoder.rms_norm(raw_k, self.k_norm, k, rotation=self.rotation)
         return (q, k, v.contiguous(), gate), (hidden, first, y)
 
-    def backward(
-        self, saved: Tensors, grads: Tensors, grad_residual: Tensor | None = None
-    ) -> Tensors:
+    def backward(self, saved: Tensors, grads: Tensors) -> Tensors:
         hidden, first, y = saved
         grad_y = torch.empty_like(y)
         raw, into = self._split(y), self._split(grad_y)
@@ -213,7 +211,7 @@ class BeforeAttention:
             decoder.rms_norm_backward(raw[i], norm, grads[i], into[i], rotation=self.rotation)
         into[2].copy_(grads[2])
         into[3].copy_(grads[3])
-        return self.entry.backward(hidden, first, grad_y, grad_residual)
+        return self.entry.backward(hidden, first, grad_y, None)
 
     def _split(self, y: Tensor) -> Tensors:
         size = self.q_norm.weight.shape[0]

@@ -51,7 +51,8 @@ class Attention:
         qkv, out, first, last = saved[:3], saved[3], saved[4:7], saved[7:]
         grad_residual, grad_out, grad_gate, *grad_after = self.after.backward(last, grads)
         grad_qkv = torch.autograd.grad(out, qkv, grad_out)
-        grad, *grad_before = self.before.backward(first, (*grad_qkv, grad_gate), grad_residual)
+        grad, *grad_before = self.before.backward(first, (*grad_qkv, grad_gate))
+        grad += grad_residual  # Rounded as autograd would, so that a checkpoint changes no bit.
         return grad, *grad_before, *grad_after
 
 

@@ -115,7 +115,7 @@ def gated_delta_rule(
     if is_compiling():
         results = passes.forward_op(*call, return_state)
     elif needs_grad:
-        results = passes.Differentiable.apply((*options, return_state), *inputs, cu_seqlens)  # type: ignore[no-untyped-call]
+        results = passes.differentiable((*options, return_state), *inputs, cu_seqlens)
     else:
         results = passes.forward(*call, return_state)
     return (results[0], results[1]) if return_state else results[0]

@@ -113,7 +113,7 @@ def _differentiate(
     return (*found, None)
 
 
-class Differentiable(torch.autograd.Function):
+class _Differentiable(torch.autograd.Function):
     """Saves only the inputs: the backward pass recomputes the rest.
 
     The options and `return_state` come as one tuple, because `apply` takes time for each argument.
@@ -132,6 +132,16 @@ class Differentiable(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *grad_results: Tensor | None) -> tuple[Tensor | None, ...]:
         return (None, *_differentiate(ctx, grad_results, backward, backend=ctx.backend))
+
+
+def differentiable(options: tuple[Any, ...], *tensors: Tensor | None) -> tuple[Tensor, ...]:
+    """Skips `apply`'s slow Python wrapper, which serves only `torch.func`."""
+    apply: Any = _Differentiable.apply if torch._C._are_functorch_transforms_active() else _apply
+    results: tuple[Tensor, ...] = apply(options, *tensors)
+    return results
+
+
+_apply = super(torch.autograd.Function, _Differentiable).apply
 
 
 def _backward_flat(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
