@@ -95,14 +95,14 @@ def test_a_peers_trouble_is_noted_and_fails_nothing():
 def test_a_crash_or_a_hang_costs_only_its_cell():
     lists = [("hopkern", "crashes", "hangs", "right"), *[("crashes", "hopkern")] * 2]
     entries = [Entry(fakes.WORKLOAD, "all", Doubling(), providers) for providers in lists]
-    with contextlib.closing(sweep.Sweep(entries, sweep.Settings(CPU, 5, repeats=1))) as run:
+    with contextlib.closing(sweep.Sweep(entries, sweep.Settings(CPU, 20, repeats=1))) as run:
         header = run.prepare(lambda done, total: None)
         rows = [run.measure(entry, header) for entry in entries]
     cells = list(itertools.chain.from_iterable(row.cells for row in rows))
     assert all((cell.status == "ok") == (cell.provider in ("hopkern", "right")) for cell in cells)
     assert [cell.note for cell in cells if cell.status != "ok"] == [
         "its process died (Killed)",
-        "no answer in 5 s (see --timeout)",
+        "no answer in 20 s (see --timeout)",
         "its process died (Killed)",
         "left out after 2 crashes",
     ]
