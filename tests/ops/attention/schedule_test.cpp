@@ -140,7 +140,9 @@ int decode_cluster(int batch, Sequence longest, int left = kUnbounded) {
 TEST(AttentionPlan, SharesFewKeysAmongACluster) {
   EXPECT_EQ(decode_cluster(16, {.queries = 1, .cached = 1000}), 8);
   EXPECT_EQ(decode_cluster(32, {.queries = 1, .cached = 1000}), 4);
-  EXPECT_EQ(decode_cluster(32, {.queries = 4, .cached = 1000}), 8);
+  EXPECT_EQ(decode_cluster(30, {.queries = 4, .cached = 1000}), 8);
+  // Clusters of eight fill only 240 of the 264 places.
+  EXPECT_EQ(decode_cluster(31, {.queries = 4, .cached = 1000}), 4);
   EXPECT_EQ(decode_cluster(32, {.queries = 1, .cached = 100'000}, 128), 4);
   EXPECT_EQ(decode_cluster(132, {.queries = 1, .cached = 700}), 2);
   EXPECT_EQ(decode_cluster(1, {.queries = 1, .cached = 20}), 2);
