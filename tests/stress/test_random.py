@@ -14,7 +14,7 @@ CASES_OF_A_FAMILY, QUICK_CASES_OF_AN_OPERATOR = 1012, 12
 
 # Cases in which the Hopper kernels miss a bound. The operators' pages list these limits.
 CANCELS = "a gradient of a few elements, whose terms cancel"
-WORN_DOWN = "16 key channels, which shrink the state's gradient by cancellation in every chunk"
+WORN_DOWN = "the keys shrink the state's gradient to almost nothing, by cancellation in every chunk"
 KNOWN_MISSES = {
     ("gated_delta_rule", 32): WORN_DOWN,
     ("gated_delta_rule", 704): WORN_DOWN,
