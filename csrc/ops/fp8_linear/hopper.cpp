@@ -19,8 +19,7 @@ Scales scales_in(Call& call, const Tensor& scale, Granularity granularity) {
   if (scale.rank == 1 && granularity == Granularity::kToken) {
     return {static_cast<float*>(scale.data), scale.stride(0)};
   }
-  const std::optional<Tensor> view = as_matrix(scale);
-  const Tensor matrix = view ? *view : call.aligned_matrix(scale);
+  const Tensor matrix = is_matrix(scale) ? as_matrix(scale) : call.aligned_matrix(scale);
   return {static_cast<float*>(matrix.data), matrix.stride(0),
           granularity == Granularity::kBlock ? matrix.stride(1) : 0};
 }
@@ -160,7 +159,7 @@ void linear_hopper(const Context& context, const LinearArgs& args) {
 void quantize_hopper(const Context& context, const Tensor& x, const Tensor& values,
                      const Tensor& scale, const QuantizeFp8Options& options) {
   Call call(context, x.device);
-  const bool in_place = !options.dynamic || as_matrix(scale).has_value();
+  const bool in_place = !options.dynamic || is_matrix(scale);
   const Scales scales =
       scales_in(call, in_place ? scale : call.contiguous_output(scale), options.granularity);
   const Tensor input = call.aligned_matrix(x);
