@@ -77,9 +77,9 @@ const Plans& cached_plans(const Extents& extents, int multiprocessors) {
 bool fuses(const Call& call, const LinearArgs& args, const Plans& plans) {
   const Fp8LinearOptions& options = args.options;
   if (size_of(args.x.dtype) != 2 || !options.input_scale) return false;
-  const Fusing fusing = options.input_fp8 ? plans.fusing_with_side_output : plans.fusing;
-  if (fusing == Fusing::kNever || args.input_granularity == Granularity::kBlock) return false;
-  return fusing == Fusing::kAlways || !sm90::is_capturing(call.stream());
+  if (plans.fusing == Fusing::kNever || args.input_granularity == Granularity::kBlock) return false;
+  if (options.input_fp8 && args.x.size(-1) % 16 != 0) return false;
+  return plans.fusing == Fusing::kAlways || !sm90::is_capturing(call.stream());
 }
 
 // The kernels write whole groups of 8 channels, which only scratch has room for.

@@ -8,13 +8,7 @@
 namespace hopkern::fp8 {
 
 inline constexpr int kGroupRows = 64;  // rows of x in one wgmma
-
-// Quantizing costs the same for each row that a thread holds, used or not. So a tile of 16-bit
-// input with at most this many rows gives each thread one row instead of two.
-inline constexpr int kShortRows = kGroupRows / 2;
-
-// The segments of 256 values that one warp of each block takes at a time, for the quantized copy.
-inline constexpr int kSideOutputBatch = 8;
+inline constexpr int kStripRows = 8;   // and in what one warp converts from 16 bits at a time
 
 struct Extents {
   int rows = 0;               // M
@@ -49,6 +43,10 @@ constexpr int resident_blocks(int groups, int width) {
   return groups == 1 || (groups == 2 && width <= 64) ? 2 : 1;
 }
 
+// With the producer they fill two warpgroups. ptxas cannot fit a wgmma of 128 channels in the 80
+// registers that two such blocks on an SM start with, so that tile has one.
+constexpr int converter_warps(int groups, int width) { return groups == 1 && width > 96 ? 3 : 7; }
+
 // When the product quantizes x itself. In a graph, a second launch costs the host nothing.
 enum class Fusing : uint8_t { kNever, kOutsideGraphs, kAlways };
 
@@ -58,7 +56,6 @@ struct Plans {
   Plan quantized;  // after a launch that quantizes x
   Plan fused;
   Fusing fusing = Fusing::kNever;
-  Fusing fusing_with_side_output = Fusing::kNever;  // if the quantized x is wanted too
 };
 
 Plans plans_for(const Extents& extents, int multiprocessors);
