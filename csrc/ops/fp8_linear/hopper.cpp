@@ -62,7 +62,7 @@ const Plans& cached_plans(const Extents& extents, int multiprocessors) {
   };
   constexpr int kSlotBits = 8;
   thread_local std::vector<Entry> entries(1 << kSlotBits);
-  uint64_t hash = 0;
+  uint64_t hash = (extents.block_scales ? 1 : extents.swappable ? 2 : 0) * (uint64_t{1} << 32);
   for (const int size : {extents.rows, extents.channels, extents.depth}) {
     hash = (hash + size) * 0x9e3779b97f4a7c15U;  // Fibonacci hashing
   }
@@ -110,6 +110,8 @@ void launch_product(Call& call, Product& product, const Plan& plan) {
   }
   if (plan.kernel == Kernel::kPersistent) {
     launch_persistent(call, product, plan);
+  } else if (plan.kernel == Kernel::kSwapped) {
+    launch_swapped(call, product, plan);
   } else if (product.x.dtype == DType::kBFloat16) {
     launch_split_bf16(call, product, plan);
   } else if (product.x.dtype == DType::kFloat16) {
@@ -126,13 +128,14 @@ void linear_hopper(const Context& context, const LinearArgs& args) {
   const Fp8LinearOptions& options = args.options;
   const Tensor out = needs_padding(args.out) ? call.scratch_like(args.out) : args.out;
   Product product = product_of(call, args, out);
-  const Extents extents = extents_of(product);
+  const bool in_blocks = args.input_granularity == Granularity::kBlock;
+  Extents extents = extents_of(product);
+  extents.swappable = out.dtype == DType::kBFloat16 && !extents.block_scales && !in_blocks;
   const Plans& plans = cached_plans(extents, call.multiprocessors());
 
   const Scales scales = options.input_scale
                             ? scales_in(call, *options.input_scale, args.input_granularity)
                             : scratch_scales(call, product.x, args.input_granularity);
-  const bool in_blocks = args.input_granularity == Granularity::kBlock;
   (in_blocks ? product.block_scales : product.epilogue.scales).input = scales;
 
   const bool fused = fuses(call, args, plans);

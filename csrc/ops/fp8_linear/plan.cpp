@@ -18,6 +18,8 @@ constexpr int kShortRows = kGroupRows / 2;
 // Groups and widths.
 constexpr std::array<std::pair<int, int>, 6> kPersistentTiles{
     {{2, 128}, {3, 128}, {4, 80}, {4, 96}, {4, 112}, {4, 128}}};
+// With more, little of a tile goes unused, and multicast saves power.
+constexpr int kMaxSwappedRows = 2048;
 constexpr double kMegabyte = 1 << 20;
 
 // The costs are in nanoseconds. They are fitted to rank the plans of 370 random shapes, so they are
@@ -54,13 +56,17 @@ double count_turns(const Extents& extents, const Plan& plan, int multiprocessors
 
 double persistent_time(const Extents& extents, const Plan& plan, int multiprocessors) {
   const int groups = plan.groups;
-  const int64_t pairs =
-      int64_t{ceil_div(extents.rows, plan.tile_rows)} * ceil_div(extents.channels, 2 * plan.width);
-  const double waves = rounds(pairs, multiprocessors / 2);
-  const double load = 2.0 * static_cast<double>(pairs) / (waves * multiprocessors);
+  const int cluster = plan.kernel == Kernel::kSwapped ? 1 : 2;
+  const int64_t jobs = int64_t{ceil_div(extents.rows, plan.tile_rows)} *
+                       ceil_div(extents.channels, int64_t{cluster} * plan.tile_channels);
+  const double waves = rounds(jobs, multiprocessors / cluster);
+  const double load = cluster * static_cast<double>(jobs) / (waves * multiprocessors);
   // A busy chip runs slower, and so does TMA where a box has many rows past the end.
   const bool padded = round_up<int64_t>(extents.rows, plan.tile_rows) - extents.rows >= 48;
-  const double idle_step = groups == 2 ? 277 : groups == 3 ? 378 : 111 + 3.18 * plan.width;
+  const double idle_step = (groups == 2   ? 0.535
+                            : groups == 3 ? 0.73
+                                          : 1) *
+                           (111 + 3.18 * plan.width);
   const double step = idle_step * (1 + 0.465 * load) * (padded ? 1.06 : 1);
   const double tile = ceil_div(extents.depth, kBlock) * step + 0.69 * groups * plan.width;
   return 2650 + together(waves * tile, dram_time(extents));
@@ -144,11 +150,19 @@ Choice best_tiles(const Extents& extents, int split, bool fused, int multiproces
   best.plan.streams = best.plan.tile_rows >= extents.rows || !has_small_weight(extents);
 
   if (split > 1 || fused || extents.depth == 0) return best;
-  for (const auto& [groups, width] : kPersistentTiles) {
-    if (extents.block_scales && width != kBlock) continue;
-    const Plan plan{Kernel::kPersistent, groups, width, groups * kGroupRows, width};
+  const auto consider_persistent = [&](const Plan& plan) {
     const double time = persistent_time(extents, plan, multiprocessors);
     if (time < best.time) best = {plan, time};
+  };
+  for (const auto& [groups, width] : kPersistentTiles) {
+    if (extents.block_scales && width != kBlock) continue;
+    consider_persistent({Kernel::kPersistent, groups, width, groups * kGroupRows, width});
+  }
+  if (!extents.swappable || extents.rows > kMaxSwappedRows) return best;
+  for (const int groups : {3, 4}) {
+    for (int width = kLeastSwappedWidth; width <= kMaxWidth; width += 8) {
+      consider_persistent({Kernel::kSwapped, groups, width, width, groups * kGroupRows});
+    }
   }
   return best;
 }

@@ -15,16 +15,20 @@ struct Extents {
   int channels = 0;           // N
   int depth = 0;              // K
   bool block_scales = false;  // the weight's: a tile must then lie inside one block of channels
+  bool swappable = false;     // the output is bf16, and neither operand has block scales
 
   friend bool operator==(const Extents&, const Extents&) = default;
 };
 
-enum class Kernel : uint8_t { kSplit, kPersistent };
+enum class Kernel : uint8_t { kSplit, kPersistent, kSwapped };
+
+// The swapped kernel has every multiple of 8 from here to 128.
+inline constexpr int kLeastSwappedWidth = 88;
 
 struct Plan {
   Kernel kernel = Kernel::kSplit;
   int groups = 1;         // a tile has room for this many times 64 rows
-  int width = 0;          // and for this many channels
+  int width = 0;          // and for this many channels. Swapped, it is the other way round
   int tile_rows = 0;      // of which it uses these
   int tile_channels = 0;  // a multiple of 8
   int split = 1;          // blocks of a cluster that share a tile's K
