@@ -51,9 +51,10 @@ HOPKERN_WGMMA(136) HOPKERN_WGMMA(144) HOPKERN_WGMMA(160) HOPKERN_WGMMA(176) HOPK
 #undef HOPKERN_WGMMA
 #undef HOPKERN_WGMMA_16
 
-                template <class T, int kN, bool kTransposeA, bool kTransposeB>
-                using WgmmaFor = Wgmma < T,
-                      kN, kTransposeA ? Major::MN : Major::K, kTransposeB ? Major::MN : Major::K > ;
+                        template <class T, int kN, bool kTransposeA, bool kTransposeB>
+                        using WgmmaFor = Wgmma < T,
+                              kN, kTransposeA ? Major::MN : Major::K,
+                              kTransposeB ? Major::MN : Major::K > ;
 
 template <class Atom, size_t... kIndex, class... Operands>
 HOPKERN_DEVICE void issue(float* d, bool accumulate, std::index_sequence<kIndex...>,

@@ -156,6 +156,7 @@ HOPKERN_DEVICE void convert(const Params& params, const Work& work, typename C::
   }
   named_sync(2, C::kConverters * kWarp);
 
+  constexpr int kTurnRows = C::kConverters * kStripRows;
   const int end = round_up(work.rows, kStripRows);
   int row = warp * kStripRows;
   Place<C::kStages> place(work.blocks);
@@ -165,16 +166,20 @@ HOPKERN_DEVICE void convert(const Params& params, const Work& work, typename C::
     const bool stores = params.side_output.values != nullptr &&
                         params.channel_tiles.remainder(block) == work.channel_tile;
     shared.pipeline.wait(place);
+    if (row >= end) done[place.stage].arrive();
 #pragma unroll 1
-    for (; row < end; row += C::kConverters * kStripRows) {
+    for (; row < end; row += kTurnRows) {
       Strip strip;
       strip.convert(shared.stages[place.buffer].x, row, multipliers[row + Strip::row()]);
+      // Ahead of the store, which the fence might wait for.
+      if (row + kTurnRows >= end) {
+        fence_async_shared();
+        done[place.stage].arrive();
+      }
       if (stores && row + Strip::row() < work.rows) {
         strip.store(params.side_output, work.row + row, block * kBlock);
       }
     }
-    fence_async_shared();
-    done[place.stage].arrive();
     place.advance();
   }
 }
@@ -331,14 +336,15 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
   if constexpr (C::kMovesRegisters) shrink_registers<C::kHelperRegisters>();
   if (warp == kConsumerWarps && work.blocks > 0 && elect_one()) produce<C>(params, work, shared);
   __syncwarp();
+  const int converter = warp - kConsumerWarps - 1;
   if constexpr (C::kQuantizes) {
-    if (const int converter = warp - kConsumerWarps - 1; converter >= 0) {
-      convert<C>(params, work, shared, converter);
-      clear_padding(params.side_output, int64_t{blockIdx.x} * C::kConverters + converter,
-                    int64_t{gridDim.x} * C::kConverters);
-    }
+    if (converter >= 0) convert<C>(params, work, shared, converter);
   }
   if (params.split.value > 1) cluster_arrive_relaxed();
+  if (C::kQuantizes && converter >= 0) {
+    clear_padding(params.side_output, int64_t{blockIdx.x} * C::kConverters + converter,
+                  int64_t{gridDim.x} * C::kConverters);
+  }
   if (params.split.value > 1) cluster_wait();
 }
 

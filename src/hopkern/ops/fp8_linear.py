@@ -110,6 +110,7 @@ def linear_into(
     """
     if is_compiling():
         if spare_rows:
+            _check_tensors(x=x, out=out)
             out = _rows_in_use(x, out)
         # Fresh buffers, because PyTorch misplaces a mutated slice of a tensor with an offset.
         result = torch.empty_like(out)
