@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hopkern.ops.fp8_linear import check_padding, linear_into, new_output
+from hopkern.ops.fp8_linear import linear_into, new_output, rows_in_use
 
 __all__ = ["bf16_fp8_linear_bias_bf16", "fp8_linear_bias_bf16"]
 
@@ -38,8 +38,7 @@ def bf16_fp8_linear_bias_bf16(
     Both buffers have `pad_to` rows. Past the first M, `input_fp8` is zeroed and `out` is untouched.
     Returns `out[:M]`.
     """
-    if pad_to is not None:
-        check_padding(input, pad_to, out=out, input_fp8=input_fp8)
+    out = rows_in_use(input, out, input_fp8, pad_to)
     if out is None:
         out = new_output(input, weight, torch.bfloat16)
-    return linear_into(input, weight, weight_scale, input_scale, bias, None, out, input_fp8, True)
+    return linear_into(input, weight, weight_scale, input_scale, bias, None, out, input_fp8)
