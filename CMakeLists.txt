@@ -86,6 +86,10 @@ if(HOPKERN_PYTHON)
   add_library(hopkern_binding MODULE csrc/binding/arguments.cpp csrc/binding/info.cpp ${bindings})
   target_include_directories(hopkern_binding PRIVATE csrc)
   target_include_directories(hopkern_binding SYSTEM PRIVATE ${tvm_ffi_DIR}/include)
+  # GCC would clear each Tensor with `rep stos`, which is slow to start.
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+    target_compile_options(hopkern_binding PRIVATE -mstringop-strategy=libcall)
+  endif()
   find_package(Python QUIET COMPONENTS Interpreter Development.Module)
   if(Python_Development.Module_FOUND)  # without Python's headers, each call is a little slower
     target_sources(hopkern_binding PRIVATE csrc/binding/shortcut.cpp)

@@ -244,6 +244,10 @@ int call_operator(void (*body)(Arguments&), Arguments arguments, TVMFFIAny* resu
   try {
     arguments.set_backend(static_cast<Backend>(arguments.integer("backend")));
     body(arguments);
+    if (const std::optional<int64_t> answer = arguments.answer()) {
+      result->type_index = kTVMFFIInt;
+      result->v_int64 = *answer;
+    }
     return 0;
   } catch (const Unsupported& reason) {
     const std::string obstacle = arguments.obstacle();

@@ -41,6 +41,10 @@ class Arguments {
 
   void set_backend(Backend backend) { backend_ = backend; }
 
+  // What Python gets in place of None, if the operator then runs.
+  void set_answer(int64_t answer) { answer_ = answer; }
+  [[nodiscard]] std::optional<int64_t> answer() const { return answer_; }
+
   // Why the chosen back end cannot serve that device. Empty if it can.
   [[nodiscard]] std::string obstacle() const;
 
@@ -51,11 +55,12 @@ class Arguments {
   const TVMFFIAny* next_;
   const TVMFFIAny* end_;
   std::optional<Device> device_;
+  std::optional<int64_t> answer_;
   Backend backend_ = Backend::kAuto;
 };
 
-// Python's first argument is the Backend. It gets None if the operator ran, and the reason
-// if it is Unsupported.
+// Python's first argument is the Backend. It gets None or the answer if the operator ran, and the
+// reason if it is Unsupported.
 int call_operator(void (*body)(Arguments&), Arguments arguments, TVMFFIAny* result) noexcept;
 
 // Python gets the text.

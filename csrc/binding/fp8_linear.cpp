@@ -28,6 +28,7 @@ Granularity granularity_named(std::string_view name) {
 
 }  // namespace
 
+// With spare_rows, out may have more rows than x. Then the answer is how many were written.
 HOPKERN_OPERATOR(fp8_linear) {
   const Tensor x = in.tensor("x");
   const Tensor weight = in.tensor("weight");
@@ -35,8 +36,12 @@ HOPKERN_OPERATOR(fp8_linear) {
   Fp8LinearOptions options{.input_scale = in.optional_tensor("input_scale"),
                            .bias = in.optional_tensor("bias"),
                            .activation = activation_named(in.optional_text("activation"))};
-  const Tensor out = in.tensor("out");
+  Tensor out = in.tensor("out");
   options.input_fp8 = in.optional_tensor("input_fp8");
+  if (in.flag("spare_rows") && x.rank == 2 && out.rank > 0 && out.size(0) > x.size(0)) {
+    out.shape[0] = x.size(0);
+    in.set_answer(x.size(0));
+  }
   fp8_linear(in.context(), x, weight, weight_scale, out, options);
 }
 

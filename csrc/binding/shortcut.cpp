@@ -56,6 +56,7 @@ PyObject* call_general(const Target& target, PyObject* const* objects, Py_ssize_
 
 PyObject* to_python(const TVMFFIAny& result) {
   if (result.type_index == kTVMFFINone) return Py_NewRef(Py_None);
+  if (result.type_index == kTVMFFIInt) return PyLong_FromLongLong(result.v_int64);
   const std::string_view text = Arguments(&result, 1).text("result");
   PyObject* object = PyUnicode_FromStringAndSize(text.data(), static_cast<Py_ssize_t>(text.size()));
   if (result.type_index == kTVMFFIStr) TVMFFIObjectDecRef(result.v_obj);

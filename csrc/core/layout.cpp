@@ -52,25 +52,31 @@ bool has_aligned_rows(const Tensor& tensor) {
   return true;
 }
 
-std::optional<Tensor> as_matrix(const Tensor& tensor) {
-  const Tensor view = tensor.rank == 0 ? unsqueeze(tensor, 0) : tensor;
+bool is_matrix(const Tensor& tensor) {
   int64_t rows = 1;
-  int64_t row_stride = view.size(-1);
-  for (int dim = view.rank - 2; dim >= 0; --dim) {
-    if (view.shape[dim] == 1) continue;
-    if (rows == 1) {
-      row_stride = view.strides[dim];
-    } else if (view.strides[dim] != rows * row_stride && view.numel() > 0) {
-      return std::nullopt;
-    }
-    rows *= view.shape[dim];
+  int64_t row_stride = 0;
+  for (int dim = tensor.rank - 2; dim >= 0; rows *= tensor.shape[dim--]) {
+    if (tensor.shape[dim] == 1) continue;
+    if (rows == 1) row_stride = tensor.strides[dim];
+    if (tensor.strides[dim] != rows * row_stride) return tensor.numel() == 0;
   }
-  return Tensor{.data = view.data,
-                .dtype = view.dtype,
-                .device = view.device,
-                .rank = 2,
-                .shape = {rows, view.size(-1)},
-                .strides = {row_stride, view.stride(-1)}};
+  return true;
+}
+
+Tensor as_matrix(const Tensor& tensor) {
+  if (tensor.rank == 2 && tensor.shape[0] != 1) return tensor;
+  const int64_t columns = tensor.rank > 0 ? tensor.size(-1) : 1;
+  int64_t rows = 1;
+  int64_t row_stride = columns;
+  for (int dim = tensor.rank - 2; dim >= 0; rows *= tensor.shape[dim--]) {
+    if (rows == 1 && tensor.shape[dim] != 1) row_stride = tensor.strides[dim];
+  }
+  return {.data = tensor.data,
+          .dtype = tensor.dtype,
+          .device = tensor.device,
+          .rank = 2,
+          .shape = {rows, columns},
+          .strides = {row_stride, tensor.rank > 0 ? tensor.stride(-1) : 1}};
 }
 
 Tensor unsqueeze(const Tensor& tensor, int dim) {

@@ -1,8 +1,6 @@
 // Questions about a view's strides, and other views of the same memory.
 #pragma once
 
-#include <optional>
-
 #include "hopkern/tensor.h"
 
 namespace hopkern {
@@ -14,8 +12,11 @@ Tensor packed_like(const Tensor& like, void* data, int64_t row_stride);
 // negative or broadcast stride: what TMA and 16-byte accesses need.
 bool has_aligned_rows(const Tensor& tensor);
 
-// The view as [rows, last dimension], if one row stride describes it.
-std::optional<Tensor> as_matrix(const Tensor& tensor);
+// Whether one stride leads from each row to the next, through all the leading dimensions.
+bool is_matrix(const Tensor& tensor);
+
+// Such a view as [rows, last dimension].
+Tensor as_matrix(const Tensor& tensor);
 
 // The view with a dimension of size 1 inserted before `dim`.
 Tensor unsqueeze(const Tensor& tensor, int dim);

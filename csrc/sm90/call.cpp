@@ -1,7 +1,5 @@
 #include "sm90/call.h"
 
-#include <optional>
-
 #include "core/arithmetic.h"
 #include "core/layout.h"
 
@@ -15,11 +13,8 @@ bool is_packed(const Tensor& tensor) {
 }
 
 bool is_aligned_matrix(const Tensor& tensor) {
-  return has_aligned_rows(tensor) && as_matrix(tensor).has_value();
+  return has_aligned_rows(tensor) && is_matrix(tensor);
 }
-
-// For views that are known to be one.
-Tensor matrix(const Tensor& tensor) { return as_matrix(tensor).value_or(tensor); }
 
 }  // namespace
 
@@ -54,7 +49,8 @@ Tensor Call::aligned(const Tensor& input) {
 }
 
 Tensor Call::aligned_matrix(const Tensor& input) {
-  return matrix(is_aligned_matrix(input) ? input : filled_from(input, scratch_like(input)));
+  if (is_aligned_matrix(input)) return as_matrix(input);
+  return as_matrix(filled_from(input, scratch_like(input)));
 }
 
 Tensor Call::contiguous(const Tensor& input) {
@@ -66,8 +62,8 @@ Tensor Call::aligned_output(const Tensor& output, bool keep) {
 }
 
 Tensor Call::aligned_matrix_output(const Tensor& output, bool keep) {
-  return matrix(is_aligned_matrix(output) ? output
-                                          : standing_in_for(output, scratch_like(output), keep));
+  if (is_aligned_matrix(output)) return as_matrix(output);
+  return as_matrix(standing_in_for(output, scratch_like(output), keep));
 }
 
 Tensor Call::contiguous_output(const Tensor& output, bool keep) {

@@ -49,16 +49,16 @@ def _library() -> tvm_ffi.Module:
 
 
 @cache
-def function(name: str) -> Callable[..., str | None]:
-    """An operator takes a back end's number first, and returns None or why it did not run."""
-    general: Callable[..., str | None] = _library().get_function(name)
+def function(name: str) -> Callable[..., str | int | None]:
+    """An operator takes a back end's number first, and returns text only if it did not run."""
+    general: Callable[..., str | int | None] = _library().get_function(name)
     symbols = ctypes.PyDLL(str(library_path()))
     if not hasattr(symbols, "hopkern_shortcut"):
         return general
     symbols.hopkern_shortcut.restype = ctypes.py_object
     exchange = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
     objects = (general, _library().get_function("reraise"), torch.Tensor, exchange)
-    shortcut: Callable[..., str | None] = symbols.hopkern_shortcut(
+    shortcut: Callable[..., str | int | None] = symbols.hopkern_shortcut(
         symbols[f"__tvm_ffi_{name}"], *map(ctypes.py_object, objects)
     )
     return shortcut
@@ -71,7 +71,7 @@ def run(name: str, *arguments: object, backend: str | None = None) -> bool:
     """
     choice = backend or current()
     reason = function(name)(BACKEND_NUMBERS[choice], *arguments)
-    if reason is None:
+    if not isinstance(reason, str):
         return True
     fall_back(name, reason, choice)
     return False

@@ -49,6 +49,19 @@ def test_buffers_with_spare_rows_need_no_pad_to(device, m):
     assert not input_fp8.tensor[m:].view(torch.uint8).any()
 
 
+@pytest.mark.usefixtures("few_multiprocessors")
+@pytest.mark.parametrize(
+    ("m", "k", "n"), [(3, 2576, 24), (61, 1424, 400), (100, 784, 380), (250, 656, 250)]
+)
+def test_tiles_share_out_the_quantized_copy(device, m, k, n):
+    problem = Problem.random(device, m, k, n)
+    input_fp8 = Guarded((m, k), FP8, device)
+    result = flashrt.bf16_fp8_linear_bias_bf16(*operands(problem), input_fp8.tensor)
+    assert_rounded_once(result, problem.exact())
+    assert same_bits(input_fp8.tensor, problem.with_fp8_input().x)
+    input_fp8.assert_bands_intact()
+
+
 def test_fp8_entry_fills_out(device):
     problem = Problem.random(device, 5, 64, 16).with_fp8_input()
     out = torch.empty(5, 16, dtype=torch.bfloat16, device=device)

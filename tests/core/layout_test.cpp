@@ -29,11 +29,12 @@ TEST(Layout, AlignedRowsNeedAnAlignedStartAndStrides) {
 TEST(Layout, LeadingDimensionsMergeOnlyIfEvenlySpaced) {
   Tensor columns = halves({2, 1, 3, 16});
   columns.shape[3] = 8;
-  const Tensor matrix = as_matrix(columns).value_or(Tensor{});
+  EXPECT_TRUE(is_matrix(columns));
+  const Tensor matrix = as_matrix(columns);
   EXPECT_EQ(matrix.shape, (decltype(matrix.shape){6, 8}));
   EXPECT_EQ(matrix.strides, (decltype(matrix.strides){16, 1}));
   columns.shape[2] = 2;
-  EXPECT_FALSE(as_matrix(columns).has_value());
+  EXPECT_FALSE(is_matrix(columns));
 }
 
 }  // namespace

@@ -28,10 +28,10 @@ std::optional<Tensor> flatten_images(const Tensor& tensor) {
   if (tensor.rank == Tensor::kMaxRank) return std::nullopt;
   Tensor image = unsqueeze(tensor, tensor.rank);
   image.shape[0] = 1;
-  std::optional<Tensor> flat = as_matrix(image);
-  if (!flat) return flat;
-  flat->shape = {tensor.size(0), flat->size(0)};
-  flat->strides = {tensor.stride(0), flat->stride(0)};
+  if (!is_matrix(image)) return std::nullopt;
+  Tensor flat = as_matrix(image);
+  flat.shape = {tensor.size(0), flat.size(0)};
+  flat.strides = {tensor.stride(0), flat.stride(0)};
   return flat;
 }
 

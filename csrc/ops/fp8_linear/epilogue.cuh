@@ -92,4 +92,23 @@ HOPKERN_DEVICE void apply_epilogue(sm90::Accumulator<kColumns>& sum,
   activate(sum.values, activation);
 }
 
+// The same bits from transposed sums. `channel` is the thread's upper one in the tile.
+template <int kRows, int kChannels>
+HOPKERN_DEVICE void apply_swapped_epilogue(sm90::Accumulator<kRows>& sum,
+                                           const EpilogueTables<kRows, kChannels>& tables,
+                                           int channel, Activation activation) {
+  const float2 upper = tables.channels[channel];
+  const float2 lower = tables.channels[channel + 8];
+  const float* scales = &tables.row_scales[sum.column(0)];
+#pragma unroll
+  for (int i = 0; i < sum.kSize; i += 4) {
+    const float2 two = *reinterpret_cast<const float2*>(&scales[sum.column_step(i)]);
+    sum[i] = fmaf(sum[i] * two.x, upper.x, upper.y);
+    sum[i + 1] = fmaf(sum[i + 1] * two.y, upper.x, upper.y);
+    sum[i + 2] = fmaf(sum[i + 2] * two.x, lower.x, lower.y);
+    sum[i + 3] = fmaf(sum[i + 3] * two.y, lower.x, lower.y);
+  }
+  activate(sum.values, activation);
+}
+
 }  // namespace hopkern::fp8

@@ -19,8 +19,7 @@ Scales scales_in(Call& call, const Tensor& scale, Granularity granularity) {
   if (scale.rank == 1 && granularity == Granularity::kToken) {
     return {static_cast<float*>(scale.data), scale.stride(0)};
   }
-  const std::optional<Tensor> view = as_matrix(scale);
-  const Tensor matrix = view ? *view : call.aligned_matrix(scale);
+  const Tensor matrix = is_matrix(scale) ? as_matrix(scale) : call.aligned_matrix(scale);
   return {static_cast<float*>(matrix.data), matrix.stride(0),
           granularity == Granularity::kBlock ? matrix.stride(1) : 0};
 }
@@ -63,7 +62,7 @@ const Plans& cached_plans(const Extents& extents, int multiprocessors) {
   };
   constexpr int kSlotBits = 8;
   thread_local std::vector<Entry> entries(1 << kSlotBits);
-  uint64_t hash = 0;
+  uint64_t hash = (extents.block_scales ? 1 : extents.swappable ? 2 : 0) * (uint64_t{1} << 32);
   for (const int size : {extents.rows, extents.channels, extents.depth}) {
     hash = (hash + size) * 0x9e3779b97f4a7c15U;  // Fibonacci hashing
   }
@@ -78,9 +77,9 @@ const Plans& cached_plans(const Extents& extents, int multiprocessors) {
 bool fuses(const Call& call, const LinearArgs& args, const Plans& plans) {
   const Fp8LinearOptions& options = args.options;
   if (size_of(args.x.dtype) != 2 || !options.input_scale) return false;
-  const Fusing fusing = options.input_fp8 ? plans.fusing_with_side_output : plans.fusing;
-  if (fusing == Fusing::kNever || args.input_granularity == Granularity::kBlock) return false;
-  return fusing == Fusing::kAlways || !sm90::is_capturing(call.stream());
+  if (plans.fusing == Fusing::kNever || args.input_granularity == Granularity::kBlock) return false;
+  if (options.input_fp8 && args.x.size(-1) % 16 != 0) return false;
+  return plans.fusing == Fusing::kAlways || !sm90::is_capturing(call.stream());
 }
 
 // The kernels write whole groups of 8 channels, which only scratch has room for.
@@ -111,6 +110,8 @@ void launch_product(Call& call, Product& product, const Plan& plan) {
   }
   if (plan.kernel == Kernel::kPersistent) {
     launch_persistent(call, product, plan);
+  } else if (plan.kernel == Kernel::kSwapped) {
+    launch_swapped(call, product, plan);
   } else if (product.x.dtype == DType::kBFloat16) {
     launch_split_bf16(call, product, plan);
   } else if (product.x.dtype == DType::kFloat16) {
@@ -127,13 +128,14 @@ void linear_hopper(const Context& context, const LinearArgs& args) {
   const Fp8LinearOptions& options = args.options;
   const Tensor out = needs_padding(args.out) ? call.scratch_like(args.out) : args.out;
   Product product = product_of(call, args, out);
-  const Extents extents = extents_of(product);
+  const bool in_blocks = args.input_granularity == Granularity::kBlock;
+  Extents extents = extents_of(product);
+  extents.swappable = out.dtype == DType::kBFloat16 && !extents.block_scales && !in_blocks;
   const Plans& plans = cached_plans(extents, call.multiprocessors());
 
   const Scales scales = options.input_scale
                             ? scales_in(call, *options.input_scale, args.input_granularity)
                             : scratch_scales(call, product.x, args.input_granularity);
-  const bool in_blocks = args.input_granularity == Granularity::kBlock;
   (in_blocks ? product.block_scales : product.epilogue.scales).input = scales;
 
   const bool fused = fuses(call, args, plans);
@@ -160,7 +162,7 @@ void linear_hopper(const Context& context, const LinearArgs& args) {
 void quantize_hopper(const Context& context, const Tensor& x, const Tensor& values,
                      const Tensor& scale, const QuantizeFp8Options& options) {
   Call call(context, x.device);
-  const bool in_place = !options.dynamic || as_matrix(scale).has_value();
+  const bool in_place = !options.dynamic || is_matrix(scale);
   const Scales scales =
       scales_in(call, in_place ? scale : call.contiguous_output(scale), options.granularity);
   const Tensor input = call.aligned_matrix(x);

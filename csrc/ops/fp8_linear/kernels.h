@@ -81,5 +81,6 @@ void launch_split_fp16(const sm90::Call& call, const Product& product, const Pla
 
 // x is FP8, and K is not zero.
 void launch_persistent(const sm90::Call& call, const Product& product, const Plan& plan);
+void launch_swapped(const sm90::Call& call, const Product& product, const Plan& plan);
 
 }  // namespace hopkern::fp8

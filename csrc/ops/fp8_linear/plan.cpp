@@ -14,9 +14,12 @@ namespace {
 constexpr int kMaxSplit = 4;
 constexpr int kMaxWidth = 128;
 constexpr int kMaxSplitGroups = 3;
+constexpr int kShortRows = kGroupRows / 2;
 // Groups and widths.
 constexpr std::array<std::pair<int, int>, 6> kPersistentTiles{
     {{2, 128}, {3, 128}, {4, 80}, {4, 96}, {4, 112}, {4, 128}}};
+// With more, little of a tile goes unused, and multicast saves power.
+constexpr int kMaxSwappedRows = 2048;
 constexpr double kMegabyte = 1 << 20;
 
 // The costs are in nanoseconds. They are fitted to rank the plans of 370 random shapes, so they are
@@ -53,13 +56,17 @@ double count_turns(const Extents& extents, const Plan& plan, int multiprocessors
 
 double persistent_time(const Extents& extents, const Plan& plan, int multiprocessors) {
   const int groups = plan.groups;
-  const int64_t pairs =
-      int64_t{ceil_div(extents.rows, plan.tile_rows)} * ceil_div(extents.channels, 2 * plan.width);
-  const double waves = rounds(pairs, multiprocessors / 2);
-  const double load = 2.0 * static_cast<double>(pairs) / (waves * multiprocessors);
+  const int cluster = plan.kernel == Kernel::kSwapped ? 1 : 2;
+  const int64_t jobs = int64_t{ceil_div(extents.rows, plan.tile_rows)} *
+                       ceil_div(extents.channels, int64_t{cluster} * plan.tile_channels);
+  const double waves = rounds(jobs, multiprocessors / cluster);
+  const double load = cluster * static_cast<double>(jobs) / (waves * multiprocessors);
   // A busy chip runs slower, and so does TMA where a box has many rows past the end.
   const bool padded = round_up<int64_t>(extents.rows, plan.tile_rows) - extents.rows >= 48;
-  const double idle_step = groups == 2 ? 277 : groups == 3 ? 378 : 111 + 3.18 * plan.width;
+  const double idle_step = (groups == 2   ? 0.535
+                            : groups == 3 ? 0.73
+                                          : 1) *
+                           (111 + 3.18 * plan.width);
   const double step = idle_step * (1 + 0.465 * load) * (padded ? 1.06 : 1);
   const double tile = ceil_div(extents.depth, kBlock) * step + 0.69 * groups * plan.width;
   return 2650 + together(waves * tile, dram_time(extents));
@@ -77,16 +84,16 @@ double split_time(const Extents& extents, const Plan& plan, bool fused, int mult
   const double turns = count_turns(extents, plan, multiprocessors);
   const double waves = std::ceil(turns / resident);
   const double steps = ceil_div(ceil_div(extents.depth, kBlock), plan.split);
-  const bool is_short = fused && plan.tile_rows <= kShortRows;
   const int input_bytes = fused ? 2 : 1;
 
-  const double quantize = !fused ? 0 : is_short ? 161 : 225;
-  const double work = 0.31 * plan.groups * plan.width + quantize;
+  const double strips = fused ? ceil_div(plan.tile_rows, kStripRows) : 0;
+  const double conversion = 98 * strips / converter_warps(plan.groups, plan.width);
+  const double work = 0.31 * plan.groups * plan.width + conversion;
   const double bytes = (plan.tile_rows * input_bytes + plan.tile_channels) * kBlock;
   // L2 serves neighbouring blocks faster when they read the same weights.
   const bool in_pairs = plan.split == 1 && ceil_div(extents.rows, plan.tile_rows) % 2 == 0;
   const double on_chip =
-      steps * together(std::max(waves * (step_latency(plan) + quantize), turns * work),
+      steps * together(std::max(waves * step_latency(plan), turns * work),
                        turns * bytes / 183,  // into one SM
                        static_cast<double>(blocks) * bytes / (in_pairs ? 17700 : 13100));
 
@@ -95,20 +102,13 @@ double split_time(const Extents& extents, const Plan& plan, bool fused, int mult
   const bool refills = resident == 2 && steps * stage_bytes > 110 * 1024;
   const double refill = refills ? 108 * std::min(weight_bytes(extents) / kMegabyte, 8.0) : 0;
 
-  const double sums = 16.0 * ceil_div(plan.tile_rows, is_short ? 8 : 16) * plan.width / plan.split;
-  const double ends = (plan.split > 1 ? 1300 : 1100) + (waves - 1) * 1560 +
+  const double sums = 1.0 * round_up(plan.tile_rows, 16) * plan.width / plan.split;
+  const double ends = (plan.split > 1 ? 1300 : 1100) + (fused ? 250 : 0) + (waves - 1) * 1560 +
                       turns * sums * (0.0815 + 0.236 * (plan.split - 1));
   return together(on_chip, dram_time(extents)) + refill + ends + (turns >= resident ? 320 : 0);
 }
 
 double quantize_time(const Extents& extents) { return 920 + 0.0023 * extents.rows * extents.depth; }
-
-double side_output_time(const Extents& extents, const Plan& plan, int multiprocessors) {
-  const int64_t batches =
-      ceil_div(int64_t{extents.rows} * ceil_div(extents.depth, 256), kSideOutputBatch);
-  const int64_t warps = std::min<int64_t>(count_blocks(extents, plan), 2 * multiprocessors);
-  return 1440 + rounds(batches, warps) * 3000;
-}
 
 // A few MB, so that L2 holds them beside the running kernel's weight. A block that has its SM to
 // itself starts too late to gain.
@@ -119,9 +119,9 @@ int blocks_to_prefetch(const Extents& extents, const Plan& plan) {
 }
 
 // The narrowest kernel for a tile. Four blocks can share only a multiple of 32 columns.
-int width_for(int groups, int channels, int split) {
+int width_for(int groups, int channels, int split, bool fused) {
   const int step = groups == kMaxSplitGroups && split < kMaxSplit ? 16 : 32;
-  return std::max(round_up(channels, step), groups == 1 ? 32 : 64);
+  return std::max(round_up(channels, step), groups == 1 ? 32 : fused ? 96 : 64);
 }
 
 Choice best_tiles(const Extents& extents, int split, bool fused, int multiprocessors) {
@@ -132,7 +132,7 @@ Choice best_tiles(const Extents& extents, int split, bool fused, int multiproces
     std::pair<int, double> last;
     for (int channels = 16; channels <= kMaxWidth; channels += 8) {
       if (extents.block_scales && kBlock % channels != 0) continue;
-      const int width = width_for(groups, channels, split);
+      const int width = width_for(groups, channels, split, fused);
       const Plan plan{Kernel::kSplit, groups, width, rows, channels, split};
       // With the same kernel and as many turns, a wider tile would only leave SMs idle.
       const std::pair kind(width, count_turns(extents, plan, multiprocessors));
@@ -142,7 +142,7 @@ Choice best_tiles(const Extents& extents, int split, bool fused, int multiproces
     }
   };
   if (extents.rows > kShortRows && extents.rows <= 4 * kShortRows) consider(1, kShortRows);
-  for (int groups = 1; groups <= (fused ? 1 : kMaxSplitGroups); ++groups) {
+  for (int groups = 1; groups <= (fused ? 2 : kMaxSplitGroups); ++groups) {
     consider(groups, groups * kGroupRows);
   }
   best.plan.prefetch = blocks_to_prefetch(extents, best.plan);
@@ -150,11 +150,19 @@ Choice best_tiles(const Extents& extents, int split, bool fused, int multiproces
   best.plan.streams = best.plan.tile_rows >= extents.rows || !has_small_weight(extents);
 
   if (split > 1 || fused || extents.depth == 0) return best;
-  for (const auto& [groups, width] : kPersistentTiles) {
-    if (extents.block_scales && width != kBlock) continue;
-    const Plan plan{Kernel::kPersistent, groups, width, groups * kGroupRows, width};
+  const auto consider_persistent = [&](const Plan& plan) {
     const double time = persistent_time(extents, plan, multiprocessors);
     if (time < best.time) best = {plan, time};
+  };
+  for (const auto& [groups, width] : kPersistentTiles) {
+    if (extents.block_scales && width != kBlock) continue;
+    consider_persistent({Kernel::kPersistent, groups, width, groups * kGroupRows, width});
+  }
+  if (!extents.swappable || extents.rows > kMaxSwappedRows) return best;
+  for (const int groups : {3, 4}) {
+    for (int width = kLeastSwappedWidth; width <= kMaxWidth; width += 8) {
+      consider_persistent({Kernel::kSwapped, groups, width, width, groups * kGroupRows});
+    }
   }
   return best;
 }
@@ -184,8 +192,6 @@ Plans plans_for(const Extents& extents, int multiprocessors) {
     if (!can_fuse) continue;
     plans.fused = fused.plan;
     plans.fusing = fusing_for(fused.time, separate);
-    plans.fusing_with_side_output = fusing_for(
-        std::max(fused.time, side_output_time(extents, fused.plan, multiprocessors)), separate);
   }
   // Beside the quantizer's blocks, some SMs would take two of the product's and others none.
   plans.quantized.exclusive = count_turns(extents, plans.plain, multiprocessors) == 1;

@@ -8,29 +8,27 @@
 namespace hopkern::fp8 {
 
 inline constexpr int kGroupRows = 64;  // rows of x in one wgmma
-
-// Quantizing costs the same for each row that a thread holds, used or not. So a tile of 16-bit
-// input with at most this many rows gives each thread one row instead of two.
-inline constexpr int kShortRows = kGroupRows / 2;
-
-// The segments of 256 values that one warp of each block takes at a time, for the quantized copy.
-inline constexpr int kSideOutputBatch = 8;
+inline constexpr int kStripRows = 8;   // and in what one warp converts from 16 bits at a time
 
 struct Extents {
   int rows = 0;               // M
   int channels = 0;           // N
   int depth = 0;              // K
   bool block_scales = false;  // the weight's: a tile must then lie inside one block of channels
+  bool swappable = false;     // the output is bf16, and neither operand has block scales
 
   friend bool operator==(const Extents&, const Extents&) = default;
 };
 
-enum class Kernel : uint8_t { kSplit, kPersistent };
+enum class Kernel : uint8_t { kSplit, kPersistent, kSwapped };
+
+// The swapped kernel has every multiple of 8 from here to 128.
+inline constexpr int kLeastSwappedWidth = 88;
 
 struct Plan {
   Kernel kernel = Kernel::kSplit;
   int groups = 1;         // a tile has room for this many times 64 rows
-  int width = 0;          // and for this many channels
+  int width = 0;          // and for this many channels. Swapped, it is the other way round
   int tile_rows = 0;      // of which it uses these
   int tile_channels = 0;  // a multiple of 8
   int split = 1;          // blocks of a cluster that share a tile's K
@@ -49,6 +47,10 @@ constexpr int resident_blocks(int groups, int width) {
   return groups == 1 || (groups == 2 && width <= 64) ? 2 : 1;
 }
 
+// With the producer they fill two warpgroups. ptxas cannot fit a wgmma of 128 channels in the 80
+// registers that two such blocks on an SM start with, so that tile has one.
+constexpr int converter_warps(int groups, int width) { return groups == 1 && width > 96 ? 3 : 7; }
+
 // When the product quantizes x itself. In a graph, a second launch costs the host nothing.
 enum class Fusing : uint8_t { kNever, kOutsideGraphs, kAlways };
 
@@ -58,7 +60,6 @@ struct Plans {
   Plan quantized;  // after a launch that quantizes x
   Plan fused;
   Fusing fusing = Fusing::kNever;
-  Fusing fusing_with_side_output = Fusing::kNever;  // if the quantized x is wanted too
 };
 
 Plans plans_for(const Extents& extents, int multiprocessors);

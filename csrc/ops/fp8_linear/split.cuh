@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/fp8_linear/accumulate.cuh"
+#include "ops/fp8_linear/converter.cuh"
 #include "ops/fp8_linear/destination.cuh"
 #include "ops/fp8_linear/epilogue.cuh"
 #include "ops/fp8_linear/prefetch.cuh"
@@ -13,6 +14,8 @@ namespace hopkern::fp8::split {
 
 using namespace sm90;
 
+inline constexpr int kWarpRows = 16;
+
 struct Params {
   TensorMap x;
   TensorMap weight;
@@ -21,6 +24,7 @@ struct Params {
   int tile_channels;
   int blocks;  // along K
   Divisor row_tiles;
+  Divisor channel_tiles;
   Divisor split;
   bool streams;
   uint16_t* out;
@@ -39,10 +43,17 @@ struct Config {
   static constexpr int kRows = kTileGroups * kGroupRows;
   static constexpr int kWidth = kTileWidth;
   static constexpr int kConsumers = kTileGroups * kWarpgroup;
+  static constexpr int kConverters = kQuantizes ? converter_warps(kTileGroups, kWidth) : 0;
   // Wide consumers take the registers of a whole warpgroup of producers.
-  static constexpr bool kMovesRegisters = kTileGroups > 1 && kWidth > (kTileGroups == 2 ? 64 : 96);
-  static constexpr int kThreads = kConsumers + (kMovesRegisters ? 4 : kQuantizes ? 2 : 1) * kWarp;
+  static constexpr bool kMovesRegisters =
+      kQuantizes || (kTileGroups > 1 && kWidth > (kTileGroups == 2 ? 64 : 96));
+  static constexpr int kThreads =
+      kConsumers + round_up((1 + kConverters) * kWarp, kMovesRegisters ? kWarpgroup : kWarp);
   static constexpr int kResident = resident_blocks(kTileGroups, kWidth);
+  static constexpr int kRegisters = 65536 / kResident / kThreads / 8 * 8 * kThreads;  // in all
+  static constexpr int kHelperRegisters = kQuantizes ? 48 : 32;
+  static constexpr int kConsumerRegisters =
+      (kRegisters - kHelperRegisters * (kThreads - kConsumers)) / kConsumers / 8 * 8;
   static constexpr int kSharedBytes = (228 / kResident - 1) * 1024;
 
   struct Stage {
@@ -50,21 +61,25 @@ struct Config {
     BlockTile<Float8, kWidth> weight;
   };
   using Tables = EpilogueTables<kRows, kWidth>;
-  static constexpr int kStages = (kSharedBytes - sizeof(Tables) - 256) / sizeof(Stage);
+  struct Conversion {
+    float multipliers[kRows];
+    Barrier done[8];  // for each stage
+  };
+  struct Nothing {};
+  using Converted = std::conditional_t<kQuantizes, Conversion, Nothing>;
+  static constexpr int kStages =
+      (kSharedBytes - sizeof(Tables) - sizeof(Converted) - 255) / sizeof(Stage);
 
   struct Shared {
     Stage stages[kStages];
     Tables tables;
     Pipeline<kStages> pipeline;
     Barrier gathered;  // the other blocks' partial sums, which overwrite all stages but the last
+    Converted converted;
   };
   static_assert(kRows * kWidth * sizeof(float) <= (kStages - 1) * sizeof(Stage));
+  static_assert(!kQuantizes || kStages <= 8);
 };
-
-template <class C>
-HOPKERN_DEVICE int rows_in_warp(const Params& params) {
-  return C::kQuantizes && params.tile_rows <= kShortRows ? 8 : 16;
-}
 
 // What one block does.
 struct Work {
@@ -73,14 +88,15 @@ struct Work {
     rank = params.split.remainder(static_cast<int>(blockIdx.x));
     row_tile = params.row_tiles.remainder(tile);
     row = row_tile * params.tile_rows;
-    channel = params.row_tiles.quotient(tile) * params.tile_channels;
+    channel_tile = params.row_tiles.quotient(tile);
+    channel = channel_tile * params.tile_channels;
     rows = lesser(params.tile_rows, params.extents.rows - row);
     channels = lesser(params.tile_channels, params.extents.channels - channel);
     block = first_block(params.blocks, rank, params.split);
     blocks = first_block(params.blocks, rank + 1, params.split) - block;
   }
 
-  int rank, row_tile;
+  int rank, row_tile, channel_tile;
   int row, rows;
   int channel, channels;
   int block, blocks;
@@ -127,19 +143,56 @@ HOPKERN_DEVICE void produce(const Params& params, const Work& work, typename C::
   }
 }
 
+// The converters take the strips of all blocks in turn. Each waits for every block, and arrives.
+template <class C>
+HOPKERN_DEVICE void convert(const Params& params, const Work& work, typename C::Shared& shared,
+                            int warp) {
+  auto& [multipliers, done] = shared.converted;
+  wait_for_previous_grid();
+  release_next_grid();
+  if (const int row = warp * kWarp + lane_index(); row < C::kRows) {
+    const Scales& scales = params.epilogue.scales.input;
+    multipliers[row] = multiplier_for(*scales.at(work.row + lesser(row, work.rows - 1)));
+  }
+  named_sync(2, C::kConverters * kWarp);
+
+  constexpr int kTurnRows = C::kConverters * kStripRows;
+  const int end = round_up(work.rows, kStripRows);
+  int row = warp * kStripRows;
+  Place<C::kStages> place(work.blocks);
+#pragma unroll 1
+  for (int block = work.block; block < work.block + work.blocks; ++block, row -= end) {
+    // Every tile of channels converts all of x, and stores its share of the blocks.
+    const bool stores = params.side_output.values != nullptr &&
+                        params.channel_tiles.remainder(block) == work.channel_tile;
+    shared.pipeline.wait(place);
+    if (row >= end) done[place.stage].arrive();
+#pragma unroll 1
+    for (; row < end; row += kTurnRows) {
+      Strip strip;
+      strip.convert(shared.stages[place.buffer].x, row, multipliers[row + Strip::row()]);
+      // Ahead of the store, which the fence might wait for.
+      if (row + kTurnRows >= end) {
+        fence_async_shared();
+        done[place.stage].arrive();
+      }
+      if (stores && row + Strip::row() < work.rows) {
+        strip.store(params.side_output, work.row + row, block * kBlock);
+      }
+    }
+    place.advance();
+  }
+}
+
 // A consumer's end of the ring. It may fetch the next stage before it releases the last.
-template <class C, bool kBlockScales, bool kShort>
+template <class C, bool kBlockScales>
 class Reader {
  public:
   // `row` is the thread's upper one in the tile.
   HOPKERN_DEVICE Reader(const Params& params, const Work& work, typename C::Shared& shared, int row)
-      : params_(params), shared_(shared), row_(row), left_(work.blocks), fetched_(work.blocks) {
+      : params_(params), shared_(shared), left_(work.blocks), fetched_(work.blocks) {
     held_ = params.split.value > 1 ? work.blocks : 0;
     if (held_ == 1) cluster_arrive_relaxed();
-    if constexpr (C::kQuantizes) {
-      const float* scales = &shared.tables.row_scales[row];
-      multiplier_ = {multiplier_for(scales[0]), multiplier_for(scales[8])};
-    }
     if constexpr (kBlockScales) {
       scales_ = {params.block_scales, params.extents, work.row + row, work.channel, work.block};
     }
@@ -154,21 +207,9 @@ class Reader {
         kBlockScales ? scales_.next(params_.block_scales, left_ > 0) : float2{1.0F, 1.0F};
     auto& [x, weight] = shared_.stages[fetched_.buffer];
     shared_.pipeline.wait(fetched_);
+    if constexpr (C::kQuantizes) shared_.converted.done[fetched_.stage].wait(fetched_.parity);
     fetched_.advance();
-    if constexpr (C::kQuantizes) {
-      QuantizedRows rows;
-      quantize_row<0>(rows, x, row_, multiplier_.x);
-      if constexpr (!kShort) {
-        quantize_row<1>(rows, x, row_, multiplier_.y);
-      } else {
-        // The lower row is not stored. A constant or a copy here makes ptxas serialise wgmma.
-#pragma unroll
-        for (int i = 0; i < rows.kSize; i += 2) rows.values[i + 1] = ~rows.values[i];
-      }
-      return Block{rows, weight.operand(), scale};
-    } else {
-      return Block{x.operand(group_row_), weight.operand(), scale};
-    }
+    return Block{as_fp8(x).operand(group_row_), weight.operand(), scale};
   }
 
   HOPKERN_DEVICE void release() {
@@ -180,7 +221,6 @@ class Reader {
  private:
   const Params& params_;
   typename C::Shared& shared_;
-  int row_;
   int group_row_ = 0;
   int left_;
   // Stages yet to be released. At the last, the warp tells the cluster that the others may take
@@ -188,15 +228,14 @@ class Reader {
   int held_;
   Place<C::kStages> fetched_;
   Cursor<C::kStages> released_;
-  float2 multiplier_;
   BlockScales scales_;
 };
 
 // Sums this block's part of K.
-template <class C, class Out, bool kBlockScales, bool kShort = false>
+template <class C, class Out, bool kBlockScales>
 HOPKERN_DEVICE void sum_blocks(const Params& params, const Work& work, typename C::Shared& shared,
                                int row, Accumulator<C::kWidth>& sum) {
-  Reader<C, kBlockScales, kShort> reader(params, work, shared, row);
+  Reader<C, kBlockScales> reader(params, work, shared, row);
   // One or two warpgroups each keep two products in flight, if they have the registers.
   constexpr bool kOverlaps =
       C::kRows == kGroupRows ? C::kWidth <= (C::kQuantizes || kBlockScales ? 64 : 96)
@@ -229,12 +268,10 @@ template <class C>
 HOPKERN_DEVICE void consume(const Params& params, const Work& work, typename C::Shared& shared) {
   constexpr int kWarps = C::kConsumers / kWarp;
   const int split = params.split.value;
-  const int plain_row =
-      static_cast<int>(threadIdx.x / kWarp) * rows_in_warp<C>(params) + lane_index() / 4;
-  const int row = C::kQuantizes ? interleaved_row(plain_row) : plain_row;
+  const int row = static_cast<int>(threadIdx.x / kWarp) * kWarpRows + lane_index() / 4;
   const int channel = work.rank * params.split.quotient(C::kWidth);
   const Destination to((work.row + row) * params.out_stride + work.channel + channel,
-                       lesser(work.rows - row, rows_in_warp<C>(params)), work.channels - channel);
+                       work.rows - row, work.channels - channel);
   prefetch_weights(params.prefetch, work.channel, work.channels, work.block, work.blocks,
                    work.row_tile * kWarps + warp_index(), params.row_tiles.value * kWarps);
   prefetch_scales(params.epilogue, params.block_scales, work.channel, work.channels, work.block,
@@ -252,8 +289,6 @@ HOPKERN_DEVICE void consume(const Params& params, const Work& work, typename C::
   sum.fill(0.0F);
   if (params.half_out) {
     sum_blocks<C, Half, !C::kQuantizes>(params, work, shared, row, sum);
-  } else if (rows_in_warp<C>(params) == 8) {
-    sum_blocks<C, BFloat16, false, C::kQuantizes>(params, work, shared, row, sum);
   } else if (C::kQuantizes || !params.block_scales.any()) {
     sum_blocks<C, BFloat16, false>(params, work, shared, row, sum);
   } else {
@@ -271,18 +306,6 @@ HOPKERN_DEVICE void consume(const Params& params, const Work& work, typename C::
   }
 }
 
-// This block's share of the quantized copy of x, from global memory and off the product's path.
-template <class T>
-HOPKERN_DEVICE void write_side_output(const Quantization& job) {
-  constexpr int kBatch = kSideOutputBatch;
-  wait_for_previous_grid();
-#pragma unroll 1
-  for (int64_t first = int64_t{kBatch} * blockIdx.x; first < count_segments(job);
-       first += int64_t{kBatch} * gridDim.x) {
-    quantize_segments<T, kBatch>(job, static_cast<int>(first));
-  }
-}
-
 template <class C>
 __global__ void __launch_bounds__(C::kThreads, C::kResident)
     fp8_linear_split(const __grid_constant__ Params params) {
@@ -293,8 +316,11 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
   if (threadIdx.x == 0) {
     shared.pipeline.init(1, C::kConsumers);
     // A warp sends all its sums if any of them is part of the output.
-    const int values =
-        ceil_div(work.rows, rows_in_warp<C>(params)) * 16 * params.split.quotient(C::kWidth);
+    const int values = round_up(work.rows, kWarpRows) * params.split.quotient(C::kWidth);
+    if constexpr (C::kQuantizes) {
+#pragma unroll
+      for (int i = 0; i < C::kStages; ++i) shared.converted.done[i].init(C::kConverters * kWarp);
+    }
     shared.gathered.init(1);
     shared.gathered.arrive_expecting((params.split.value - 1) * values * sizeof(float));
     fence_barrier_init();
@@ -303,16 +329,21 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
 
   const int warp = warp_index();
   if (warp < kConsumerWarps) {
-    if constexpr (C::kMovesRegisters) grow_registers<C::kRows == 128 ? 232 : 160>();
+    if constexpr (C::kMovesRegisters) grow_registers<C::kConsumerRegisters>();
     consume<C>(params, work, shared);
     return;
   }
-  if constexpr (C::kMovesRegisters) shrink_registers<32>();
+  if constexpr (C::kMovesRegisters) shrink_registers<C::kHelperRegisters>();
   if (warp == kConsumerWarps && work.blocks > 0 && elect_one()) produce<C>(params, work, shared);
   __syncwarp();
-  if (params.split.value > 1) cluster_arrive_relaxed();
+  const int converter = warp - kConsumerWarps - 1;
   if constexpr (C::kQuantizes) {
-    if (warp > kConsumerWarps) write_side_output<typename C::Input>(params.side_output);
+    if (converter >= 0) convert<C>(params, work, shared, converter);
+  }
+  if (params.split.value > 1) cluster_arrive_relaxed();
+  if (C::kQuantizes && converter >= 0) {
+    clear_padding(params.side_output, int64_t{blockIdx.x} * C::kConverters + converter,
+                  int64_t{gridDim.x} * C::kConverters);
   }
   if (params.split.value > 1) cluster_wait();
 }
@@ -326,6 +357,7 @@ void launch_tiles(const Call& call, const Product& product, const Plan& plan) {
                 .tile_channels = plan.tile_channels,
                 .blocks = ceil_div(extents.depth, kBlock),
                 .row_tiles = Divisor(row_tiles),
+                .channel_tiles = Divisor(ceil_div(extents.channels, plan.tile_channels)),
                 .split = Divisor(plan.split),
                 .streams = plan.streams,
                 .out = static_cast<uint16_t*>(product.out.data),
@@ -358,11 +390,13 @@ void launch_for(const Call& call, const Product& product, const Plan& plan) {
       if (plan.width == 112) return launch_tiles<Config<T, 3, 112>>(call, product, plan);
       return launch_tiles<Config<T, 3, 128>>(call, product, plan);
     }
-    if (plan.groups == 2) {
-      if (plan.width == 64) return launch_tiles<Config<T, 2, 64>>(call, product, plan);
-      if (plan.width == 96) return launch_tiles<Config<T, 2, 96>>(call, product, plan);
-      return launch_tiles<Config<T, 2, 128>>(call, product, plan);
+    if (plan.groups == 2 && plan.width == 64) {
+      return launch_tiles<Config<T, 2, 64>>(call, product, plan);
     }
+  }
+  if (plan.groups == 2) {
+    if (plan.width == 96) return launch_tiles<Config<T, 2, 96>>(call, product, plan);
+    return launch_tiles<Config<T, 2, 128>>(call, product, plan);
   }
   if (plan.width == 32) return launch_tiles<Config<T, 1, 32>>(call, product, plan);
   if (plan.width == 64) return launch_tiles<Config<T, 1, 64>>(call, product, plan);

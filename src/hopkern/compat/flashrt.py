@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hopkern.ops.fp8_linear import linear_into, new_output, rows_in_use
+from hopkern.ops.fp8_linear import check_padding, linear_into, new_output
 
 __all__ = ["bf16_fp8_linear_bias_bf16", "fp8_linear_bias_bf16"]
 
@@ -38,7 +38,8 @@ def bf16_fp8_linear_bias_bf16(
     Both buffers have `pad_to` rows. Past the first M, `input_fp8` is zeroed and `out` is untouched.
     Returns `out[:M]`.
     """
-    out = rows_in_use(input, out, input_fp8, pad_to)
+    if pad_to is not None:
+        check_padding(input, pad_to, out=out, input_fp8=input_fp8)
     if out is None:
         out = new_output(input, weight, torch.bfloat16)
-    return linear_into(input, weight, weight_scale, input_scale, bias, None, out, input_fp8)
+    return linear_into(input, weight, weight_scale, input_scale, bias, None, out, input_fp8, True)

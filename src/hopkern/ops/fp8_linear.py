@@ -93,20 +93,6 @@ def new_output(x: Tensor, weight: Tensor, dtype: torch.dtype | None) -> Tensor:
     return x.new_empty(*leading, channels, dtype=dtype)
 
 
-def rows_in_use(
-    x: Tensor, out: Tensor | None, input_fp8: Tensor | None, pad_to: int | None
-) -> Tensor | None:
-    """Checks buffers that have room for `pad_to` rows, and returns x's rows of `out`."""
-    if pad_to is not None:
-        _check_padding(x, pad_to, out=out, input_fp8=input_fp8)
-    try:
-        if out is not None and out.shape[0] > x.shape[0] and x.dim() == 2:
-            return out[: x.shape[0]]
-    except (AttributeError, IndexError):
-        pass  # The operator's own checks say what is wrong.
-    return out
-
-
 def linear_into(
     x: Tensor,
     weight: Tensor,
@@ -116,9 +102,16 @@ def linear_into(
     activation: str | None,
     out: Tensor,
     input_fp8: Tensor | None,
+    spare_rows: bool = False,
 ) -> Tensor:
-    """Fills `out`, and `input_fp8` with the quantized x followed by rows of zeros."""
+    """Fills `out`, and `input_fp8` with the quantized x followed by rows of zeros.
+
+    With `spare_rows`, `out` may have more rows than x, and only x's are filled and returned.
+    """
     if is_compiling():
+        if spare_rows:
+            _check_tensors(x=x, out=out)
+            out = _rows_in_use(x, out)
         # Fresh buffers, because PyTorch misplaces a mutated slice of a tensor with an offset.
         result = torch.empty_like(out)
         values = None if input_fp8 is None else torch.empty_like(input_fp8)
@@ -128,19 +121,28 @@ def linear_into(
             if input_fp8 is not None and values is not None:
                 input_fp8.copy_(values)
     # _native.run, spelled out like the test below: each would take a twentieth of the call's time.
-    elif reason := function("fp8_linear")(
-        BACKEND_NUMBERS[current()],
-        x,
-        weight,
-        weight_scale,
-        input_scale,
-        bias,
-        activation,
-        out,
-        input_fp8,
-    ):
-        _native.fall_back("fp8_linear", reason)
-        reference.fp8_linear(x, weight, weight_scale, input_scale, bias, activation, out, input_fp8)
+    elif (
+        answer := function("fp8_linear")(
+            BACKEND_NUMBERS[current()],
+            x,
+            weight,
+            weight_scale,
+            input_scale,
+            bias,
+            activation,
+            out,
+            input_fp8,
+            spare_rows,
+        )
+    ) is not None:
+        if isinstance(answer, int):
+            out = out[:answer]
+        else:
+            _native.fall_back("fp8_linear", answer)
+            out = _rows_in_use(x, out)
+            reference.fp8_linear(
+                x, weight, weight_scale, input_scale, bias, activation, out, input_fp8
+            )
     if is_grad_enabled() and (
         x.requires_grad
         or weight.requires_grad
@@ -154,7 +156,8 @@ def linear_into(
     return out
 
 
-def _check_padding(x: Tensor, pad_to: int, **buffers: Tensor | None) -> None:
+def check_padding(x: Tensor, pad_to: int, **buffers: Tensor | None) -> None:
+    """That `pad_to` leaves room for x's rows, and that each buffer has so many."""
     _check_tensors(input=x)
     if x.dim() != 2:
         raise ValueError(f"input must have 2 dimensions, got shape {list(x.shape)}")
@@ -165,6 +168,11 @@ def _check_padding(x: Tensor, pad_to: int, **buffers: Tensor | None) -> None:
     for name, buffer in buffers.items():
         if isinstance(buffer, Tensor) and buffer.shape[:1] != (pad_to,):
             raise ValueError(f"{name} must have {pad_to} rows, got shape {list(buffer.shape)}")
+
+
+def _rows_in_use(x: Tensor, out: Tensor) -> Tensor:
+    has_spare_rows = x.dim() == 2 and out.dim() > 0 and out.shape[0] > x.shape[0]
+    return out[: x.shape[0]] if has_spare_rows else out
 
 
 def _check_tensors(**arguments: object) -> None:
@@ -185,7 +193,7 @@ def _linear_op(
     input_fp8: Tensor | None,
 ) -> None:
     arguments = x, weight, weight_scale, input_scale, bias, activation, out, input_fp8
-    if not _native.run("fp8_linear", *arguments):
+    if not _native.run("fp8_linear", *arguments, False):
         reference.fp8_linear(*arguments)
 
 

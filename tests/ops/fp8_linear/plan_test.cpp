@@ -21,6 +21,7 @@ std::vector<Extents> many_shapes() {
       for (const int depth : {0, 1, 128, 200, 400, 2048, 14336}) {
         shapes.push_back({rows, channels, depth, false});
         shapes.push_back({rows, channels, depth, true});
+        shapes.push_back({rows, channels, depth, false, true});
       }
     }
   }
@@ -29,9 +30,12 @@ std::vector<Extents> many_shapes() {
 
 void expect_runnable(const Extents& extents, const Plan& plan) {
   EXPECT_GE(plan.tile_rows, 1);
-  EXPECT_LE(plan.tile_rows, plan.groups * kGroupRows);
+  const bool swapped = plan.kernel == Kernel::kSwapped;
+  const int height = plan.groups * kGroupRows;
+  EXPECT_TRUE(extents.swappable || !swapped);
+  EXPECT_LE(plan.tile_rows, swapped ? plan.width : height);
   EXPECT_GE(plan.tile_channels, 8);
-  EXPECT_LE(plan.tile_channels, plan.width);
+  EXPECT_LE(plan.tile_channels, swapped ? height : plan.width);
   EXPECT_EQ(plan.tile_channels % 8, 0);
   EXPECT_EQ(plan.width % (8 * plan.split), 0);
   EXPECT_TRUE(!extents.block_scales || kBlock % plan.tile_channels == 0);
@@ -49,13 +53,12 @@ TEST(Fp8Plan, EveryPlanFitsItsKernel) {
       const Plans plans = plans_for(extents, multiprocessors);
       expect_runnable(extents, plans.plain);
       expect_runnable(extents, plans.quantized);
-      EXPECT_LE(plans.fusing_with_side_output, plans.fusing);
       if (plans.fusing == Fusing::kNever) continue;
       expect_runnable(extents, plans.fused);
-      EXPECT_NE(plans.fused.kernel, Kernel::kPersistent);
+      EXPECT_EQ(plans.fused.kernel, Kernel::kSplit);
       // What equal bits from FP8 and 16-bit input rest on.
       EXPECT_EQ(plans.fused.split, plans.plain.split);
-      EXPECT_EQ(plans.fused.groups, 1);
+      EXPECT_TRUE(plans.fused.groups == 1 || (plans.fused.groups == 2 && plans.fused.width > 64));
     }
   }
 }
@@ -67,6 +70,13 @@ TEST(Fp8Plan, FewRowsAreOneLaunchAndManyArePersistent) {
   const Plans large = plans_for({8192, 4096, 4096}, kMultiprocessors);
   EXPECT_EQ(large.plain.kernel, Kernel::kPersistent);
   EXPECT_EQ(large.fusing, Fusing::kNever);
+}
+
+TEST(Fp8Plan, RowsThatFitNoMultipleOf64AreSwapped) {
+  const Extents extents{.rows = 520, .channels = 6400, .depth = 8192, .swappable = true};
+  const Plan plan = plans_for(extents, kMultiprocessors).plain;
+  EXPECT_EQ(plan.kernel, Kernel::kSwapped);
+  EXPECT_LT(round_up(extents.rows, plan.tile_rows), round_up(extents.rows, kGroupRows));
 }
 
 TEST(Fp8Plan, SplitsShareOutEveryBlockOfK) {

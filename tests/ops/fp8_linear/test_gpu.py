@@ -25,6 +25,8 @@ SHAPES = [
     (160, 7168, 2560),
     (192, 14336, 4096),
     (300, 2048, 7168),
+    (430, 4096, 6400),
+    (600, 1024, 14336),
     (1000, 4000, 4100),
     (1000, 2048, 3000),
     (4096, 1024, 4096),
@@ -57,8 +59,8 @@ def test_graph_replay_follows_new_values_and_scales(device, scheme, static):
     assert_rounded_once(out, other.exact())
 
 
-@pytest.mark.parametrize("m", [1, 51, 105, 256])
-def test_a_graph_quantizes_apart_but_gives_the_same_bits(device, m):
+@pytest.mark.parametrize("m", [1, 51, 105, 256, 768])
+def test_a_graph_may_quantize_apart_but_gives_the_same_bits(device, m):
     problem = Problem.random(device, m, 2048, 2048, "tensor")
     expected = problem.call()
     graph = torch.cuda.CUDAGraph()

@@ -57,6 +57,12 @@ def test_wide_tiles_and_several_waves(device, m, k, n, scheme, dtype):
     check_both_entries(Problem.random(device, m, k, n, scheme, dtype), out_dtype=dtype)
 
 
+@pytest.mark.usefixtures("few_multiprocessors")
+@pytest.mark.parametrize(("m", "k", "n"), [(85, 1424, 1528), (100, 784, 2040), (340, 912, 376)])
+def test_rows_that_fit_no_multiple_of_64(device, m, k, n):
+    check_both_entries(Problem.random(device, m, k, n, "channel"), activation="silu")
+
+
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("dtype", [*HALVES, torch.float32])
 @pytest.mark.parametrize(("m", "k"), [(3, 2448), (12, 400), (19, 400)])

@@ -125,14 +125,19 @@ def draw_quantize(rng, on_cpu):
 
 
 # M and N for which the planner takes each tile, with 114 SMs or with 132.
-_FUSED_TILES = [(5, 24), (5, 4264), (5, 8464), (5, 12704)]
-_PERSISTENT_TILES = [(65, 16904), (161, 12704), *((1023, n) for n in (2144, 2584, 3104))]
-_PERSISTENT_TILES += [(641, 4320), (641, 5000)]
+_SHORT_TILES = [(5, 24), (5, 4264), (5, 8464), (5, 12704)]
+_FUSED_TILES = [*_SHORT_TILES, (65, 8536), (129, 6352)]
+_PERSISTENT_TILES = [(65, 16960), (161, 12696), (1549, 2024)]
+_PERSISTENT_TILES += [(193, n) for n in (8536, 10616, 12696)]
+_SWAPPED_TILES = [(m, 16960) for m in (65, 89, 97, 105, 113, 121)]
+_SWAPPED_TILES += [(m, 25384) for m in (65, 89, 113, 121)] + [(193, 12696), (209, 12696)]
 _PLAIN_TILES = [
-    *_FUSED_TILES,
-    *((97, 2144), (65, 6344), (65, 8464), (97, 12704), (129, 10584)),
-    *((257, n) for n in (3344, 4264, 6344, 6496, 7448)),
-    *_PERSISTENT_TILES,
+    *_SHORT_TILES,
+    *((145, 2824), (65, 8536), (89, 12696), (129, 6352), (257, 4272), (129, 10616), (129, 12696)),
+    *_SWAPPED_TILES,
+    *((161, 12696), (241, 8536), (225, 12696), (2397, 1384)),
+    *((129, 12800), (2125, 1064), (2317, 1144)),  # with 114
+    *((129, 14880), (2509, 1064), (2317, 1384)),  # with 132
 ]
 
 
@@ -164,7 +169,10 @@ OPERATORS = {
     "padded_fp8_linear": Operator(
         padded_linear,
         draw_padded_linear,
-        edges=[{"m": m, "k": 272, "n": 24, "padding": 3} for m in (5, 300)],
+        edges=[
+            {"m": m, "k": k, "n": n, "padding": 3}
+            for m, k, n in [(5, 272, 24), (300, 264, 24), (61, 3600, 40), (65, 144, 8536)]
+        ],
         full=[{"m": 105, "k": 2048, "n": 2048, "padding": 23}],
     ),
     "quantize_fp8": Operator(
