@@ -9,12 +9,17 @@ namespace {
 constexpr int kStages = 3;  // 96 KB in flight on an SM. Two starve large inputs, four delay small
 constexpr int kWarps = kThreads / sm90::kWarp;
 
+// Alpha's and the shift's gradients are each one sum, which may cancel. From fp32 input their terms
+// are found in double, since fp32's rounding would then pass the bound.
+template <class C>
+using Real = std::conditional_t<std::is_same_v<typename C::Element, float>, double, float>;
+
 template <class C>
 union Shared {
   uint4 ring[C::kScalar ? 1 : kStages][2][kThreads];  // x and grad_out
   struct {
     Floats<C> columns[2][kThreads];  // weight and bias, each [height, columns of the tile]
-    float scalars[2][kWarps];        // alpha and shift
+    Real<C> scalars[2][kWarps];      // alpha and shift
   } sums;
 };
 
@@ -23,8 +28,8 @@ template <class C>
 struct Sums {
   Floats<C> weight{};
   Floats<C> bias{};
-  float alpha = 0;
-  float shift = 0;
+  Real<C> alpha = 0;
+  Real<C> shift = 0;
 };
 
 // A thread reads only the slots of the ring that it filled, so the ring needs no barrier.
@@ -55,17 +60,18 @@ HOPKERN_DEVICE void stream_vectors(const Strip<C>& strip, Shared<C>& shared, Vis
 // The same through registers, since cp.async cannot copy two bytes.
 template <class C, class Visit>
 HOPKERN_DEVICE void stream_scalars(const Strip<C>& strip, Visit visit) {
+  constexpr int kRows = kScalarRows * sizeof(float) / sizeof(Real<C>);
 #pragma unroll 1
-  for (int step = 0; step < strip.steps(); step += kScalarRows) {
-    typename C::Packet x[kScalarRows], grad_out[kScalarRows];
+  for (int step = 0; step < strip.steps(); step += kRows) {
+    typename C::Packet x[kRows], grad_out[kRows];
 #pragma unroll
-    for (int i = 0; i < kScalarRows; ++i) {
+    for (int i = 0; i < kRows; ++i) {
       if (step + i >= strip.steps()) continue;
       x[i] = *strip.at(kX, step + i);
       grad_out[i] = *strip.at(kGradOut, step + i);
     }
 #pragma unroll
-    for (int i = 0; i < kScalarRows; ++i) {
+    for (int i = 0; i < kRows; ++i) {
       if (step + i < strip.steps()) visit(x[i], grad_out[i], *strip.at(kResult, step + i));
     }
   }
@@ -74,8 +80,8 @@ HOPKERN_DEVICE void stream_scalars(const Strip<C>& strip, Visit visit) {
 // Adds up the threads' sums in a fixed order, and writes the block's to scratch.
 template <class C>
 HOPKERN_DEVICE void store_sums(const Params& p, const Sums<C>& mine, Shared<C>& shared) {
-  const float alpha = sm90::lane_sum(mine.alpha);
-  const float shift = C::Function::kShifted ? sm90::lane_sum(mine.shift) : 0;
+  const Real<C> alpha = sm90::lane_sum(mine.alpha);
+  const Real<C> shift = C::Function::kShifted ? sm90::lane_sum(mine.shift) : 0;
   __syncthreads();  // the ring's memory is free
   shared.sums.columns[0][threadIdx.x] = mine.weight;
   shared.sums.columns[1][threadIdx.x] = mine.bias;
@@ -104,9 +110,10 @@ HOPKERN_DEVICE void store_sums(const Params& p, const Sums<C>& mine, Shared<C>& 
 
   if (const int which = kThreads - 1 - threadIdx.x; which < 2) {  // the threads most often idle
     float* const partial = which == 0 ? p.alpha_sums : p.shift_sums;
-    float sum = 0;
-    for (const float term : shared.sums.scalars[which]) sum += term;
-    if (partial != nullptr) partial[int64_t{block_group()} * gridDim.x + blockIdx.x] = sum;
+    Real<C> sum = 0;
+    for (const Real<C> term : shared.sums.scalars[which]) sum += term;
+    if (partial != nullptr)
+      partial[int64_t{block_group()} * gridDim.x + blockIdx.x] = static_cast<float>(sum);
   }
 }
 
@@ -142,13 +149,15 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocksPerSm)
     auto grad = Floats<C>::from(grad_bits);
 #pragma unroll
     for (int i = 0; i < C::kWidth; ++i) {
-      const float z = argument(x.at[i]);
-      const float grad_z = grad.at[i] * weight.at[i] * C::Function::slope(z);
-      sums.weight.at[i] = fmaf(grad.at[i], C::Function::value(z), sums.weight.at[i]);
+      const Real<C> input = x.at[i];
+      const Real<C> grad_z =
+          Real<C>{grad.at[i]} * weight.at[i] * C::Function::slope(argument(input));
+      sums.weight.at[i] =
+          fmaf(grad.at[i], C::Function::value(argument(x.at[i])), sums.weight.at[i]);
       sums.bias.at[i] += grad.at[i];
-      sums.alpha = fmaf(grad_z, x.at[i], sums.alpha);
+      sums.alpha = fma(grad_z, input, sums.alpha);
       sums.shift += grad_z;
-      grad.at[i] = grad_z * argument.alpha;
+      grad.at[i] = static_cast<float>(grad_z) * argument.alpha;
     }
     grad_x = grad.rounded();
   };

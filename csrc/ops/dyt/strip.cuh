@@ -94,8 +94,9 @@ struct Argument {
       : alpha(read<typename C::Element>(p.alpha)),
         shift(C::Function::kShifted ? read<typename C::Element>(p.shift) : 0) {}
 
-  HOPKERN_DEVICE float operator()(float x) const {
-    return C::Function::kShifted ? fmaf(alpha, x, shift) : alpha * x;
+  template <class Real>
+  HOPKERN_DEVICE Real operator()(Real x) const {
+    return C::Function::kShifted ? fma(Real{alpha}, x, Real{shift}) : alpha * x;
   }
 
   float alpha;

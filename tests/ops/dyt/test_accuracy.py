@@ -109,3 +109,19 @@ def test_each_parameter_has_its_own_dtype(device):
 @pytest.mark.parametrize("shape", [(4096, 1024), (4096, 5120), (50000, 384), (3000000, 8)], ids=str)
 def test_full_sizes(device, dtype, shape):
     check(torch.randn(shape, device=device, dtype=dtype))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("shape", [(5,), (6, 40)])
+@pytest.mark.parametrize(("name", "erf"), [("alpha", False), ("alpha", True), ("shift", True)])
+def test_a_scalar_gradient_that_cancels_in_fp32(device, shape, name, erf):
+    inputs = make_inputs(torch.randn(shape, device=device), erf=erf)
+    wide = {key: value.double() for key, value in inputs.items()}
+
+    def exact(grad_out):
+        return differentiate(formula, wide, grad_out.double())[name]
+
+    first, second = torch.randn(2, *shape, device=device)
+    grad_out = first - (0.99 * exact(first) / exact(second)).item() * second
+    found = differentiate(product, inputs, grad_out)[name]
+    assert relative_error(found, exact(grad_out)) <= 1e-6
