@@ -44,17 +44,17 @@ HOPKERN_WGMMA(96) HOPKERN_WGMMA(128) HOPKERN_WGMMA(192) HOPKERN_WGMMA(256)
 #ifdef HOPKERN_MORE_WGMMA_WIDTHS
 HOPKERN_WGMMA(24) HOPKERN_WGMMA(40) HOPKERN_WGMMA(48) HOPKERN_WGMMA(56) HOPKERN_WGMMA(72)
 HOPKERN_WGMMA(80) HOPKERN_WGMMA(88) HOPKERN_WGMMA(104) HOPKERN_WGMMA(112) HOPKERN_WGMMA(120)
-HOPKERN_WGMMA(136) HOPKERN_WGMMA(144) HOPKERN_WGMMA(160) HOPKERN_WGMMA(176) HOPKERN_WGMMA(208)
+HOPKERN_WGMMA(136) HOPKERN_WGMMA(144) HOPKERN_WGMMA(152) HOPKERN_WGMMA(160) HOPKERN_WGMMA(168)
+HOPKERN_WGMMA(176) HOPKERN_WGMMA(184) HOPKERN_WGMMA(200) HOPKERN_WGMMA(208)
 #endif
-// clang-format on
 
 #undef HOPKERN_WGMMA
 #undef HOPKERN_WGMMA_16
 
-                        template <class T, int kN, bool kTransposeA, bool kTransposeB>
-                        using WgmmaFor = Wgmma < T,
-                              kN, kTransposeA ? Major::MN : Major::K,
-                              kTransposeB ? Major::MN : Major::K > ;
+template <class T, int kN, bool kTransposeA, bool kTransposeB>
+using WgmmaFor =
+    Wgmma<T, kN, kTransposeA ? Major::MN : Major::K, kTransposeB ? Major::MN : Major::K>;
+// clang-format on
 
 template <class Atom, size_t... kIndex, class... Operands>
 HOPKERN_DEVICE void issue(float* d, bool accumulate, std::index_sequence<kIndex...>,

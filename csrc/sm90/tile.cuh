@@ -120,6 +120,15 @@ HOPKERN_DEVICE void pin_tile(Tile& tile) {
   for (int i = 0; i < Tile::kSize; ++i) pin(tile.values[i]);
 }
 
+// pin, for a pointer or any other value of 64 bits.
+template <class Wide>
+HOPKERN_DEVICE void pin_wide(Wide& value) {
+  auto halves = bits_as<uint2>(value);
+  pin(halves.x);
+  pin(halves.y);
+  value = bits_as<Wide>(halves);
+}
+
 // Begins a batch of products. Name the register tiles that ordinary code has just written.
 template <class... Tiles>
 HOPKERN_DEVICE void begin_products(Tiles&... tiles) {

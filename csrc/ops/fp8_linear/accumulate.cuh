@@ -1,8 +1,7 @@
 // The product over one block of K, promoted to fp32.
 #pragma once
 
-#include "ops/fp8_linear/kernels.h"
-#include "ops/fp8_linear/scales.h"
+#include "ops/fp8_linear/quantize.cuh"
 #include "sm90/tile.cuh"
 
 namespace hopkern::fp8 {
@@ -13,26 +12,49 @@ inline constexpr int kSteps = kBlock / kStep;
 template <class T, int kRows>
 using BlockTile = sm90::SharedTile<T, kRows, kBlock>;
 
-// A block of x as wgmma reads it. If it came in 16 bits, it has been converted in place.
-template <class T, int kRows>
-HOPKERN_DEVICE auto& as_fp8(BlockTile<T, kRows>& tile) {
-  return reinterpret_cast<BlockTile<sm90::Float8, kRows>&>(tile);
-}
-
 // The tensor cores keep 14 bits of a sum and truncate the rest. Over a block, that stays far below
 // bf16's rounding. It is above fp16's when x has outliers or the products have one sign.
 template <class Out>
 inline constexpr int kStepsPerPromotion = std::is_same_v<Out, sm90::Half> ? 1 : kSteps;
 
-// Starts part = rows * weights^T over kCount steps.
+// The tile's row that stands in row `row` of the product, when x is quantized in registers. A half
+// warp reads 32 bytes of four rows at once, and under the swizzle only alternate rows miss each
+// other's banks.
+HOPKERN_DEVICE int interleaved_row(int row) { return row / 8 * 8 + row % 4 * 2 + row / 4 % 2; }
+
+using QuantizedRows = sm90::Fragment<sm90::Float8, kBlock>;
+
+// Fills the registers of one of the thread's two rows. `row` is the upper one's place in the tile.
+template <int kHalf, class Tile>
+HOPKERN_DEVICE void quantize_row(QuantizedRows& rows, Tile& tile, int row, float multiplier) {
+  using T = typename Tile::Element;
+#pragma unroll
+  for (int i = 0; i < QuantizedRows::kSize / 2; ++i) {
+    // The swizzle repeats every 8 rows and in each panel, so four addresses serve all 16 loads.
+    const int column = i % 4 * 16 + static_cast<int>(threadIdx.x % 4) * 4;
+    const T* from = tile.at(row, column) + (i / 4 * Tile::kRows + kHalf * 8) * Tile::kPanelColumns;
+    const uint2 four = *reinterpret_cast<const uint2*>(from);
+    rows.values[2 * i + kHalf] =
+        quantize(sm90::unpack<T>(four.x), sm90::unpack<T>(four.y), multiplier);
+  }
+}
+
+// Starts part = rows * weights^T over kCount steps. `rows` is in shared memory or in registers.
 template <int kCount, int kN, class Rows, class Weights>
-HOPKERN_DEVICE void start_product(sm90::Accumulator<kN>& part, Rows rows, Weights weights,
+HOPKERN_DEVICE void start_product(sm90::Accumulator<kN>& part, Rows& rows, Weights weights,
                                   int first = 0) {
+  constexpr bool kInRegisters = std::is_same_v<Rows, QuantizedRows>;
+  if constexpr (kInRegisters) sm90::pin_tile(rows);
   sm90::wgmma_begin();
 #pragma unroll
   for (int step = first; step < first + kCount; ++step) {
-    sm90::wgmma<sm90::Float8, kN, false, false>(part.values, rows.descriptor(step),
-                                                weights.descriptor(step), step > first);
+    if constexpr (kInRegisters) {
+      sm90::wgmma<sm90::Float8, kN, false>(part.values, &rows.values[4 * step],
+                                           weights.descriptor(step), step > first);
+    } else {
+      sm90::wgmma<sm90::Float8, kN, false, false>(part.values, rows.descriptor(step),
+                                                  weights.descriptor(step), step > first);
+    }
   }
   sm90::wgmma_commit();
 }

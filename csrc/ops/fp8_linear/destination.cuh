@@ -10,11 +10,9 @@ class Destination {
  public:
   // `rows` and `channels` count those of the output from `offset` on, and may be negative.
   HOPKERN_DEVICE Destination(int64_t offset, int rows, int channels)
-      : offset_(sm90::bits_as<uint2>(offset)),
-        room_(clamp(rows, 0, 16) << 16 | greater(channels, 0)) {
+      : offset_(offset), room_(clamp(rows, 0, 16) << 16 | greater(channels, 0)) {
     // Or the compiler moves this arithmetic from the idle start of the kernel to its end.
-    sm90::pin(offset_.x);
-    sm90::pin(offset_.y);
+    sm90::pin_wide(offset_);
     sm90::pin(room_);
   }
 
@@ -38,7 +36,7 @@ class Destination {
     const bool odd = quarter % 2 == 1;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      uint16_t* row = out + sm90::bits_as<int64_t>(offset_) + half * 8 * stride;
+      uint16_t* row = out + offset_ + half * 8 * stride;
       const int channels = rows() > half * 8 ? static_cast<int>(room_ & 0xffff) : 0;
       // Neighbouring lanes trade pairs, so that four lanes fill a sector of 32 bytes.
 #pragma unroll
@@ -63,7 +61,7 @@ class Destination {
 
   HOPKERN_DEVICE int rows() const { return static_cast<int>(room_ >> 16); }
 
-  uint2 offset_;
+  int64_t offset_;
   uint32_t room_;  // rows and channels, in one register since it lives through the main loop
 };
 

@@ -78,7 +78,6 @@ bool fuses(const Call& call, const LinearArgs& args, const Plans& plans) {
   const Fp8LinearOptions& options = args.options;
   if (size_of(args.x.dtype) != 2 || !options.input_scale) return false;
   if (plans.fusing == Fusing::kNever || args.input_granularity == Granularity::kBlock) return false;
-  if (options.input_fp8 && args.x.size(-1) % 16 != 0) return false;
   return plans.fusing == Fusing::kAlways || !sm90::is_capturing(call.stream());
 }
 

@@ -1,7 +1,7 @@
-// The kernel for many rows: each pair of blocks walks over pairs of tiles, and shares their x.
+// The kernel for many rows: blocks walk over the tiles, alone or in clusters that share their x.
 //
 // wgmma's first operand comes in 64s, and its second in 8s. Swapped, the weight is the first, so a
-// tile can fit any number of x's rows. The sums are then transposed, and each block works alone.
+// tile can fit any number of x's rows. The sums are then transposed.
 #pragma once
 
 #include <algorithm>
@@ -23,25 +23,24 @@ struct Params {
   Extents extents;
   TileOrder order;
   int blocks;  // along K
+  Divisor cluster;
   ScalePair block_scales;
   Epilogue epilogue;
 };
 
-template <class T, bool kWithBlockScales, int kGroups, int kTileWidth, bool kIsSwapped = false>
+// Swapped tiles take no block scales.
+template <class T, int kGroups, int kTileWidth, bool kIsSwapped>
 struct Config {
   using Out = T;
-  static constexpr bool kBlockScales = kWithBlockScales;
   static constexpr bool kSwapped = kIsSwapped;
-  static constexpr int kCluster = kSwapped ? 1 : 2;
   static constexpr int kHeight = kGroups * kGroupRows;  // of the sums
   static constexpr int kWidth = kTileWidth;
   static constexpr int kRows = kSwapped ? kWidth : kHeight;
   static constexpr int kChannels = kSwapped ? kHeight : kWidth;
-  static constexpr int kConsumers = kGroups == 3 ? 3 : 2;  // warpgroups
-  static constexpr int kPasses = kGroups / kConsumers;     // each takes its rows 64 at a time
+  static constexpr int kConsumers = kGroups == 4 ? 2 : kGroups;  // warpgroups
+  static constexpr int kPasses = kGroups / kConsumers;           // each takes its rows 64 at a time
   static constexpr int kConsumerWarps = kConsumers * kWarpgroup / kWarp;
   static constexpr int kThreads = (kConsumers + 1) * kWarpgroup;
-  static_assert(!(kSwapped && kBlockScales));
 
   struct Stage {
     BlockTile<Float8, kRows> x;
@@ -84,30 +83,34 @@ struct Config {
 // Calls visit(row, channel) for each of this block's tiles.
 template <class C, class Visitor>
 HOPKERN_DEVICE void for_each_tile(const Params& params, Visitor visit) {
+  const Divisor& cluster = params.cluster;
 #pragma unroll 1
-  for (int index = static_cast<int>(blockIdx.x / C::kCluster); index < params.order.count();
-       index += static_cast<int>(gridDim.x / C::kCluster)) {
+  for (int index = cluster.quotient(static_cast<int>(blockIdx.x)); index < params.order.count();
+       index += cluster.quotient(static_cast<int>(gridDim.x))) {
     const TileOrder::Tile tile = params.order[index];
-    const int rank = C::kCluster > 1 ? cluster_rank() : 0;
-    visit(tile.row * C::kRows, (tile.column * C::kCluster + rank) * C::kChannels);
+    visit(
+        first_row(params.extents, tile.row, C::kRows),
+        first_channel(params.extents, tile.column * cluster.value + cluster_rank(), C::kChannels));
   }
 }
 
+// The blocks of a cluster take turns to load x for all.
 template <class C>
 HOPKERN_DEVICE void load_operands(const Params& params, typename C::Shared& shared) {
-  const int half = cluster_rank() * C::kRows / C::kCluster;
+  const int cluster = params.cluster.value;
+  const int bytes = (lesser(C::kRows, params.extents.rows) + C::kChannels) * kBlock;
   Cursor<C::kStages> place;
   for_each_tile<C>(params, [&](int row, int channel) {
 #pragma unroll 1
     for (int block = 0; block < params.blocks; ++block, place.advance()) {
       auto& stage = shared.stages[place.stage];
       Barrier& full = shared.operands.acquire(place);
-      full.arrive_expecting(sizeof(stage));
+      full.arrive_expecting(bytes);
       tma_load(stage.weight.panel(0), full, params.weight, block * kBlock, channel);
-      if constexpr (C::kCluster > 1) {
-        tma_multicast(0b11, stage.x.panel(0, half), full, params.x, block * kBlock, row + half);
-      } else {
+      if (cluster == 1) {
         tma_load(stage.x.panel(0), full, params.x, block * kBlock, row);
+      } else if ((block & (cluster - 1)) == cluster_rank()) {
+        tma_multicast((1 << cluster) - 1, stage.x.panel(0), full, params.x, block * kBlock, row);
       }
     }
   });
@@ -119,8 +122,8 @@ HOPKERN_DEVICE void load_tables(const Params& params, typename C::Shared& shared
   for_each_tile<C>(params, [&](int row, int channel) {
     Barrier& full = shared.table_pipeline.acquire(place);
 #pragma unroll 1
-    for (int index = static_cast<int>(threadIdx.x % (2 * kWarp)); index < C::kHeight;
-         index += 2 * kWarp) {
+    for (int index = static_cast<int>(threadIdx.x % (2 * kWarp));
+         index < greater(C::kHeight, C::kWidth); index += 2 * kWarp) {
       shared.tables.fill(params.epilogue, params.extents, row, channel, index);
     }
     full.arrive();
@@ -191,15 +194,16 @@ struct Reader {
   }
 
   HOPKERN_DEVICE void release() {
-    if constexpr (C::kCluster == 1) {
+    if (cluster == 1) {
       shared.operands.release(released);
-    } else if (lane_index() < C::kCluster) {
+    } else if (lane_index() < cluster) {
       shared.operands.empty[released.stage].arrive_at_block(lane_index());
     }
     released.advance();
   }
 
   typename C::Shared& shared;
+  int cluster;
   int group_row;  // the warpgroup's first in the tile
   int blocks_left = 0;
   Cursor<C::kStages> fetched;
@@ -216,7 +220,7 @@ HOPKERN_DEVICE void sum_blocks(const Params& params, Reader<C>& reader, int row,
   part.fill(0.0F);
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
-    if constexpr (C::kBlockScales)
+    if constexpr (!C::kSwapped)
       scales[pass] = {params.block_scales, params.extents,
                       row + group_row + pass * kGroupRows + part.row(0), channel, 0};
   }
@@ -225,7 +229,7 @@ HOPKERN_DEVICE void sum_blocks(const Params& params, Reader<C>& reader, int row,
     auto& stage = reader.shared.stages[reader.released.stage];
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const float2 scale = C::kBlockScales
+      const float2 scale = !C::kSwapped
                                ? scales[pass].next(params.block_scales, block + 1 < params.blocks)
                                : float2{1.0F, 1.0F};
       if (pass == 0) reader.shared.operands.wait(reader.released);
@@ -239,14 +243,14 @@ HOPKERN_DEVICE void sum_blocks(const Params& params, Reader<C>& reader, int row,
 
 template <class C>
 HOPKERN_DEVICE void consume(const Params& params, typename C::Shared& shared) {
-  Reader<C> reader{shared, warpgroup_index() * C::kPasses * kGroupRows};
+  Reader<C> reader{shared, params.cluster.value, warpgroup_index() * C::kPasses * kGroupRows};
   Cursor<1> table_place;
   for_each_tile<C>(params, [&](int row, int channel) {
     Accumulator<C::kWidth> sums[C::kPasses];
 #pragma unroll
     for (auto& sum : sums) sum.fill(0.0F);
-    // The smallest tile leaves the registers for two products in flight.
-    if constexpr (C::kHeight == 2 * kGroupRows && !C::kBlockScales) {
+    // Small tiles leave the registers for two products in flight.
+    if constexpr (C::kSwapped && C::kHeight <= 128 && C::kHeight * C::kWidth <= 128 * 128) {
       reader.blocks_left = params.blocks;
       accumulate_overlapped(sums[0], reader);
     } else {
@@ -268,9 +272,8 @@ HOPKERN_DEVICE void consume(const Params& params, typename C::Shared& shared) {
   if (lane_index() == 0) wait_stores();
 }
 
-template <class C>
-HOPKERN_DEVICE void meet_cluster() {
-  if constexpr (C::kCluster > 1) {
+HOPKERN_DEVICE void meet_cluster(int cluster) {
+  if (cluster > 1) {
     cluster_arrive_relaxed();
     cluster_wait();
   }
@@ -281,53 +284,55 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     fp8_linear_persistent(const __grid_constant__ Params params) {
   auto& shared = dynamic_shared<typename C::Shared>();
   constexpr int kConsumerWarps = C::kConsumerWarps;
+  const int cluster = params.cluster.value;
   release_next_grid();
   if (threadIdx.x == 0) {
     prefetch_map(params.x);
     prefetch_map(params.weight);
     prefetch_map(params.out);
-    shared.operands.init(1, (C::kCluster > 1 ? C::kCluster : kWarp) * kConsumerWarps);
+    shared.operands.init(1, (cluster > 1 ? cluster : kWarp) * kConsumerWarps);
     shared.table_pipeline.init(2 * kWarp, kConsumerWarps * kWarp);
     fence_barrier_init();
   }
   __syncthreads();
-  meet_cluster<C>();
+  meet_cluster(cluster);
   wait_for_previous_grid();
 
   const int warp = warp_index();
   if (warp < kConsumerWarps) {
-    grow_registers<C::kConsumers == 2 ? 232 : 160>();
+    if constexpr (C::kConsumers > 1) grow_registers<C::kConsumers == 2 ? 232 : 160>();
     consume<C>(params, shared);
   } else {
-    shrink_registers<C::kConsumers == 2 ? 40 : 32>();
+    if constexpr (C::kConsumers > 1) shrink_registers<C::kConsumers == 2 ? 40 : 32>();
     if (warp == kConsumerWarps && elect_one()) load_operands<C>(params, shared);
     if (warp >= kConsumerWarps + 2) load_tables<C>(params, shared);
   }
-  // The other block may still be arriving at this one's barriers.
+  // Other blocks may still be arriving at this one's barriers.
   __syncwarp();
-  meet_cluster<C>();
+  meet_cluster(cluster);
 }
 
 template <class C>
-void launch_tiles(const Call& call, const Product& product) {
+void launch_tiles(const Call& call, const Product& product, const Plan& plan) {
   using OutTile = typename C::OutTile;
   constexpr int kRows = C::kRows;
-  constexpr int kCluster = C::kCluster;
+  const int cluster = plan.sharers;
   const Extents extents = extents_of(product);
   const Params params{
-      .x = tensor_map(product.x, {kRows / kCluster, kBlock}),
+      .x = tensor_map(product.x, {std::min(kRows, extents.rows), kBlock}),
       .weight = tensor_map(product.weight, {C::kChannels, kBlock}),
       .out = tensor_map(product.out, {C::kSwapped ? kRows : 16, OutTile::kPanelColumns},
                         OutTile::kSwizzleBytes),
       .extents = extents,
-      .order = {ceil_div(extents.rows, kRows), ceil_div(extents.channels, kCluster * C::kChannels),
+      .order = {ceil_div(extents.rows, kRows), ceil_div(extents.channels, cluster * C::kChannels),
                 2048 / kRows},
       .blocks = ceil_div(extents.depth, kBlock),
+      .cluster = Divisor(cluster),
       .block_scales = product.block_scales,
       .epilogue = product.epilogue};
-  const int clusters = std::clamp(call.multiprocessors() / kCluster, 1, params.order.count());
+  const int clusters = std::clamp(call.multiprocessors() / cluster, 1, params.order.count());
   const LaunchShape shape{
-      .grid = {clusters * kCluster}, .threads = C::kThreads, .cluster = kCluster, .overlap = true};
+      .grid = {clusters * cluster}, .threads = C::kThreads, .cluster = cluster, .overlap = true};
   launch<fp8_linear_persistent<C>, sizeof(typename C::Shared)>(call, shape, params);
 }
 

@@ -14,17 +14,14 @@ namespace {
 constexpr int kMaxSplit = 4;
 constexpr int kMaxWidth = 128;
 constexpr int kMaxSplitGroups = 3;
-constexpr int kShortRows = kGroupRows / 2;
 // Groups and widths.
 constexpr std::array<std::pair<int, int>, 6> kPersistentTiles{
     {{2, 128}, {3, 128}, {4, 80}, {4, 96}, {4, 112}, {4, 128}}};
-// With more, little of a tile goes unused, and multicast saves power.
-constexpr int kMaxSwappedRows = 2048;
 constexpr double kMegabyte = 1 << 20;
 
-// The costs are in nanoseconds. They are fitted to rank the plans of 370 random shapes, so they are
-// not the hardware's own rates.
-constexpr double kTwoLaunchesFromPython = 11500;
+// The costs are in nanoseconds. They are fitted to rank the plans of 2,500 random shapes, so they
+// are not the hardware's own rates.
+constexpr double kTwoLaunchesFromPython = 9500;
 
 struct Choice {
   Plan plan;
@@ -46,69 +43,70 @@ double together(double a, double b, double c = 0) {
   return std::cbrt(a * a * a + b * b * b + c * c * c);
 }
 
-double dram_time(const Extents& extents) { return weight_bytes(extents) / 4150; }
+double dram_time(const Extents& extents) { return weight_bytes(extents) / 4620; }
 
-// The blocks that an SM runs, together or not. Clusters of four leave some SMs of a GPC out.
+// Clusters of four leave some SMs of a GPC out.
+int usable(int multiprocessors, int cluster) {
+  return cluster == 4 ? multiprocessors * 10 / 11 : multiprocessors;
+}
+
+// The blocks that an SM runs, together or not.
 double count_turns(const Extents& extents, const Plan& plan, int multiprocessors) {
-  const int usable = plan.split == 4 ? multiprocessors * 10 / 11 : multiprocessors;
-  return rounds(count_blocks(extents, plan), usable);
+  return rounds(count_blocks(extents, plan), usable(multiprocessors, plan.split));
+}
+
+// The products of one block of K. Tiles with two in flight keep the tensor cores the busiest.
+double persistent_step(const Plan& plan) {
+  const std::array rates{0.417, plan.width > kMaxWidth ? 0.82 : 0.683, 0.765, 0.949};
+  return 105 + rates.at(plan.groups - 1) * plan.groups * plan.width;
 }
 
 double persistent_time(const Extents& extents, const Plan& plan, int multiprocessors) {
-  const int groups = plan.groups;
-  const int cluster = plan.kernel == Kernel::kSwapped ? 1 : 2;
+  const int cluster = plan.sharers;
   const int64_t jobs = int64_t{ceil_div(extents.rows, plan.tile_rows)} *
                        ceil_div(extents.channels, int64_t{cluster} * plan.tile_channels);
-  const double waves = rounds(jobs, multiprocessors / cluster);
+  const double waves = rounds(jobs, usable(multiprocessors, cluster) / cluster);
+  // The grid would count on more clusters than fit at once.
+  if (cluster > 1 && (waves > 1 || multiprocessors < cluster))
+    return std::numeric_limits<double>::infinity();
+  // A busy chip runs slower.
   const double load = cluster * static_cast<double>(jobs) / (waves * multiprocessors);
-  // A busy chip runs slower, and so does TMA where a box has many rows past the end.
-  const bool padded = round_up<int64_t>(extents.rows, plan.tile_rows) - extents.rows >= 48;
-  const double idle_step = (groups == 2   ? 0.535
-                            : groups == 3 ? 0.73
-                                          : 1) *
-                           (111 + 3.18 * plan.width);
-  const double step = idle_step * (1 + 0.465 * load) * (padded ? 1.06 : 1);
-  const double tile = ceil_div(extents.depth, kBlock) * step + 0.69 * groups * plan.width;
-  return 2650 + together(waves * tile, dram_time(extents));
+  const double into_sm = (cluster > 1 ? 0.782 : 0.997) * (plan.tile_rows + plan.tile_channels);
+  const double step = together(persistent_step(plan) * (1 + 0.212 * load), into_sm);
+  const double tile = ceil_div(extents.depth, kBlock) * step + 3.03 * plan.groups * plan.width;
+  return 2250 + (cluster > 1 ? 692 : 0) + together(waves * tile, dram_time(extents));
 }
 
-// Of one block of K, when nothing else runs.
-double step_latency(const Plan& plan) {
-  if (plan.groups == 1) return 51 + 1.32 * plan.width + (plan.width == kMaxWidth ? 99 : 0);
-  return plan.groups == 2 ? 127 + 1.63 * plan.width : 4 + 3.69 * plan.width;
+double split_step(const Plan& plan) {
+  if (plan.groups == 1) return 77.4 + 1.14 * plan.width + (plan.width == kMaxWidth ? 63.7 : 0);
+  return plan.groups == 2 ? 198 + 0.554 * plan.width : 70.2 + 2.45 * plan.width;
 }
 
 double split_time(const Extents& extents, const Plan& plan, bool fused, int multiprocessors) {
-  const int64_t blocks = count_blocks(extents, plan);
+  const auto blocks = static_cast<double>(count_blocks(extents, plan));
   const int resident = resident_blocks(plan.groups, plan.width);
   const double turns = count_turns(extents, plan, multiprocessors);
   const double waves = std::ceil(turns / resident);
   const double steps = ceil_div(ceil_div(extents.depth, kBlock), plan.split);
-  const int input_bytes = fused ? 2 : 1;
+  const bool is_short = fused && plan.tile_rows <= kShortRows;
 
-  const double strips = fused ? ceil_div(plan.tile_rows, kStripRows) : 0;
-  const double conversion = 98 * strips / converter_warps(plan.groups, plan.width);
-  const double work = 0.31 * plan.groups * plan.width + conversion;
-  const double bytes = (plan.tile_rows * input_bytes + plan.tile_channels) * kBlock;
+  const double quantize = !fused ? 0 : is_short ? 141 : 204;
+  const double work = 0.362 * plan.groups * plan.width + quantize;
+  const double on_sm = std::max(waves * (split_step(plan) + quantize), turns * work) *
+                       (1 + 0.137 * blocks / turns / multiprocessors);
+  const double bytes = (plan.tile_rows * (fused ? 2 : 1) + plan.tile_channels) * kBlock;
   // L2 serves neighbouring blocks faster when they read the same weights.
   const bool in_pairs = plan.split == 1 && ceil_div(extents.rows, plan.tile_rows) % 2 == 0;
-  const double on_chip =
-      steps * together(std::max(waves * step_latency(plan), turns * work),
-                       turns * bytes / 183,  // into one SM
-                       static_cast<double>(blocks) * bytes / (in_pairs ? 17700 : 13100));
+  const double step = together(on_sm, turns * bytes / 154,  // into one SM
+                               blocks * bytes / (in_pairs ? 14400 : 12800));
 
-  // A short call feels it if its loads cannot all begin at once.
-  const int stage_bytes = (plan.groups * kGroupRows * input_bytes + plan.width) * kBlock;
-  const bool refills = resident == 2 && steps * stage_bytes > 110 * 1024;
-  const double refill = refills ? 108 * std::min(weight_bytes(extents) / kMegabyte, 8.0) : 0;
-
-  const double sums = 1.0 * round_up(plan.tile_rows, 16) * plan.width / plan.split;
-  const double ends = (plan.split > 1 ? 1300 : 1100) + (fused ? 250 : 0) + (waves - 1) * 1560 +
-                      turns * sums * (0.0815 + 0.236 * (plan.split - 1));
-  return together(on_chip, dram_time(extents)) + refill + ends + (turns >= resident ? 320 : 0);
+  const double sums = 16.0 * ceil_div(plan.tile_rows, is_short ? 8 : 16) * plan.width / plan.split;
+  const double ends = (plan.split > 1 ? 1290 : 1110) + (fused ? 315 : 0) + (waves - 1) * 1040 +
+                      turns * sums * (0.106 + 0.303 * (plan.split - 1));
+  return together(steps * step, dram_time(extents)) + ends + (turns >= resident ? 101 : 0);
 }
 
-double quantize_time(const Extents& extents) { return 920 + 0.0023 * extents.rows * extents.depth; }
+double quantize_time(const Extents& extents) { return 850 + 0.0008 * extents.rows * extents.depth; }
 
 // A few MB, so that L2 holds them beside the running kernel's weight. A block that has its SM to
 // itself starts too late to gain.
@@ -119,9 +117,9 @@ int blocks_to_prefetch(const Extents& extents, const Plan& plan) {
 }
 
 // The narrowest kernel for a tile. Four blocks can share only a multiple of 32 columns.
-int width_for(int groups, int channels, int split, bool fused) {
+int width_for(int groups, int channels, int split) {
   const int step = groups == kMaxSplitGroups && split < kMaxSplit ? 16 : 32;
-  return std::max(round_up(channels, step), groups == 1 ? 32 : fused ? 96 : 64);
+  return std::max(round_up(channels, step), groups == 1 ? 32 : 64);
 }
 
 Choice best_tiles(const Extents& extents, int split, bool fused, int multiprocessors) {
@@ -132,7 +130,7 @@ Choice best_tiles(const Extents& extents, int split, bool fused, int multiproces
     std::pair<int, double> last;
     for (int channels = 16; channels <= kMaxWidth; channels += 8) {
       if (extents.block_scales && kBlock % channels != 0) continue;
-      const int width = width_for(groups, channels, split, fused);
+      const int width = width_for(groups, channels, split);
       const Plan plan{Kernel::kSplit, groups, width, rows, channels, split};
       // With the same kernel and as many turns, a wider tile would only leave SMs idle.
       const std::pair kind(width, count_turns(extents, plan, multiprocessors));
@@ -142,7 +140,7 @@ Choice best_tiles(const Extents& extents, int split, bool fused, int multiproces
     }
   };
   if (extents.rows > kShortRows && extents.rows <= 4 * kShortRows) consider(1, kShortRows);
-  for (int groups = 1; groups <= (fused ? 2 : kMaxSplitGroups); ++groups) {
+  for (int groups = 1; groups <= (fused ? 1 : kMaxSplitGroups); ++groups) {
     consider(groups, groups * kGroupRows);
   }
   best.plan.prefetch = blocks_to_prefetch(extents, best.plan);
@@ -154,14 +152,20 @@ Choice best_tiles(const Extents& extents, int split, bool fused, int multiproces
     const double time = persistent_time(extents, plan, multiprocessors);
     if (time < best.time) best = {plan, time};
   };
-  for (const auto& [groups, width] : kPersistentTiles) {
-    if (extents.block_scales && width != kBlock) continue;
-    consider_persistent({Kernel::kPersistent, groups, width, groups * kGroupRows, width});
+  if (!extents.swappable) {
+    for (const auto& [groups, width] : kPersistentTiles) {
+      if (extents.block_scales && width != kBlock) continue;
+      consider_persistent({Kernel::kPersistent, groups, width, groups * kGroupRows, width});
+    }
+    return best;
   }
-  if (!extents.swappable || extents.rows > kMaxSwappedRows) return best;
-  for (const int groups : {3, 4}) {
-    for (int width = kLeastSwappedWidth; width <= kMaxWidth; width += 8) {
-      consider_persistent({Kernel::kSwapped, groups, width, width, groups * kGroupRows});
+  for (const int groups : {1, 2, 3, 4}) {
+    for (int width = kLeastSwappedWidth; width <= most_swapped_width(groups); width += 8) {
+      Plan plan{Kernel::kSwapped, groups, width, width, groups * kGroupRows};
+      consider_persistent(plan);
+      // Only where x is most of a tile's operands does sharing it repay waiting for the cluster.
+      plan.sharers = 4;
+      if (groups == 1) consider_persistent(plan);
     }
   }
   return best;

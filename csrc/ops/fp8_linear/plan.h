@@ -8,7 +8,12 @@
 namespace hopkern::fp8 {
 
 inline constexpr int kGroupRows = 64;  // rows of x in one wgmma
-inline constexpr int kStripRows = 8;   // and in what one warp converts from 16 bits at a time
+
+// Quantizing costs the same for each row that a thread holds, used or not. So a tile of 16-bit
+// input with at most this many rows gives each thread one row instead of two.
+inline constexpr int kShortRows = kGroupRows / 2;
+// The segments of 256 values that each warp takes at a time, for the quantized copy of x.
+inline constexpr int kSideOutputBatch = 2;
 
 struct Extents {
   int rows = 0;               // M
@@ -22,8 +27,9 @@ struct Extents {
 
 enum class Kernel : uint8_t { kSplit, kPersistent, kSwapped };
 
-// The swapped kernel has every multiple of 8 from here to 128.
-inline constexpr int kLeastSwappedWidth = 88;
+// The swapped kernel has every multiple of 8 between these widths.
+inline constexpr int kLeastSwappedWidth = 72;
+constexpr int most_swapped_width(int groups) { return groups == 1 ? 144 : groups == 2 ? 208 : 128; }
 
 struct Plan {
   Kernel kernel = Kernel::kSplit;
@@ -35,6 +41,7 @@ struct Plan {
   int prefetch = 0;  // the blocks of K, up to 32, that each part of a split fetches into L2 early
   bool streams = true;     // the weight is the first to leave L2
   bool exclusive = false;  // a block takes a whole SM, though half would do
+  int sharers = 1;         // persistent blocks of a cluster, whose tiles have the same x: 1 or 4
 };
 
 inline int64_t count_blocks(const Extents& extents, const Plan& plan) {
@@ -46,10 +53,6 @@ inline int64_t count_blocks(const Extents& extents, const Plan& plan) {
 constexpr int resident_blocks(int groups, int width) {
   return groups == 1 || (groups == 2 && width <= 64) ? 2 : 1;
 }
-
-// With the producer they fill two warpgroups. ptxas cannot fit a wgmma of 128 channels in the 80
-// registers that two such blocks on an SM start with, so that tile has one.
-constexpr int converter_warps(int groups, int width) { return groups == 1 && width > 96 ? 3 : 7; }
 
 // When the product quantizes x itself. In a graph, a second launch costs the host nothing.
 enum class Fusing : uint8_t { kNever, kOutsideGraphs, kAlways };
@@ -63,6 +66,18 @@ struct Plans {
 };
 
 Plans plans_for(const Extents& extents, int multiprocessors);
+
+// TMA takes longer over a row past the tensor's end than over one inside. So a tile that would
+// cross the end moves back, and finds some of its neighbour's results again, bit for bit.
+HOPKERN_HOST_DEVICE int first_row(const Extents& extents, int tile, int tile_rows) {
+  return lesser(tile * tile_rows, greater(extents.rows - tile_rows, 0));
+}
+
+// Stores begin at a multiple of 8 channels, and block scales at one of 128.
+HOPKERN_HOST_DEVICE int first_channel(const Extents& extents, int tile, int tile_channels) {
+  if (extents.block_scales) return tile * tile_channels;
+  return lesser(tile * tile_channels, round_up(greater(extents.channels - tile_channels, 0), 8));
+}
 
 // The first of the blocks of K that part `rank` of a split sums.
 HOPKERN_HOST_DEVICE int first_block(int blocks, int rank, const Divisor& split) {
@@ -79,10 +94,10 @@ struct TileOrder {
   [[nodiscard]] HOPKERN_HOST_DEVICE int count() const { return rows * columns; }
 
   HOPKERN_HOST_DEVICE Tile operator[](int index) const {
-    const int first_row = index / (band * columns) * band;
-    const int height = lesser(band, rows - first_row);
-    const int in_band = index - first_row * columns;
-    return {first_row + in_band % height, in_band / height};
+    const int top = index / (band * columns) * band;
+    const int height = lesser(band, rows - top);
+    const int in_band = index - top * columns;
+    return {top + in_band % height, in_band / height};
   }
 
   int rows;

@@ -1,7 +1,7 @@
 // Quantization as a launch of its own, with given scales or with amax / 448.
 #include <algorithm>
 
-#include "ops/fp8_linear/quantize.cuh"
+#include "ops/fp8_linear/piece.cuh"
 #include "sm90/launch.cuh"
 
 namespace hopkern::fp8 {
@@ -53,21 +53,21 @@ HOPKERN_DEVICE float scale_for(uint32_t magnitude) { return bits_as<float>(magni
 
 template <class T, int kBatch>
 __global__ void __launch_bounds__(kThreads) quantize_static(const __grid_constant__ Params params) {
-  overlap_with_neighbours();
-  quantize_segments<T, kBatch>(params.job, warp_in_grid() * kBatch);
+  release_next_grid();
+  Batch<T, kBatch> batch(params.job, warp_in_grid() * kBatch, 1);
+  wait_for_previous_grid();
+  batch.load();
+  batch.store();
 }
 
 template <class T>
 __global__ void __launch_bounds__(kThreads) quantize_blocks(const __grid_constant__ Params params) {
   const Quantization& job = params.job;
   overlap_with_neighbours();
-  if (warp_in_grid() >= count_segments(job)) return;
-  const auto piece = Piece<T>::in_segment(job, warp_in_grid());
+  const auto piece = Piece<T>::in_segment(job, warp_in_grid()).load();
   const float scale = scale_for(largest_in_lanes<kBlock / Piece<T>::kSize>(piece.magnitude()));
-  piece.store(job, scale);
-  if (piece.is_input(job) && piece.column % kBlock == 0) {
-    *job.scales.at(piece.row, piece.column / kBlock) = scale;
-  }
+  piece.store(scale);
+  if (piece.inputs > 0 && lane_index() * Piece<T>::kSize % kBlock == 0) *piece.scale = scale;
 }
 
 // A block for each row. Rows too long for one piece a thread are read twice.
@@ -78,15 +78,16 @@ __global__ void __launch_bounds__(kMaxThreads)
   const int row = static_cast<int>(blockIdx.x);
   const int64_t step = blockDim.x * Piece<T>::kSize;
   overlap_with_neighbours();
-  const Piece<T> first(job, row, static_cast<int>(threadIdx.x * Piece<T>::kSize));
+  const int start = static_cast<int>(threadIdx.x * Piece<T>::kSize);
+  const auto first = Piece<T>(job, row, start).load();
   uint32_t magnitude = first.magnitude();
-  for (int64_t column = first.column + step; column < job.depth; column += step) {
-    magnitude = greater(magnitude, Piece<T>(job, row, static_cast<int>(column)).magnitude());
+  for (int64_t column = start + step; column < job.depth; column += step) {
+    magnitude = greater(magnitude, Piece<T>(job, row, static_cast<int>(column)).load().magnitude());
   }
   const float scale = scale_for(largest_in_block(magnitude));
-  first.store(job, scale);
-  for (int64_t column = first.column + step; column < job.depth; column += step) {
-    Piece<T>(job, row, static_cast<int>(column)).store(job, scale);
+  first.store(scale);
+  for (int64_t column = start + step; column < job.depth; column += step) {
+    Piece<T>(job, row, static_cast<int>(column)).load().store(scale);
   }
   if (threadIdx.x == 0 && row < job.rows) *job.scales.at(row) = scale;
 }
@@ -98,7 +99,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   overlap_with_neighbours();
   uint32_t magnitude = 0;
   for (int64_t index = warp_in_grid(); index < count_segments(params.job); index += warps) {
-    const auto piece = Piece<T>::in_segment(params.job, static_cast<int>(index));
+    const auto piece = Piece<T>::in_segment(params.job, static_cast<int>(index)).load();
     magnitude = greater(magnitude, piece.magnitude());
   }
   magnitude = largest_in_block(magnitude);
@@ -112,8 +113,7 @@ __global__ void __launch_bounds__(kThreads) quantize_tensor(const __grid_constan
   const uint4 four = reinterpret_cast<const uint4*>(params.partials)[lane_index()];
   const float scale =
       scale_for(largest_in_lanes(greater(greater(four.x, four.y), greater(four.z, four.w))));
-  if (warp_in_grid() < count_segments(job))
-    Piece<T>::in_segment(job, warp_in_grid()).store(job, scale);
+  Piece<T>::in_segment(job, warp_in_grid()).load().store(scale);
   if (blockIdx.x == 0 && threadIdx.x == 0) *job.scales.data = scale;
 }
 
@@ -128,7 +128,7 @@ void launch_for(Call& call, const Quantization& job, Granularity granularity, bo
   const int64_t blocks = std::max<int64_t>(ceil_div(segments, kThreads / kWarp), 1);
   const LaunchShape flat{.grid = {blocks}, .threads = kThreads, .overlap = true};
   Params params{job, nullptr};
-  if (!dynamic && blocks <= 2 * call.multiprocessors()) {
+  if (!dynamic && blocks <= 4 * call.multiprocessors()) {
     launch<quantize_static<T, 1>>(call, flat, params);
   } else if (!dynamic) {
     // Fewer blocks leave room on each SM for the product's, which start early.

@@ -2,9 +2,9 @@
 #pragma once
 
 #include "ops/fp8_linear/accumulate.cuh"
-#include "ops/fp8_linear/converter.cuh"
 #include "ops/fp8_linear/destination.cuh"
 #include "ops/fp8_linear/epilogue.cuh"
+#include "ops/fp8_linear/piece.cuh"
 #include "ops/fp8_linear/prefetch.cuh"
 #include "ops/fp8_linear/reduce_scatter.cuh"
 #include "sm90/launch.cuh"
@@ -14,8 +14,6 @@ namespace hopkern::fp8::split {
 
 using namespace sm90;
 
-inline constexpr int kWarpRows = 16;
-
 struct Params {
   TensorMap x;
   TensorMap weight;
@@ -24,7 +22,6 @@ struct Params {
   int tile_channels;
   int blocks;  // along K
   Divisor row_tiles;
-  Divisor channel_tiles;
   Divisor split;
   bool streams;
   uint16_t* out;
@@ -36,49 +33,36 @@ struct Params {
   Prefetch prefetch;
 };
 
-template <class T, int kTileGroups, int kTileWidth>
+// A short tile has 16-bit x, of which each warp quantizes 8 rows and not 16.
+template <class T, int kTileGroups, int kTileWidth, bool kIsShort = false>
 struct Config {
   using Input = T;
   static constexpr bool kQuantizes = sizeof(T) == 2;
+  static constexpr bool kShort = kIsShort;
+  static constexpr int kWarpRows = kShort ? 8 : 16;
   static constexpr int kRows = kTileGroups * kGroupRows;
   static constexpr int kWidth = kTileWidth;
   static constexpr int kConsumers = kTileGroups * kWarpgroup;
-  static constexpr int kConverters = kQuantizes ? converter_warps(kTileGroups, kWidth) : 0;
   // Wide consumers take the registers of a whole warpgroup of producers.
-  static constexpr bool kMovesRegisters =
-      kQuantizes || (kTileGroups > 1 && kWidth > (kTileGroups == 2 ? 64 : 96));
-  static constexpr int kThreads =
-      kConsumers + round_up((1 + kConverters) * kWarp, kMovesRegisters ? kWarpgroup : kWarp);
+  static constexpr bool kMovesRegisters = kTileGroups > 1 && kWidth > (kTileGroups == 2 ? 64 : 96);
+  static constexpr int kThreads = kConsumers + (kMovesRegisters ? 4 : 1) * kWarp;
   static constexpr int kResident = resident_blocks(kTileGroups, kWidth);
-  static constexpr int kRegisters = 65536 / kResident / kThreads / 8 * 8 * kThreads;  // in all
-  static constexpr int kHelperRegisters = kQuantizes ? 48 : 32;
-  static constexpr int kConsumerRegisters =
-      (kRegisters - kHelperRegisters * (kThreads - kConsumers)) / kConsumers / 8 * 8;
   static constexpr int kSharedBytes = (228 / kResident - 1) * 1024;
 
   struct Stage {
-    BlockTile<T, kRows> x;
+    BlockTile<T, kShort ? kShortRows : kRows> x;
     BlockTile<Float8, kWidth> weight;
   };
   using Tables = EpilogueTables<kRows, kWidth>;
-  struct Conversion {
-    float multipliers[kRows];
-    Barrier done[8];  // for each stage
-  };
-  struct Nothing {};
-  using Converted = std::conditional_t<kQuantizes, Conversion, Nothing>;
-  static constexpr int kStages =
-      (kSharedBytes - sizeof(Tables) - sizeof(Converted) - 255) / sizeof(Stage);
+  static constexpr int kStages = (kSharedBytes - sizeof(Tables) - 256) / sizeof(Stage);
 
   struct Shared {
     Stage stages[kStages];
     Tables tables;
     Pipeline<kStages> pipeline;
     Barrier gathered;  // the other blocks' partial sums, which overwrite all stages but the last
-    Converted converted;
   };
   static_assert(kRows * kWidth * sizeof(float) <= (kStages - 1) * sizeof(Stage));
-  static_assert(!kQuantizes || kStages <= 8);
 };
 
 // What one block does.
@@ -88,15 +72,14 @@ struct Work {
     rank = params.split.remainder(static_cast<int>(blockIdx.x));
     row_tile = params.row_tiles.remainder(tile);
     row = row_tile * params.tile_rows;
-    channel_tile = params.row_tiles.quotient(tile);
-    channel = channel_tile * params.tile_channels;
+    channel = first_channel(params.extents, params.row_tiles.quotient(tile), params.tile_channels);
     rows = lesser(params.tile_rows, params.extents.rows - row);
     channels = lesser(params.tile_channels, params.extents.channels - channel);
     block = first_block(params.blocks, rank, params.split);
     blocks = first_block(params.blocks, rank + 1, params.split) - block;
   }
 
-  int rank, row_tile, channel_tile;
+  int rank, row_tile;
   int row, rows;
   int channel, channels;
   int block, blocks;
@@ -143,56 +126,19 @@ HOPKERN_DEVICE void produce(const Params& params, const Work& work, typename C::
   }
 }
 
-// The converters take the strips of all blocks in turn. Each waits for every block, and arrives.
-template <class C>
-HOPKERN_DEVICE void convert(const Params& params, const Work& work, typename C::Shared& shared,
-                            int warp) {
-  auto& [multipliers, done] = shared.converted;
-  wait_for_previous_grid();
-  release_next_grid();
-  if (const int row = warp * kWarp + lane_index(); row < C::kRows) {
-    const Scales& scales = params.epilogue.scales.input;
-    multipliers[row] = multiplier_for(*scales.at(work.row + lesser(row, work.rows - 1)));
-  }
-  named_sync(2, C::kConverters * kWarp);
-
-  constexpr int kTurnRows = C::kConverters * kStripRows;
-  const int end = round_up(work.rows, kStripRows);
-  int row = warp * kStripRows;
-  Place<C::kStages> place(work.blocks);
-#pragma unroll 1
-  for (int block = work.block; block < work.block + work.blocks; ++block, row -= end) {
-    // Every tile of channels converts all of x, and stores its share of the blocks.
-    const bool stores = params.side_output.values != nullptr &&
-                        params.channel_tiles.remainder(block) == work.channel_tile;
-    shared.pipeline.wait(place);
-    if (row >= end) done[place.stage].arrive();
-#pragma unroll 1
-    for (; row < end; row += kTurnRows) {
-      Strip strip;
-      strip.convert(shared.stages[place.buffer].x, row, multipliers[row + Strip::row()]);
-      // Ahead of the store, which the fence might wait for.
-      if (row + kTurnRows >= end) {
-        fence_async_shared();
-        done[place.stage].arrive();
-      }
-      if (stores && row + Strip::row() < work.rows) {
-        strip.store(params.side_output, work.row + row, block * kBlock);
-      }
-    }
-    place.advance();
-  }
-}
-
 // A consumer's end of the ring. It may fetch the next stage before it releases the last.
 template <class C, bool kBlockScales>
 class Reader {
  public:
   // `row` is the thread's upper one in the tile.
   HOPKERN_DEVICE Reader(const Params& params, const Work& work, typename C::Shared& shared, int row)
-      : params_(params), shared_(shared), left_(work.blocks), fetched_(work.blocks) {
+      : params_(params), shared_(shared), row_(row), left_(work.blocks), fetched_(work.blocks) {
     held_ = params.split.value > 1 ? work.blocks : 0;
     if (held_ == 1) cluster_arrive_relaxed();
+    if constexpr (C::kQuantizes) {
+      const float* scales = &shared.tables.row_scales[row];
+      multiplier_ = {multiplier_for(scales[0]), multiplier_for(scales[8])};
+    }
     if constexpr (kBlockScales) {
       scales_ = {params.block_scales, params.extents, work.row + row, work.channel, work.block};
     }
@@ -207,9 +153,21 @@ class Reader {
         kBlockScales ? scales_.next(params_.block_scales, left_ > 0) : float2{1.0F, 1.0F};
     auto& [x, weight] = shared_.stages[fetched_.buffer];
     shared_.pipeline.wait(fetched_);
-    if constexpr (C::kQuantizes) shared_.converted.done[fetched_.stage].wait(fetched_.parity);
     fetched_.advance();
-    return Block{as_fp8(x).operand(group_row_), weight.operand(), scale};
+    if constexpr (C::kQuantizes) {
+      QuantizedRows rows;
+      quantize_row<0>(rows, x, row_, multiplier_.x);
+      if constexpr (!C::kShort) {
+        quantize_row<1>(rows, x, row_, multiplier_.y);
+      } else {
+        // The lower row is not stored. A constant or a copy here makes ptxas serialise wgmma.
+#pragma unroll
+        for (int i = 0; i < rows.kSize; i += 2) rows.values[i + 1] = ~rows.values[i];
+      }
+      return Block{rows, weight.operand(), scale};
+    } else {
+      return Block{x.operand(group_row_), weight.operand(), scale};
+    }
   }
 
   HOPKERN_DEVICE void release() {
@@ -221,6 +179,7 @@ class Reader {
  private:
   const Params& params_;
   typename C::Shared& shared_;
+  int row_;
   int group_row_ = 0;
   int left_;
   // Stages yet to be released. At the last, the warp tells the cluster that the others may take
@@ -228,6 +187,7 @@ class Reader {
   int held_;
   Place<C::kStages> fetched_;
   Cursor<C::kStages> released_;
+  float2 multiplier_;
   BlockScales scales_;
 };
 
@@ -264,25 +224,56 @@ HOPKERN_DEVICE void finish(const Params& params, const Work& work, typename C::S
   to.store(sum, params.out, params.out_stride, params.half_out);
 }
 
+// Waits for the previous kernel. While the first stage is on its way, fills the tables and writes
+// this warp's share of the quantized copy of x.
+template <class C>
+HOPKERN_DEVICE void start(const Params& params, const Work& work, typename C::Shared& shared) {
+  const auto wait = [] {
+    wait_for_previous_grid();
+    // Any sooner, and the launch after next would put two of its blocks on some SMs.
+    release_next_grid();
+  };
+  const auto fill_tables = [&] {
+    shared.tables.fill(params.epilogue, params.extents, work.row, work.channel,
+                       static_cast<int>(threadIdx.x));
+  };
+  const Quantization& job = params.side_output;
+  const int64_t warps = int64_t{gridDim.x} * (C::kConsumers / kWarp);
+  int64_t segment = int64_t{gridDim.x} * warp_index() + blockIdx.x;
+  if constexpr (C::kQuantizes) {
+    if (segment < count_segments(job)) {
+      Batch<typename C::Input, kSideOutputBatch> batch(job, segment, warps);
+      wait();
+      batch.load();
+      fill_tables();
+      batch.store();
+#pragma unroll 1
+      while ((segment += kSideOutputBatch * warps) < count_segments(job)) {
+        batch = {job, segment, warps};
+        batch.load();
+        batch.store();
+      }
+      return;
+    }
+  }
+  wait();
+  fill_tables();
+}
+
 template <class C>
 HOPKERN_DEVICE void consume(const Params& params, const Work& work, typename C::Shared& shared) {
   constexpr int kWarps = C::kConsumers / kWarp;
   const int split = params.split.value;
-  const int row = static_cast<int>(threadIdx.x / kWarp) * kWarpRows + lane_index() / 4;
+  const int plain_row = static_cast<int>(threadIdx.x / kWarp) * C::kWarpRows + lane_index() / 4;
+  const int row = C::kQuantizes ? interleaved_row(plain_row) : plain_row;
   const int channel = work.rank * params.split.quotient(C::kWidth);
   const Destination to((work.row + row) * params.out_stride + work.channel + channel,
-                       work.rows - row, work.channels - channel);
+                       lesser(work.rows - row, C::kWarpRows), work.channels - channel);
   prefetch_weights(params.prefetch, work.channel, work.channels, work.block, work.blocks,
                    work.row_tile * kWarps + warp_index(), params.row_tiles.value * kWarps);
   prefetch_scales(params.epilogue, params.block_scales, work.channel, work.channels, work.block,
                   work.blocks);
-  wait_for_previous_grid();
-  // Any sooner, and the launch after next would put two of its blocks on some SMs.
-  release_next_grid();
-
-  // These loads take no longer than the first stage does.
-  shared.tables.fill(params.epilogue, params.extents, work.row, work.channel,
-                     static_cast<int>(threadIdx.x));
+  start<C>(params, work, shared);
   named_sync(1, C::kConsumers);
 
   Accumulator<C::kWidth> sum;
@@ -316,11 +307,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
   if (threadIdx.x == 0) {
     shared.pipeline.init(1, C::kConsumers);
     // A warp sends all its sums if any of them is part of the output.
-    const int values = round_up(work.rows, kWarpRows) * params.split.quotient(C::kWidth);
-    if constexpr (C::kQuantizes) {
-#pragma unroll
-      for (int i = 0; i < C::kStages; ++i) shared.converted.done[i].init(C::kConverters * kWarp);
-    }
+    const int values = ceil_div(work.rows, C::kWarpRows) * 16 * params.split.quotient(C::kWidth);
     shared.gathered.init(1);
     shared.gathered.arrive_expecting((params.split.value - 1) * values * sizeof(float));
     fence_barrier_init();
@@ -329,22 +316,14 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
 
   const int warp = warp_index();
   if (warp < kConsumerWarps) {
-    if constexpr (C::kMovesRegisters) grow_registers<C::kConsumerRegisters>();
+    if constexpr (C::kMovesRegisters) grow_registers<C::kRows == 128 ? 232 : 160>();
     consume<C>(params, work, shared);
     return;
   }
-  if constexpr (C::kMovesRegisters) shrink_registers<C::kHelperRegisters>();
+  if constexpr (C::kMovesRegisters) shrink_registers<32>();
   if (warp == kConsumerWarps && work.blocks > 0 && elect_one()) produce<C>(params, work, shared);
   __syncwarp();
-  const int converter = warp - kConsumerWarps - 1;
-  if constexpr (C::kQuantizes) {
-    if (converter >= 0) convert<C>(params, work, shared, converter);
-  }
   if (params.split.value > 1) cluster_arrive_relaxed();
-  if (C::kQuantizes && converter >= 0) {
-    clear_padding(params.side_output, int64_t{blockIdx.x} * C::kConverters + converter,
-                  int64_t{gridDim.x} * C::kConverters);
-  }
   if (params.split.value > 1) cluster_wait();
 }
 
@@ -357,7 +336,6 @@ void launch_tiles(const Call& call, const Product& product, const Plan& plan) {
                 .tile_channels = plan.tile_channels,
                 .blocks = ceil_div(extents.depth, kBlock),
                 .row_tiles = Divisor(row_tiles),
-                .channel_tiles = Divisor(ceil_div(extents.channels, plan.tile_channels)),
                 .split = Divisor(plan.split),
                 .streams = plan.streams,
                 .out = static_cast<uint16_t*>(product.out.data),
@@ -380,6 +358,14 @@ void launch_tiles(const Call& call, const Product& product, const Plan& plan) {
   launch<fp8_linear_split<C>, kExclusiveBytes>(call, shape, params);
 }
 
+template <class T, bool kShort>
+void launch_one_group(const Call& call, const Product& product, const Plan& plan) {
+  if (plan.width == 32) return launch_tiles<Config<T, 1, 32, kShort>>(call, product, plan);
+  if (plan.width == 64) return launch_tiles<Config<T, 1, 64, kShort>>(call, product, plan);
+  if (plan.width == 96) return launch_tiles<Config<T, 1, 96, kShort>>(call, product, plan);
+  return launch_tiles<Config<T, 1, 128, kShort>>(call, product, plan);
+}
+
 template <class T>
 void launch_for(const Call& call, const Product& product, const Plan& plan) {
   if constexpr (sizeof(T) == 1) {
@@ -390,18 +376,15 @@ void launch_for(const Call& call, const Product& product, const Plan& plan) {
       if (plan.width == 112) return launch_tiles<Config<T, 3, 112>>(call, product, plan);
       return launch_tiles<Config<T, 3, 128>>(call, product, plan);
     }
-    if (plan.groups == 2 && plan.width == 64) {
-      return launch_tiles<Config<T, 2, 64>>(call, product, plan);
+    if (plan.groups == 2) {
+      if (plan.width == 64) return launch_tiles<Config<T, 2, 64>>(call, product, plan);
+      if (plan.width == 96) return launch_tiles<Config<T, 2, 96>>(call, product, plan);
+      return launch_tiles<Config<T, 2, 128>>(call, product, plan);
     }
+  } else if (plan.tile_rows <= kShortRows) {
+    return launch_one_group<T, true>(call, product, plan);
   }
-  if (plan.groups == 2) {
-    if (plan.width == 96) return launch_tiles<Config<T, 2, 96>>(call, product, plan);
-    return launch_tiles<Config<T, 2, 128>>(call, product, plan);
-  }
-  if (plan.width == 32) return launch_tiles<Config<T, 1, 32>>(call, product, plan);
-  if (plan.width == 64) return launch_tiles<Config<T, 1, 64>>(call, product, plan);
-  if (plan.width == 96) return launch_tiles<Config<T, 1, 96>>(call, product, plan);
-  return launch_tiles<Config<T, 1, 128>>(call, product, plan);
+  launch_one_group<T, false>(call, product, plan);
 }
 
 }  // namespace hopkern::fp8::split

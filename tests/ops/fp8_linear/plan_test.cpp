@@ -32,7 +32,10 @@ void expect_runnable(const Extents& extents, const Plan& plan) {
   EXPECT_GE(plan.tile_rows, 1);
   const bool swapped = plan.kernel == Kernel::kSwapped;
   const int height = plan.groups * kGroupRows;
-  EXPECT_TRUE(extents.swappable || !swapped);
+  EXPECT_TRUE(plan.kernel == Kernel::kSplit || swapped == extents.swappable);
+  EXPECT_TRUE(!swapped || plan.width >= kLeastSwappedWidth);
+  EXPECT_TRUE(!swapped || plan.width <= most_swapped_width(plan.groups));
+  EXPECT_TRUE(plan.sharers == 1 || (swapped && plan.sharers == 4));
   EXPECT_LE(plan.tile_rows, swapped ? plan.width : height);
   EXPECT_GE(plan.tile_channels, 8);
   EXPECT_LE(plan.tile_channels, swapped ? height : plan.width);
@@ -58,7 +61,7 @@ TEST(Fp8Plan, EveryPlanFitsItsKernel) {
       EXPECT_EQ(plans.fused.kernel, Kernel::kSplit);
       // What equal bits from FP8 and 16-bit input rest on.
       EXPECT_EQ(plans.fused.split, plans.plain.split);
-      EXPECT_TRUE(plans.fused.groups == 1 || (plans.fused.groups == 2 && plans.fused.width > 64));
+      EXPECT_EQ(plans.fused.groups, 1);
     }
   }
 }
@@ -77,6 +80,15 @@ TEST(Fp8Plan, RowsThatFitNoMultipleOf64AreSwapped) {
   const Plan plan = plans_for(extents, kMultiprocessors).plain;
   EXPECT_EQ(plan.kernel, Kernel::kSwapped);
   EXPECT_LT(round_up(extents.rows, plan.tile_rows), round_up(extents.rows, kGroupRows));
+}
+
+TEST(Fp8Plan, TheLastTileMovesBackInside) {
+  const Extents extents{.rows = 430, .channels = 1004};
+  EXPECT_EQ(first_row(extents, 2, 112), 224);
+  EXPECT_EQ(first_row(extents, 3, 112), 318);
+  EXPECT_EQ(first_row(extents, 0, 512), 0);
+  EXPECT_EQ(first_channel(extents, 7, 128), 880);
+  EXPECT_EQ(first_channel({.channels = 1004, .block_scales = true}, 7, 128), 896);
 }
 
 TEST(Fp8Plan, SplitsShareOutEveryBlockOfK) {

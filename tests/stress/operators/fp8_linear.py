@@ -124,25 +124,34 @@ def draw_quantize(rng, on_cpu):
     }
 
 
-# M and N for which the planner takes each tile, with 114 SMs or with 132.
-_SHORT_TILES = [(5, 24), (5, 4264), (5, 8464), (5, 12704)]
-_FUSED_TILES = [*_SHORT_TILES, (65, 8536), (129, 6352)]
-_PERSISTENT_TILES = [(65, 16960), (161, 12696), (1549, 2024)]
-_PERSISTENT_TILES += [(193, n) for n in (8536, 10616, 12696)]
-_SWAPPED_TILES = [(m, 16960) for m in (65, 89, 97, 105, 113, 121)]
-_SWAPPED_TILES += [(m, 25384) for m in (65, 89, 113, 121)] + [(193, 12696), (209, 12696)]
-_PLAIN_TILES = [
-    *_SHORT_TILES,
-    *((145, 2824), (65, 8536), (89, 12696), (129, 6352), (257, 4272), (129, 10616), (129, 12696)),
-    *_SWAPPED_TILES,
-    *((161, 12696), (241, 8536), (225, 12696), (2397, 1384)),
-    *((129, 12800), (2125, 1064), (2317, 1144)),  # with 114
-    *((129, 14880), (2509, 1064), (2317, 1384)),  # with 132
-]
+# M x K x N for which the planner takes each tile, with 114 SMs and with 132.
+_FUSED_TILES = """
+    129x144x24 5x144x24 2833x144x72 5x144x4360 65x144x4360 5x144x8520 65x144x6440 5x144x25368
+"""
+_SPLIT_TILES = """
+    5x144x24 5x144x4360 97x144x2280 169x144x4360 145x144x2904 145x144x4360 65x144x12680
+    1153x144x840 257x144x4360 129x144x10600 129x144x12680
+"""
+_SWAPPED_TILES = """
+    193x2064x2280 145x2064x2904 161x2064x3320 265x2064x2280 289x2064x2280 209x2064x3320
+    337x1040x2280 377x1040x2280 129x144x17048 409x1040x2280 209x1040x4360 225x1040x4360
+    81x528x12680 89x1040x12680 97x528x12680 105x528x13096 113x144x12680 121x528x12680
+    529x144x3528 137x144x25368 289x144x12680 313x144x13512 161x144x12680 337x144x13512
+    177x144x12680 185x144x12888 193x144x12680 201x144x12680 65x144x17048 73x144x17048
+    81x144x17048 545x144x3528 193x144x8520 217x144x8520 113x144x17048 241x144x8520 209x144x8520
+    225x144x8520 257x144x8520 265x144x8520 289x144x8520 313x144x8520 225x144x12680 361x144x8520
+    257x4112x2904
+"""
+_BLOCK_SCALED_TILES = """
+    385x144x4360 385x144x4984 81x144x19128 1601x144x1448 193x144x8520 193x144x10600
+    193x144x12680 641x144x22040
+"""
 
 
-def _tile(m, n, **options):
-    return {"leading": [m], "k": 144, "n": n, "input_scheme": "tensor", **options}
+def _tiles(shapes, **options):
+    for shape in shapes.split():
+        m, k, n = map(int, shape.split("x"))
+        yield {"leading": [m], "k": k, "n": n, "input_scheme": "tensor", **options}
 
 
 OPERATORS = {
@@ -153,12 +162,12 @@ OPERATORS = {
             {"leading": [5], "k": 272, "n": 24, "scheme": "channel", "input_scheme": "channel"},
             {"leading": [3, 3], "k": 1100, "n": 15, "scheme": "block", "with_out": True},
             {"leading": [515], "k": 1040, "n": 40, "input_scheme": "tensor"},
-            *(_tile(*sizes, dtype=dtype) for sizes in _FUSED_TILES for dtype in HALVES),
-            *(_tile(*sizes, from_fp8=True) for sizes in _PLAIN_TILES),
+            *(spec for dtype in HALVES for spec in _tiles(_FUSED_TILES, dtype=dtype)),
+            *_tiles(_SPLIT_TILES + _SWAPPED_TILES, from_fp8=True),
             *(
-                _tile(*sizes, input_scheme="block", out_dtype=dtype)
-                for sizes in _PERSISTENT_TILES
+                spec
                 for dtype in HALVES
+                for spec in _tiles(_BLOCK_SCALED_TILES, input_scheme="block", out_dtype=dtype)
             ),
         ],
         full=[
@@ -184,7 +193,7 @@ OPERATORS = {
             for dtype in (*HALVES, torch.float32)
             for static in (False, True)
         ]
-        + [{"shape": [2200, 9], "dtype": x, "static": True} for x in (*HALVES, torch.float32)],
+        + [{"shape": [4400, 9], "dtype": x, "static": True} for x in (*HALVES, torch.float32)],
         full=[{"shape": [512, 2048]}],
     ),
 }
