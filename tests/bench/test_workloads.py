@@ -56,6 +56,14 @@ def test_we_and_plain_pytorch_pass(workload, text):
         assert row.bytes_moved > 0
 
 
+@pytest.mark.gpu
+def test_cublaslt_is_given_its_own_layout_of_block_scales():
+    for shape in shapes("fp8", "m=8,k=384/512/1152,n=256,scales=block"):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            _, cells = measured(shape, ["cublaslt"], torch.device("cuda"))
+        assert cells["cublaslt"].status == "ok", cells["cublaslt"]
+
+
 def scaled(function, out_index=None):
     """`function`, with its result 2% too large."""
 

@@ -198,9 +198,13 @@ class _Problem:
             raise RefusedError("has no quantizer for these scales")
         staging = self.x8 if from_fp8 else torch.empty_like(self.x8)
         scale_a = self.input_scale if from_fp8 else torch.ones_like(self.input_scale)
+        scale_b = self.weight_scale
         if shape.scales == "block":
             scale_a = scale_a.T.contiguous().T
-        scale_b = self.weight_scale.t()
+            # cuBLASLt reads rows padded to four scales, but PyTorch insists on dense strides.
+            padded = functional.pad(scale_b, (0, -scale_b.shape[1] % 4))
+            scale_b = padded.as_strided(scale_b.shape, scale_b.stride())
+        scale_b = scale_b.t()
 
         def layer(x: Tensor, index: int, out: Tensor) -> Call:
             multiply = functools.partial(
