@@ -99,6 +99,7 @@ template <class C>
 HOPKERN_DEVICE void load_operands(const Params& params, typename C::Shared& shared) {
   const int cluster = params.cluster.value;
   const int bytes = (lesser(C::kRows, params.extents.rows) + C::kChannels) * kBlock;
+  constexpr Eviction kEviction = C::kSwapped ? Eviction::kFirst : Eviction::kNormal;
   Cursor<C::kStages> place;
   for_each_tile<C>(params, [&](int row, int channel) {
 #pragma unroll 1
@@ -106,7 +107,7 @@ HOPKERN_DEVICE void load_operands(const Params& params, typename C::Shared& shar
       auto& stage = shared.stages[place.stage];
       Barrier& full = shared.operands.acquire(place);
       full.arrive_expecting(bytes);
-      tma_load(stage.weight.panel(0), full, params.weight, block * kBlock, channel);
+      tma_load<kEviction>(stage.weight.panel(0), full, params.weight, block * kBlock, channel);
       if (cluster == 1) {
         tma_load(stage.x.panel(0), full, params.x, block * kBlock, row);
       } else if ((block & (cluster - 1)) == cluster_rank()) {
