@@ -86,6 +86,7 @@ struct GateShared {
   float by_beta[kChunk][kBlockColumns + 1];
   float change[kChunk][kBlockColumns + 1];  // in the decay's gradient, from this token to the next
   float by_first_decay[kBlockColumns];
+  int crossed[kBlockColumns];  // the rows, from the first, that a path to the loss may cross
 };
 
 // The decay at a token scales the paths that cross it. From one token to the next, those that end
@@ -101,6 +102,7 @@ HOPKERN_DEVICE void differentiate(GateShared& shared, int rows, Column state, Co
     const float recalled = wide.advance(state, t);
     if (leads) shared.by_beta[t][column] = recalled, shared.change[t][column] = queried;
   }
+  int crossed = grad.dot(state) != 0 ? rows : 0;
 #pragma unroll 2
   for (int t = rows - 1; t >= 0; --t) {
     const float written = grad.dot(Column::from(wide.k[t]));
@@ -109,11 +111,13 @@ HOPKERN_DEVICE void differentiate(GateShared& shared, int rows, Column state, Co
     const float recalled = shared.by_beta[t][column];
     const float error = wide.v[t][column] - recalled;
     shared.by_beta[t][column] = grad_update * error;
-    shared.change[t][column] = wide.beta[t] * (written * error + grad_update * recalled) -
-                               wide.grad_out[t][column] * shared.change[t][column];
+    const float change = wide.beta[t] * (written * error + grad_update * recalled) -
+                         wide.grad_out[t][column] * shared.change[t][column];
+    shared.change[t][column] = change;
+    if (change != 0) crossed = greater(crossed, t + 1);
   }
   const float by_first_decay = grad.dot(start);
-  if (leads) shared.by_first_decay[column] = by_first_decay;
+  if (leads) shared.by_first_decay[column] = by_first_decay, shared.crossed[column] = crossed;
 }
 
 // A block takes one chunk of one head, between the edges that the sweeps left.
@@ -132,6 +136,7 @@ __global__ void __launch_bounds__(kColumnThreads)
 
   shared.wide.load_keys<T>(params, chunk, head);
   GateGradients found{};
+  int crossed = 0;
 #pragma unroll 1
   for (int first_value = 0; first_value < problem.value_dim; first_value += kBlockColumns) {
     const int value = first_value + own_column();
@@ -149,12 +154,18 @@ __global__ void __launch_bounds__(kColumnThreads)
       for (int column = 0; column < kBlockColumns; ++column) {
         found.decay[half] += change[column];
         found.beta[half] += shared.by_beta[row][column];
+        crossed = greater(crossed, shared.crossed[column]);
       }
     }
   }
   if (threadIdx.x >= kWarp) return;
   for (float& change : found.decay) change = lane_prefix_sum(change);
   found.decay[1] += __shfl_sync(kAllLanes, found.decay[0], kWarp - 1);
+  // Past the last path, the running sum is only rounding error.
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    if (half * kWarp + lane_index() >= crossed) found.decay[half] = 0;
+  }
   found.store(params, load_gates(problem, chunk, head), chunk, index, head);
 }
 

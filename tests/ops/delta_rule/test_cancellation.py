@@ -4,7 +4,13 @@ import pytest
 import torch
 
 from ops.delta_rule import oracle
-from ops.delta_rule.cases import assert_matches_oracle, differentiate, make_call, random_weights
+from ops.delta_rule.cases import (
+    assert_matches_oracle,
+    differentiate,
+    make_call,
+    ours,
+    random_weights,
+)
 
 
 def cancelling_weights(call, name):
@@ -52,3 +58,15 @@ def test_an_initial_state_that_the_keys_wear_down(device, offsets, scored):
     if offsets is not None:
         grad_state[1] = 0  # The empty sequence's would hide the others.
     assert_matches_oracle(call, (grad_out, grad_state))
+
+
+@pytest.mark.parametrize("heads", [1, 4])
+@pytest.mark.parametrize(("tokens", "scored"), [(40, 29), (150, 64), (150, 65), (150, 120)])
+def test_tokens_after_the_last_scored_one_get_exact_zeros(device, tokens, scored, heads):
+    call = make_call(device, tokens, heads=heads, value_dim=40, fused_gates=True)
+    grad_out, grad_state = random_weights(call)
+    grad_out[:, scored:] = 0
+    weights = grad_out, torch.zeros_like(grad_state)
+    assert_matches_oracle(call, weights)
+    found = differentiate(ours, call, weights)
+    assert [name for name in oracle.INPUTS[:5] if found[name][:, scored:].any()] == []
