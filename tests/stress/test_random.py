@@ -12,16 +12,6 @@ from stress.placement import Placed, random_layout
 pytestmark = pytest.mark.native
 CASES_OF_A_FAMILY, QUICK_CASES_OF_AN_OPERATOR = 1012, 12
 
-# Cases in which the Hopper kernels miss a bound. The operators' pages list these limits.
-CANCELS = "a gradient of a few elements, whose terms cancel"
-WORN_DOWN = "the keys shrink the state's gradient to almost nothing, by cancellation in every chunk"
-KNOWN_MISSES = {
-    ("gated_delta_rule", 32): WORN_DOWN,
-    ("gated_delta_rule", 704): WORN_DOWN,
-    ("gated_delta_rule", 460): CANCELS,
-    ("gated_delta_rule", 547): CANCELS,
-}
-
 
 def pytest_generate_tests(metafunc):
     """A family's first operator is its main one, and gets the full count to itself."""
@@ -34,9 +24,7 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize(("name", "seed"), cases)
 
 
-def test_case(device, backend, monkeypatch, request, name, seed):
-    if backend == "hopper" and (reason := KNOWN_MISSES.get((name, seed))):
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
+def test_case(device, backend, monkeypatch, name, seed):
     rng, operator = random.Random(f"{name} {seed}"), OPERATORS[name]
     operator.skip_unless_on(backend)
     spec = operator.draw(rng, backend == "cpu")

@@ -7,7 +7,7 @@
 // One warpgroup finds dq, dP and dL, and the other dk.
 #pragma once
 
-#include "ops/delta_rule/gates.cuh"
+#include "ops/delta_rule/gate_gradients.cuh"
 
 namespace hopkern::delta {
 
@@ -257,30 +257,9 @@ HOPKERN_DEVICE void store_gate_gradients(const GradientParams& params, const Gat
   for (const float part : terms.carried) carried += part;
   carried *= gates.total_decay();
 
-  float grad_a_log = 0;
-  float grad_dt_bias = 0;
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int row = half * kWarp + lane;
-    const bool live = row < chunk.live_rows();
-    const Activated decay = raw.log_decay(half, params.problem);
-    const float grad_decay = later[half] + earlier[half] + carried;
-    const float grad_g = live ? grad_decay * decay.slope : 0;
-    grad_a_log += live && decay.slope != 0 ? grad_decay * decay.value : 0;
-    grad_dt_bias += grad_g;
-    if (row < chunk.rows) {
-      const float slope = live ? raw.strength(half, params.problem).slope : 0;
-      const int token = chunk.token + row;
-      store_scalar(params.grad_gates.g, chunk.batch, token, head, grad_g);
-      store_scalar(params.grad_gates.beta, chunk.batch, token, head, grad_beta[half] * slope);
-    }
-  }
-  if (params.gate_sums != nullptr) {
-    const float2 sums{lane_sum(grad_a_log), lane_sum(grad_dt_bias)};
-    if (lane == 0) {
-      reinterpret_cast<float2*>(params.gate_sums)[head * params.timeline.capacity + index] = sums;
-    }
-  }
+  const GateGradients found{{later[0] + earlier[0] + carried, later[1] + earlier[1] + carried},
+                            {grad_beta[0], grad_beta[1]}};
+  found.store(params, raw, chunk, index, head);
 }
 
 }  // namespace hopkern::delta

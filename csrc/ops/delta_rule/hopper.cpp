@@ -15,6 +15,9 @@ namespace {
 
 // Up to here, going token by token beats working on a chunk that is nearly all padding.
 constexpr int kMaxDecodeTokens = 4;
+// A gradient with so few elements may cancel in all of them at once.
+constexpr int kMaxRefinedGates = 64;
+constexpr int kMaxRefinedHeads = 3;
 // Keeps positions, and sums of two of them, inside an int.
 constexpr int64_t kMaxCount = int64_t{1} << 30;
 
@@ -96,22 +99,30 @@ Timeline make_timeline(sm90::Call& call, const DeltaRuleInputs& inputs,
                     .tokens = tokens,
                     .per_row = Divisor(static_cast<int>(chunks_in(tokens)))};
   if (options.cu_seqlens) {
-    auto* table = call.scratch<Chunk>(timeline.capacity + 1);
-    int* size = &table[timeline.capacity].rows;
     const auto sequences = static_cast<int>(count_sequences(inputs, options));
-    launch_table(call, {Indices(options.cu_seqlens), sequences, tokens, table, size});
+    // One allocation: the chunks, their count, and each sequence's first.
+    const int64_t spare = ceil_div(sequences + 1, int{sizeof(Chunk) / sizeof(int)});
+    auto* table = call.scratch<Chunk>(timeline.capacity + spare);
+    auto* size = reinterpret_cast<int*>(table + timeline.capacity);
+    launch_table(call, {Indices(options.cu_seqlens), sequences, tokens, table, size, size + 1});
+    timeline.firsts = size + 1;
     timeline.table = table;
     timeline.table_size = size;
   }
   return timeline;
 }
 
-// The forward scan of the inputs, with nowhere to write yet.
+DeltaRuleInputs with_aligned_tokens(sm90::Call& call, DeltaRuleInputs inputs) {
+  for (Tensor* tensor : {&inputs.q, &inputs.k, &inputs.v}) *tensor = call.aligned(*tensor);
+  return inputs;
+}
+
+// The forward scan of inputs with aligned tokens, with nowhere to write yet.
 ScanParams plan_scan(sm90::Call& call, const DeltaRuleInputs& inputs,
                      const DeltaRuleOptions& options) {
-  ScanParams params{.q = tile_map(call.aligned(inputs.q)),
-                    .k = tile_map(call.aligned(inputs.k)),
-                    .values = tile_map(call.aligned(inputs.v)),
+  ScanParams params{.q = tile_map(inputs.q),
+                    .k = tile_map(inputs.k),
+                    .values = tile_map(inputs.v),
                     .problem = problem_of(inputs, options),
                     .start = states_of(inputs.initial_state, options)};
   const Timeline timeline = make_timeline(call, inputs, options);
@@ -138,6 +149,34 @@ void run_scan(const sm90::Call& call, DType dtype, const ScanParams& params) {
   }
   if (schedule.relays) launch_relay(call, {schedule, params.carries, params.transitions}, kReverse);
   launch_scan<kScan>(call, dtype, schedule.blocks, params);
+}
+
+// After the reverse scan and the gradient kernel, whose parameters these are.
+void refine(sm90::Call& call, const DeltaRuleInputs& inputs, const DeltaRuleOptions& options,
+            const Tensor& grad_out, const ScanParams& reverse, const GradientParams& gradients) {
+  const Problem& problem = gradients.problem;
+  const int64_t sequences = count_sequences(inputs, options);
+  const bool gates =
+      inputs.g.numel() <= kMaxRefinedGates || (inputs.a_log && problem.heads <= kMaxRefinedHeads);
+  const bool state = inputs.initial_state && inputs.q.size(1) >= wearing_tokens(problem.key_dim);
+  if (sequences == 0 || !(gates || state)) return;
+  const int blocks = ceil_div(problem.value_dim, kBlockColumns);
+  const int64_t edges = int64_t{2} * problem.heads * gradients.timeline.capacity;
+  const RefineParams params{
+      .problem = problem,
+      .timeline = gradients.timeline,
+      .blocks_per_head = Divisor(blocks),
+      .q = rows_of(inputs.q),
+      .k = rows_of(inputs.k),
+      .v = rows_of(inputs.v),
+      .grad_out = rows_of(grad_out),
+      .start = states_of(inputs.initial_state, options),
+      .grad_start = reverse.end,
+      .grad_end = reverse.start,
+      .grad_gates = gradients.grad_gates,
+      .gate_sums = gradients.gate_sums,
+      .edges = gates ? call.scratch<float>(edges * blocks * kBlockColumns * kKeyDim) : nullptr};
+  launch_refinement(call, grad_out.dtype, params, sequences);
 }
 
 DecodeParams plan_decode(sm90::Call& call, const DeltaRuleInputs& inputs,
@@ -171,7 +210,7 @@ void forward_hopper(const Context& context, const DeltaRuleInputs& inputs,
     if (final_state) params.end = states_of(call.aligned_output(*final_state), options);
     launch_decode(call, out.dtype, params);
   } else {
-    ScanParams params = plan_scan(call, inputs, options);
+    ScanParams params = plan_scan(call, with_aligned_tokens(call, inputs), options);
     params.end = states_of(final_state, options);
     params.out = rows_of(call.aligned_output(out));
     run_scan<Scan::kOutput>(call, out.dtype, params);
@@ -190,7 +229,9 @@ void backward_hopper(const Context& context, const DeltaRuleInputs& inputs,
   const Problem& problem = params.problem;
 
   if (!has_no_lanes(inputs)) {
-    ScanParams scan = plan_scan(call, inputs, options);
+    const DeltaRuleInputs aligned = with_aligned_tokens(call, inputs);
+    const Tensor incoming = call.aligned(grad_out);
+    ScanParams scan = plan_scan(call, aligned, options);
     const Timeline& timeline = scan.schedule.timeline;
     const int64_t chunks = int64_t{timeline.capacity} * problem.heads;
     scan.trace = {call.scratch<uint16_t>(chunks * problem.slabs * Trace::kTiles * Trace::kTileSize),
@@ -198,7 +239,7 @@ void backward_hopper(const Context& context, const DeltaRuleInputs& inputs,
     run_scan<Scan::kReplay>(call, dtype, scan);
 
     const Tensor grad_v = call.aligned_output(grads.v);
-    scan.values = tile_map(call.aligned(grad_out));
+    scan.values = tile_map(incoming);
     scan.start = states_of(grad_final_state, options);
     scan.end = states_of(grads.initial_state, options);
     scan.out = rows_of(grad_v);
@@ -220,6 +261,7 @@ void backward_hopper(const Context& context, const DeltaRuleInputs& inputs,
       params.group_sums = call.scratch<float>(int64_t{blocks} * 2 * kChunk * kKeyDim);
     }
     launch_gradients(call, dtype, blocks, params);
+    refine(call, aligned, options, incoming, scan, params);
   }
   if (inputs.a_log) launch_gate_sums(call, params);
   call.finish();

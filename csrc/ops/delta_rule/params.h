@@ -135,6 +135,30 @@ struct GradientParams {
   float* group_sums = nullptr;  // [blocks, 2, 64, 128]: q's and k's, over a key head's value heads
 };
 
+// Value columns that a block takes token by token.
+inline constexpr int kBlockColumns = 16;
+
+// After so many keys of this size with beta = 1, rounding nears the bound in what is left of a
+// state's gradient.
+HOPKERN_HOST_DEVICE constexpr int wearing_tokens(int key_dim) { return key_dim * key_dim / 16; }
+
+struct RefineParams {
+  Problem problem;
+  Timeline timeline;
+  Divisor blocks_per_head;
+  Rows q;
+  Rows k;
+  Rows v;
+  Rows grad_out;
+  States start;
+  States grad_start;
+  States grad_end;
+  GateTensors grad_gates;
+  float* gate_sums = nullptr;
+  // [HV, chunks, 2, V, 128], with V rounded up to whole blocks. If null, the gates are left alone.
+  float* edges = nullptr;
+};
+
 struct DecodeParams {
   Problem problem;
   Rows q;
@@ -156,6 +180,7 @@ struct TableParams {
   int tokens = 0;
   Chunk* table = nullptr;
   int* table_size = nullptr;
+  int* firsts = nullptr;
 };
 
 template <Scan kScan>
@@ -163,6 +188,8 @@ void launch_scan(const sm90::Call& call, DType dtype, int blocks, const ScanPara
 void launch_relay(const sm90::Call& call, const RelayParams& params, bool reverse);
 void launch_gradients(const sm90::Call& call, DType dtype, int blocks,
                       const GradientParams& params);
+void launch_refinement(const sm90::Call& call, DType dtype, const RefineParams& params,
+                       int64_t sequences);
 void launch_gate_sums(const sm90::Call& call, const GradientParams& params);
 void launch_decode(const sm90::Call& call, DType dtype, const DecodeParams& params);
 void launch_table(const sm90::Call& call, const TableParams& params);

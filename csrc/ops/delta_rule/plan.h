@@ -56,9 +56,14 @@ struct Timeline {
   // Packed sequences: listed on the device.
   const Chunk* table = nullptr;
   const int* table_size = nullptr;
+  const int* firsts = nullptr;  // each sequence's first chunk
 
   [[nodiscard]] HOPKERN_HOST_DEVICE int count() const {
     return table == nullptr ? capacity : *table_size;
+  }
+
+  [[nodiscard]] HOPKERN_HOST_DEVICE int first_of(int sequence) const {
+    return table == nullptr ? sequence * per_row.value : firsts[sequence];
   }
 
   HOPKERN_HOST_DEVICE Chunk operator[](int index) const {

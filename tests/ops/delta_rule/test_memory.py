@@ -74,8 +74,9 @@ def test_nothing_to_do(device, shape):
     assert not any(x.any() for x in found.values())
 
 
-def test_nan_stays_in_its_sequence(device):
-    call = make_call(device, 260, group=2, offsets=[5, 75, 100, 230])
+@pytest.mark.parametrize("fused_gates", [False, True])
+def test_nan_stays_in_its_sequence(device, fused_gates):
+    call = make_call(device, 260, group=2, offsets=[5, 75, 100, 230], fused_gates=fused_gates)
     weights = random_weights(call)
     clean = differentiate(ours, call, weights)
     for x in (*(call[name] for name in TOKEN_INPUTS), weights[0]):
@@ -85,7 +86,7 @@ def test_nan_stays_in_its_sequence(device):
     for name, found in differentiate(ours, call, weights).items():
         if name.endswith("state"):
             assert torch.equal(found[::2], clean[name][::2]), name
-        else:
+        elif name not in ("a_log", "dt_bias"):
             assert found[:, 75:100].isnan().all(), name
             found[:, 75:100] = clean[name][:, 75:100]
             assert torch.equal(found, clean[name]), name

@@ -50,8 +50,7 @@ def test_lengths(device, tokens, dtype):
     ("key_dim", "value_dim"), [(64, 64), (64, 128), (128, 64), (128, 256), (24, 8), (72, 200)]
 )
 def test_head_sizes(device, key_dim, value_dim, state_v_first, tokens):
-    # A relative error means little over the two or three sums that one short head gives g.
-    sizes = {"key_dim": key_dim, "value_dim": value_dim, "heads": 2 if tokens > 64 else 8}
+    sizes = {"key_dim": key_dim, "value_dim": value_dim, "heads": 2}
     assert_matches_oracle(make_call(device, tokens, state_v_first=state_v_first, **sizes))
 
 
@@ -74,8 +73,9 @@ def test_options(device, options, tokens):
     assert_matches_oracle(make_call(device, tokens, heads=2, **options))
 
 
-def test_a_fused_gate_without_a_bias(device):
-    call = make_call(device, 100, heads=3, fused_gates=True)
+@pytest.mark.parametrize("heads", [3, 4])
+def test_a_fused_gate_without_a_bias(device, heads):
+    call = make_call(device, 100, heads=heads, fused_gates=True)
     assert_matches_oracle({**call, "dt_bias": None, "a_log": call["a_log"].bfloat16()})
 
 
@@ -103,8 +103,9 @@ def test_gradients_from_one_result(device, used):
     ],
     ids=["one", "uneven", "empty", "padded", "many"],
 )
-def test_packed_sequences(device, offsets):
-    assert_matches_oracle(make_call(device, 200, group=2, offsets=offsets, fused_gates=True))
+@pytest.mark.parametrize("group", [2, 4])
+def test_packed_sequences(device, offsets, group):
+    assert_matches_oracle(make_call(device, 200, group=group, offsets=offsets, fused_gates=True))
 
 
 @pytest.mark.parametrize("multiprocessors", [2, 7, 132])
