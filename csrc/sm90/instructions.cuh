@@ -51,6 +51,9 @@ HOPKERN_DEVICE void shrink_registers() {
   cutlass::arch::warpgroup_reg_dealloc<kRegisters>();
 }
 
+// The SM's cycles, which wrap around.
+HOPKERN_DEVICE uint32_t cycles() { return static_cast<uint32_t>(clock()); }
+
 // ---- Dependent launch
 
 // Until this returns, the previous kernel in the stream may still read and write global memory.
@@ -106,13 +109,6 @@ struct Barrier {
                  : "memory");
   }
 
-  // Arrives at this barrier in another block of the cluster. Says "I have read", not "I have
-  // written": data goes by store_to_block.
-  HOPKERN_DEVICE void arrive_at_block(int rank) {
-    order_accesses();
-    cutlass::arch::ClusterBarrier::arrive(&state, rank, 1);
-  }
-
   HOPKERN_DEVICE void arrive_expecting(int bytes) {
     order_accesses();
     Atom::arrive_and_expect_tx(&state, bytes);
@@ -122,6 +118,9 @@ struct Barrier {
 
   // Arrives once this thread's earlier copy_async calls have landed.
   HOPKERN_DEVICE void arrive_after_copies() { cutlass::arch::cpasync_barrier_arrive_noinc(&state); }
+
+  // Whether the phase with this parity has ended. Does not wait.
+  HOPKERN_DEVICE bool has_ended(int parity) { return Atom::test_wait(&state, parity, 1); }
 
   // Returns once the phase with this parity has ended. On a fresh barrier, 1 returns at once.
   HOPKERN_DEVICE void wait(int parity) {
@@ -184,17 +183,15 @@ HOPKERN_DEVICE void prefetch_map(const TensorMap& map) {
 }
 
 // `landed` counts the whole box, clipped or not.
-template <Eviction kEviction = Eviction::kNormal, class... Int>
-HOPKERN_DEVICE void tma_load(void* to, Barrier& landed, const TensorMap& map, Int... at) {
-  cute::SM90_TMA_LOAD::copy(&map, &landed.state, cache_policy(kEviction), to, at...);
+template <class... Int>
+HOPKERN_DEVICE void tma_load(Eviction eviction, void* to, Barrier& landed, const TensorMap& map,
+                             Int... at) {
+  cute::SM90_TMA_LOAD::copy(&map, &landed.state, cache_policy(eviction), to, at...);
 }
 
-// Loads into each block whose bit is set in `blocks`, and counts on each one's `landed`.
-template <Eviction kEviction = Eviction::kNormal, class... Int>
-HOPKERN_DEVICE void tma_multicast(uint16_t blocks, void* to, Barrier& landed, const TensorMap& map,
-                                  Int... at) {
-  cute::SM90_TMA_LOAD_MULTICAST::copy(&map, &landed.state, blocks, cache_policy(kEviction), to,
-                                      at...);
+template <class... Int>
+HOPKERN_DEVICE void tma_load(void* to, Barrier& landed, const TensorMap& map, Int... at) {
+  tma_load(Eviction::kNormal, to, landed, map, at...);
 }
 
 template <class... Int>

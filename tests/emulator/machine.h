@@ -104,11 +104,11 @@ void set_registers(int registers);
 
 void barrier_init(uint32_t barrier, int arrivals);
 void barrier_update(int rank, uint32_t barrier, int arrivals, int bytes);
+bool barrier_has_ended(uint32_t barrier, int parity);
 void barrier_wait(uint32_t barrier, int parity);
 
 using Coordinates = std::array<int, sm90::TensorMapShape::kMaxRank>;
-void tma_load(unsigned blocks, uint32_t to, uint32_t barrier, const sm90::TensorMap& map,
-              Coordinates at, int rank);
+void tma_load(uint32_t to, uint32_t barrier, const sm90::TensorMap& map, Coordinates at, int rank);
 void tma_store(uint32_t from, const sm90::TensorMap& map, Coordinates at, int rank);
 void bulk_load(int rank, uint32_t to, uint32_t barrier, const void* from, int bytes);
 void store_to_block(int rank, uint32_t to, uint32_t barrier, const void* value, int bytes);

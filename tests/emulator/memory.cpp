@@ -1,6 +1,5 @@
 // mbarriers, asynchronous copies, ldmatrix and stmatrix.
 #include <algorithm>
-#include <bit>
 #include <cstring>
 
 #include "machine.h"
@@ -113,23 +112,24 @@ void barrier_update(int rank, uint32_t barrier, int arrivals, int bytes) {
   }
 }
 
+bool barrier_has_ended(uint32_t barrier, int parity) {
+  return static_cast<int>(barrier_at(cluster_rank(), barrier).word & 1) != parity;
+}
+
 void barrier_wait(uint32_t barrier, int parity) {
   sleep_while(barrier_at(cluster_rank(), barrier).word, 1, parity, "mbarrier");
 }
 
-void tma_load(unsigned blocks, uint32_t to, uint32_t barrier, const sm90::TensorMap& map,
-              Coordinates at, int rank) {
+void tma_load(uint32_t to, uint32_t barrier, const sm90::TensorMap& map, Coordinates at, int rank) {
   const Box box(map, at, rank, to);
-  for (; blocks != 0; blocks &= blocks - 1) {
-    const int block = std::countr_zero(blocks);
-    poison(block, to, box.bytes());
-    later([=] {
-      box.for_each_piece(block, [](unsigned char* shared, unsigned char* global, int64_t inside) {
-        std::memcpy(std::memset(shared, 0, 16), global, inside);
-      });
-      barrier_update(block, barrier, 0, -box.bytes());
+  const int block = cluster_rank();
+  poison(block, to, box.bytes());
+  later([=] {
+    box.for_each_piece(block, [](unsigned char* shared, unsigned char* global, int64_t inside) {
+      std::memcpy(std::memset(shared, 0, 16), global, inside);
     });
-  }
+    barrier_update(block, barrier, 0, -box.bytes());
+  });
 }
 
 void tma_store(uint32_t from, const sm90::TensorMap& map, Coordinates at, int rank) {

@@ -138,7 +138,7 @@ void linear_hopper(const Context& context, const LinearArgs& args) {
   (in_blocks ? product.block_scales : product.epilogue.scales).input = scales;
 
   const bool fused = fuses(call, args, plans);
-  const Plan* plan = fused ? &plans.fused : &plans.plain;
+  Plan plan = fused ? plans.fused : plans.plain;
   if (fused && options.input_fp8) {
     const Tensor values = call.aligned_matrix_output(*options.input_fp8);
     product.side_output = quantization(product.x, values, scales);
@@ -147,13 +147,15 @@ void linear_hopper(const Context& context, const LinearArgs& args) {
     like.dtype = DType::kFloat8E4M3;
     Tensor values = options.input_fp8 ? call.aligned_matrix_output(*options.input_fp8)
                                       : call.scratch_like(like);
+    const Fetching fetching = options.input_scale ? plans.quantizer : Fetching{};
     launch_quantize(call, quantization(product.x, values, scales), product.x.dtype,
-                    args.input_granularity, !options.input_scale);
+                    args.input_granularity, !options.input_scale, prefetch_of(product, fetching));
     values.shape[0] = extents.rows;
     product.x = values;
-    plan = &plans.quantized;
+    plan = plans.quantized;
+    if (fetching.blocks > 0) plan.fetching = {};
   }
-  if (product.out.numel() > 0) launch_product(call, product, *plan);
+  if (product.out.numel() > 0) launch_product(call, product, plan);
   if (needs_padding(args.out)) copy(call, args.out, out);
   call.finish();
 }

@@ -6,6 +6,7 @@
 #include "core/arithmetic.h"
 #include "hopkern/fp8_linear.h"
 #include "ops/fp8_linear/plan.h"
+#include "ops/fp8_linear/scales.h"
 #include "sm90/call.h"
 
 namespace hopkern::fp8 {
@@ -54,6 +55,16 @@ struct Quantization {
   static constexpr int kSegment = 256;
 };
 
+// The first blocks of K in each of the weight's rows, or in each part of a split.
+struct Prefetch {
+  const uint8_t* weight = nullptr;  // or nothing is fetched
+  int64_t stride = 0;
+  int channels = 0;
+  int last_block = 0;
+  Divisor blocks;
+  int pause = 0;
+};
+
 struct Product {
   Tensor x;
   Tensor weight;
@@ -70,9 +81,20 @@ inline Extents extents_of(const Product& product) {
           .block_scales = product.block_scales.weight.data != nullptr};
 }
 
-// With `dynamic`, this also finds and writes the scales.
+inline Prefetch prefetch_of(const Product& product, const Fetching& fetching) {
+  if (fetching.blocks == 0) return {};
+  const Extents extents = extents_of(product);
+  return {.weight = static_cast<const uint8_t*>(product.weight.data),
+          .stride = product.weight.stride(0),
+          .channels = extents.channels,
+          .last_block = (extents.depth - 1) / kBlock,
+          .blocks = Divisor(fetching.blocks),
+          .pause = fetching.pause};
+}
+
+// With `dynamic`, this also finds and writes the scales. Without, it can prefetch a weight.
 void launch_quantize(sm90::Call& call, const Quantization& job, DType dtype,
-                     Granularity granularity, bool dynamic);
+                     Granularity granularity, bool dynamic, const Prefetch& prefetch = {});
 
 // One for each dtype of x. The last two quantize it, and take no block scales.
 void launch_split_fp8(const sm90::Call& call, const Product& product, const Plan& plan);

@@ -22,8 +22,7 @@ void launch_persistent(const Call& call, const Product& product, const Plan& pla
   if (plan.groups == 3) return launch_for<3, 128>(call, product, plan);
   if (plan.width == 80) return launch_for<4, 80>(call, product, plan);
   if (plan.width == 96) return launch_for<4, 96>(call, product, plan);
-  if (plan.width == 112) return launch_for<4, 112>(call, product, plan);
-  return launch_for<4, 128>(call, product, plan);
+  return launch_for<4, 112>(call, product, plan);
 }
 
 }  // namespace hopkern::fp8

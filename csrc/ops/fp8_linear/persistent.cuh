@@ -1,4 +1,4 @@
-// The kernel for many rows: blocks walk over the tiles, alone or in clusters that share their x.
+// The kernel for many rows: blocks walk over the tiles.
 //
 // wgmma's first operand comes in 64s, and its second in 8s. Swapped, the weight is the first, so a
 // tile can fit any number of x's rows. The sums are then transposed.
@@ -16,6 +16,8 @@ namespace hopkern::fp8::persistent {
 
 using namespace sm90;
 
+inline constexpr int kTableThreads = 2 * kWarp;
+
 struct Params {
   TensorMap x;
   TensorMap weight;
@@ -23,7 +25,6 @@ struct Params {
   Extents extents;
   TileOrder order;
   int blocks;  // along K
-  Divisor cluster;
   ScalePair block_scales;
   Epilogue epilogue;
 };
@@ -83,37 +84,46 @@ struct Config {
 // Calls visit(row, channel) for each of this block's tiles.
 template <class C, class Visitor>
 HOPKERN_DEVICE void for_each_tile(const Params& params, Visitor visit) {
-  const Divisor& cluster = params.cluster;
 #pragma unroll 1
-  for (int index = cluster.quotient(static_cast<int>(blockIdx.x)); index < params.order.count();
-       index += cluster.quotient(static_cast<int>(gridDim.x))) {
+  for (int index = static_cast<int>(blockIdx.x); index < params.order.count();
+       index += static_cast<int>(gridDim.x)) {
     const TileOrder::Tile tile = params.order[index];
-    visit(
-        first_row(params.extents, tile.row, C::kRows),
-        first_channel(params.extents, tile.column * cluster.value + cluster_rank(), C::kChannels));
+    visit(first_row(params.extents, tile.row, C::kRows),
+          first_channel(params.extents, tile.column, C::kChannels));
   }
 }
 
-// The blocks of a cluster take turns to load x for all.
-template <class C>
-HOPKERN_DEVICE void load_operands(const Params& params, typename C::Shared& shared) {
-  const int cluster = params.cluster.value;
-  const int bytes = (lesser(C::kRows, params.extents.rows) + C::kChannels) * kBlock;
-  constexpr Eviction kEviction = C::kSwapped ? Eviction::kFirst : Eviction::kNormal;
+// Calls visit(place, row, channel, block) for each block of K in each of this block's tiles.
+template <class C, class Visitor>
+HOPKERN_DEVICE void for_each_block(const Params& params, Visitor visit) {
   Cursor<C::kStages> place;
   for_each_tile<C>(params, [&](int row, int channel) {
 #pragma unroll 1
     for (int block = 0; block < params.blocks; ++block, place.advance()) {
-      auto& stage = shared.stages[place.stage];
-      Barrier& full = shared.operands.acquire(place);
-      full.arrive_expecting(bytes);
-      tma_load<kEviction>(stage.weight.panel(0), full, params.weight, block * kBlock, channel);
-      if (cluster == 1) {
-        tma_load(stage.x.panel(0), full, params.x, block * kBlock, row);
-      } else if ((block & (cluster - 1)) == cluster_rank()) {
-        tma_multicast((1 << cluster) - 1, stage.x.panel(0), full, params.x, block * kBlock, row);
-      }
+      visit(place, row, channel, block);
     }
+  });
+}
+
+// Each operand has a thread of its own. One could not issue both as fast as small tiles use them.
+template <class C>
+HOPKERN_DEVICE void load_weight(const Params& params, typename C::Shared& shared) {
+  constexpr Eviction kEviction = C::kSwapped ? Eviction::kFirst : Eviction::kNormal;
+  for_each_block<C>(params, [&](Cursor<C::kStages> place, int, int channel, int block) {
+    Barrier& full = shared.operands.acquire(place);
+    full.arrive_expecting(C::kChannels * kBlock);
+    tma_load(kEviction, shared.stages[place.stage].weight.panel(0), full, params.weight,
+             block * kBlock, channel);
+  });
+}
+
+template <class C>
+HOPKERN_DEVICE void load_x(const Params& params, typename C::Shared& shared) {
+  const int bytes = lesser(C::kRows, params.extents.rows) * kBlock;
+  for_each_block<C>(params, [&](Cursor<C::kStages> place, int row, int, int block) {
+    Barrier& full = shared.operands.acquire(place);
+    full.arrive_expecting(bytes);
+    tma_load(shared.stages[place.stage].x.panel(0), full, params.x, block * kBlock, row);
   });
 }
 
@@ -123,8 +133,8 @@ HOPKERN_DEVICE void load_tables(const Params& params, typename C::Shared& shared
   for_each_tile<C>(params, [&](int row, int channel) {
     Barrier& full = shared.table_pipeline.acquire(place);
 #pragma unroll 1
-    for (int index = static_cast<int>(threadIdx.x % (2 * kWarp));
-         index < greater(C::kHeight, C::kWidth); index += 2 * kWarp) {
+    for (int index = static_cast<int>(threadIdx.x % kTableThreads);
+         index < greater(C::kHeight, C::kWidth); index += kTableThreads) {
       shared.tables.fill(params.epilogue, params.extents, row, channel, index);
     }
     full.arrive();
@@ -195,16 +205,11 @@ struct Reader {
   }
 
   HOPKERN_DEVICE void release() {
-    if (cluster == 1) {
-      shared.operands.release(released);
-    } else if (lane_index() < cluster) {
-      shared.operands.empty[released.stage].arrive_at_block(lane_index());
-    }
+    shared.operands.release(released);
     released.advance();
   }
 
   typename C::Shared& shared;
-  int cluster;
   int group_row;  // the warpgroup's first in the tile
   int blocks_left = 0;
   Cursor<C::kStages> fetched;
@@ -244,7 +249,7 @@ HOPKERN_DEVICE void sum_blocks(const Params& params, Reader<C>& reader, int row,
 
 template <class C>
 HOPKERN_DEVICE void consume(const Params& params, typename C::Shared& shared) {
-  Reader<C> reader{shared, params.cluster.value, warpgroup_index() * C::kPasses * kGroupRows};
+  Reader<C> reader{shared, warpgroup_index() * C::kPasses * kGroupRows};
   Cursor<1> table_place;
   for_each_tile<C>(params, [&](int row, int channel) {
     Accumulator<C::kWidth> sums[C::kPasses];
@@ -273,30 +278,21 @@ HOPKERN_DEVICE void consume(const Params& params, typename C::Shared& shared) {
   if (lane_index() == 0) wait_stores();
 }
 
-HOPKERN_DEVICE void meet_cluster(int cluster) {
-  if (cluster > 1) {
-    cluster_arrive_relaxed();
-    cluster_wait();
-  }
-}
-
 template <class C>
 __global__ void __launch_bounds__(C::kThreads, 1)
     fp8_linear_persistent(const __grid_constant__ Params params) {
   auto& shared = dynamic_shared<typename C::Shared>();
   constexpr int kConsumerWarps = C::kConsumerWarps;
-  const int cluster = params.cluster.value;
   release_next_grid();
   if (threadIdx.x == 0) {
     prefetch_map(params.x);
     prefetch_map(params.weight);
     prefetch_map(params.out);
-    shared.operands.init(1, (cluster > 1 ? cluster : kWarp) * kConsumerWarps);
-    shared.table_pipeline.init(2 * kWarp, kConsumerWarps * kWarp);
+    shared.operands.init(2, kConsumerWarps * kWarp);
+    shared.table_pipeline.init(kTableThreads, kConsumerWarps * kWarp);
     fence_barrier_init();
   }
   __syncthreads();
-  meet_cluster(cluster);
   wait_for_previous_grid();
 
   const int warp = warp_index();
@@ -305,19 +301,16 @@ __global__ void __launch_bounds__(C::kThreads, 1)
     consume<C>(params, shared);
   } else {
     if constexpr (C::kConsumers > 1) shrink_registers<C::kConsumers == 2 ? 40 : 32>();
-    if (warp == kConsumerWarps && elect_one()) load_operands<C>(params, shared);
+    if (warp == kConsumerWarps && elect_one()) load_weight<C>(params, shared);
+    if (warp == kConsumerWarps + 1 && elect_one()) load_x<C>(params, shared);
     if (warp >= kConsumerWarps + 2) load_tables<C>(params, shared);
   }
-  // Other blocks may still be arriving at this one's barriers.
-  __syncwarp();
-  meet_cluster(cluster);
 }
 
 template <class C>
 void launch_tiles(const Call& call, const Product& product, const Plan& plan) {
   using OutTile = typename C::OutTile;
   constexpr int kRows = C::kRows;
-  const int cluster = plan.sharers;
   const Extents extents = extents_of(product);
   const Params params{
       .x = tensor_map(product.x, {std::min(kRows, extents.rows), kBlock}),
@@ -325,15 +318,14 @@ void launch_tiles(const Call& call, const Product& product, const Plan& plan) {
       .out = tensor_map(product.out, {C::kSwapped ? kRows : 16, OutTile::kPanelColumns},
                         OutTile::kSwizzleBytes),
       .extents = extents,
-      .order = {ceil_div(extents.rows, kRows), ceil_div(extents.channels, cluster * C::kChannels),
+      .order = {ceil_div(extents.rows, kRows), ceil_div(extents.channels, C::kChannels),
                 2048 / kRows},
       .blocks = ceil_div(extents.depth, kBlock),
-      .cluster = Divisor(cluster),
       .block_scales = product.block_scales,
       .epilogue = product.epilogue};
-  const int clusters = std::clamp(call.multiprocessors() / cluster, 1, params.order.count());
-  const LaunchShape shape{
-      .grid = {clusters * cluster}, .threads = C::kThreads, .cluster = cluster, .overlap = true};
+  const LaunchShape shape{.grid = {std::min(call.multiprocessors(), params.order.count())},
+                          .threads = C::kThreads,
+                          .overlap = plan.overlaps};
   launch<fp8_linear_persistent<C>, sizeof(typename C::Shared)>(call, shape, params);
 }
 

@@ -15,13 +15,14 @@ constexpr int kMaxSplit = 4;
 constexpr int kMaxWidth = 128;
 constexpr int kMaxSplitGroups = 3;
 // Groups and widths.
-constexpr std::array<std::pair<int, int>, 6> kPersistentTiles{
-    {{2, 128}, {3, 128}, {4, 80}, {4, 96}, {4, 112}, {4, 128}}};
+constexpr std::array<std::pair<int, int>, 5> kPersistentTiles{
+    {{2, 128}, {3, 128}, {4, 80}, {4, 96}, {4, 112}}};
 constexpr double kMegabyte = 1 << 20;
 
-// The costs are in nanoseconds. They are fitted to rank the plans of 2,500 random shapes, so they
+// The costs are in nanoseconds. They are fitted to rank the plans of 3,400 random shapes, so they
 // are not the hardware's own rates.
 constexpr double kTwoLaunchesFromPython = 9500;
+constexpr double kShortLaunch = 8000;
 
 struct Choice {
   Plan plan;
@@ -43,8 +44,6 @@ double together(double a, double b, double c = 0) {
   return std::cbrt(a * a * a + b * b * b + c * c * c);
 }
 
-double dram_time(const Extents& extents) { return weight_bytes(extents) / 4620; }
-
 // Clusters of four leave some SMs of a GPC out.
 int usable(int multiprocessors, int cluster) {
   return cluster == 4 ? multiprocessors * 10 / 11 : multiprocessors;
@@ -57,29 +56,25 @@ double count_turns(const Extents& extents, const Plan& plan, int multiprocessors
 
 // The products of one block of K. Tiles with two in flight keep the tensor cores the busiest.
 double persistent_step(const Plan& plan) {
-  const std::array rates{0.417, plan.width > kMaxWidth ? 0.82 : 0.683, 0.765, 0.949};
-  return 105 + rates.at(plan.groups - 1) * plan.groups * plan.width;
+  const std::array rates{0.689, plan.width > kMaxWidth ? 1.15 : 1.05, 1.13, 1.42};
+  return rates.at(plan.groups - 1) * plan.groups * plan.width;
 }
 
 double persistent_time(const Extents& extents, const Plan& plan, int multiprocessors) {
-  const int cluster = plan.sharers;
-  const int64_t jobs = int64_t{ceil_div(extents.rows, plan.tile_rows)} *
-                       ceil_div(extents.channels, int64_t{cluster} * plan.tile_channels);
-  const double waves = rounds(jobs, usable(multiprocessors, cluster) / cluster);
-  // The grid would count on more clusters than fit at once.
-  if (cluster > 1 && (waves > 1 || multiprocessors < cluster))
-    return std::numeric_limits<double>::infinity();
-  // A busy chip runs slower.
-  const double load = cluster * static_cast<double>(jobs) / (waves * multiprocessors);
-  const double into_sm = (cluster > 1 ? 0.782 : 0.997) * (plan.tile_rows + plan.tile_channels);
-  const double step = together(persistent_step(plan) * (1 + 0.212 * load), into_sm);
-  const double tile = ceil_div(extents.depth, kBlock) * step + 3.03 * plan.groups * plan.width;
-  return 2250 + (cluster > 1 ? 692 : 0) + together(waves * tile, dram_time(extents));
+  const int64_t tiles = count_blocks(extents, plan);
+  const double waves = rounds(tiles, multiprocessors);
+  const double load = static_cast<double>(tiles) / (waves * multiprocessors);
+  const double into_sm = 1.01 * plan.tile_rows + 0.941 * plan.tile_channels;
+  // After the first wave, blocks that share an operand no longer ask for it at the same time.
+  const double from_l2 = waves > 1 ? 0.885 * load * (plan.tile_rows + plan.tile_channels) : 0;
+  const double step = together(persistent_step(plan), into_sm, from_l2);
+  const double tile = ceil_div(extents.depth, kBlock) * step + 2.74 * plan.groups * plan.width;
+  return 2490 + together(waves * tile, weight_bytes(extents) / 3340);
 }
 
 double split_step(const Plan& plan) {
-  if (plan.groups == 1) return 77.4 + 1.14 * plan.width + (plan.width == kMaxWidth ? 63.7 : 0);
-  return plan.groups == 2 ? 198 + 0.554 * plan.width : 70.2 + 2.45 * plan.width;
+  if (plan.groups == 1) return 61.1 + 2.09 * plan.width + (plan.width == kMaxWidth ? 60.9 : 0);
+  return plan.groups == 2 ? 267 : 45.3 + 2.61 * plan.width;
 }
 
 double split_time(const Extents& extents, const Plan& plan, bool fused, int multiprocessors) {
@@ -90,30 +85,43 @@ double split_time(const Extents& extents, const Plan& plan, bool fused, int mult
   const double steps = ceil_div(ceil_div(extents.depth, kBlock), plan.split);
   const bool is_short = fused && plan.tile_rows <= kShortRows;
 
-  const double quantize = !fused ? 0 : is_short ? 141 : 204;
-  const double work = 0.362 * plan.groups * plan.width + quantize;
+  const double quantize = !fused ? 0 : is_short ? 58.8 : 148;
+  const double work = 0.72 * plan.groups * plan.width + quantize;
   const double on_sm = std::max(waves * (split_step(plan) + quantize), turns * work) *
-                       (1 + 0.137 * blocks / turns / multiprocessors);
+                       (1 + 0.277 * blocks / turns / multiprocessors);
   const double bytes = (plan.tile_rows * (fused ? 2 : 1) + plan.tile_channels) * kBlock;
   // L2 serves neighbouring blocks faster when they read the same weights.
   const bool in_pairs = plan.split == 1 && ceil_div(extents.rows, plan.tile_rows) % 2 == 0;
-  const double step = together(on_sm, turns * bytes / 154,  // into one SM
-                               blocks * bytes / (in_pairs ? 14400 : 12800));
+  const double step = together(on_sm, turns * bytes / 122,  // into one SM
+                               blocks * bytes / (in_pairs ? 16600 : 16200));
 
   const double sums = 16.0 * ceil_div(plan.tile_rows, is_short ? 8 : 16) * plan.width / plan.split;
-  const double ends = (plan.split > 1 ? 1290 : 1110) + (fused ? 315 : 0) + (waves - 1) * 1040 +
-                      turns * sums * (0.106 + 0.303 * (plan.split - 1));
-  return together(steps * step, dram_time(extents)) + ends + (turns >= resident ? 101 : 0);
+  const double fixed = plan.split > 1 ? (fused ? 1240 : 768) : (fused ? 1030 : 344);
+  const double ends =
+      fixed + (waves - 1) * 1460 + turns * sums * (0.0965 + 0.312 * (plan.split - 1));
+  const double dram = weight_bytes(extents) / (resident > 1 ? 4540 : 3640);
+  return together(steps * step, dram) + ends + (turns >= resident ? 732 : 0);
 }
 
-double quantize_time(const Extents& extents) { return 850 + 0.0008 * extents.rows * extents.depth; }
+double quantize_time(const Extents& extents) { return 800 + 0.0004 * extents.rows * extents.depth; }
 
-// A few MB, so that L2 holds them beside the running kernel's weight. A block that has its SM to
-// itself starts too late to gain.
-int blocks_to_prefetch(const Extents& extents, const Plan& plan) {
-  if (resident_blocks(plan.groups, plan.width) == 1) return 0;
-  const double bytes = (has_small_weight(extents) ? 16 : 4) * kMegabyte;
-  return static_cast<int>(std::min(bytes / kBlock / extents.channels / plan.split, 32.0));
+// A block that has its SM to itself starts too late to gain.
+Fetching fetching_for(const Extents& extents, const Plan& plan) {
+  if (resident_blocks(plan.groups, plan.width) == 1) return {};
+  const int blocks = ceil_div(ceil_div(extents.depth, kBlock), plan.split);
+  if (weight_bytes(extents) <= 5 * kMegabyte && extents.rows <= 2 * kGroupRows) {
+    return {std::min(blocks, 32)};
+  }
+  const double room = 24 * kMegabyte / kBlock / extents.channels / plan.split;
+  const int pause = weight_bytes(extents) <= 10 * kMegabyte ? 400 : 600;
+  return {static_cast<int>(std::min<double>(blocks, room)), pause};
+}
+
+// The quantizer starts a whole product earlier than the product that it serves.
+Fetching quantizer_fetching(const Extents& extents, const Plan& plan) {
+  const bool fetched_in_time = plan.fetching.blocks > 0 && weight_bytes(extents) <= 3 * kMegabyte;
+  if (fetched_in_time || !has_small_weight(extents)) return {};
+  return {ceil_div(extents.depth, kBlock), 450};
 }
 
 // The narrowest kernel for a tile. Four blocks can share only a multiple of 32 columns.
@@ -143,14 +151,18 @@ Choice best_tiles(const Extents& extents, int split, bool fused, int multiproces
   for (int groups = 1; groups <= (fused ? 1 : kMaxSplitGroups); ++groups) {
     consider(groups, groups * kGroupRows);
   }
-  best.plan.prefetch = blocks_to_prefetch(extents, best.plan);
+  best.plan.fetching = fetching_for(extents, best.plan);
   // A small weight that several tiles read should stay until the last has it.
   best.plan.streams = best.plan.tile_rows >= extents.rows || !has_small_weight(extents);
 
   if (split > 1 || fused || extents.depth == 0) return best;
   const auto consider_persistent = [&](const Plan& plan) {
     const double time = persistent_time(extents, plan, multiprocessors);
-    if (time < best.time) best = {plan, time};
+    if (time >= best.time) return;
+    best = {plan, time};
+    // Blocks that start early go to whichever SM is free. Neighbours in the grid share an operand,
+    // and get it faster on neighbouring SMs.
+    best.plan.overlaps = time < kShortLaunch;
   };
   if (!extents.swappable) {
     for (const auto& [groups, width] : kPersistentTiles) {
@@ -159,13 +171,9 @@ Choice best_tiles(const Extents& extents, int split, bool fused, int multiproces
     }
     return best;
   }
-  for (const int groups : {1, 2, 3, 4}) {
+  for (const int groups : {1, 2, 3}) {
     for (int width = kLeastSwappedWidth; width <= most_swapped_width(groups); width += 8) {
-      Plan plan{Kernel::kSwapped, groups, width, width, groups * kGroupRows};
-      consider_persistent(plan);
-      // Only where x is most of a tile's operands does sharing it repay waiting for the cluster.
-      plan.sharers = 4;
-      if (groups == 1) consider_persistent(plan);
+      consider_persistent({Kernel::kSwapped, groups, width, width, groups * kGroupRows});
     }
   }
   return best;
@@ -199,6 +207,12 @@ Plans plans_for(const Extents& extents, int multiprocessors) {
   }
   // Beside the quantizer's blocks, some SMs would take two of the product's and others none.
   plans.quantized.exclusive = count_turns(extents, plans.plain, multiprocessors) == 1;
+  plans.quantizer = quantizer_fetching(extents, plans.quantized);
+  if (plans.fusing == Fusing::kOutsideGraphs) {
+    // An eager launch may come while only some SMs are free, and put two blocks on those.
+    plans.fused.exclusive = count_blocks(extents, plans.fused) <= multiprocessors;
+    plans.fused.fetching = {};
+  }
   return plans;
 }
 

@@ -31,6 +31,12 @@ enum class Kernel : uint8_t { kSplit, kPersistent, kSwapped };
 inline constexpr int kLeastSwappedWidth = 72;
 constexpr int most_swapped_width(int groups) { return groups == 1 ? 144 : groups == 2 ? 208 : 128; }
 
+// What a launch fetches of the weight into L2, while the previous one runs.
+struct Fetching {
+  int blocks = 0;  // of K, in each part of a split
+  int pause = 0;   // cycles between an SM's fetches of 32 lines. With none, at most 32 blocks
+};
+
 struct Plan {
   Kernel kernel = Kernel::kSplit;
   int groups = 1;         // a tile has room for this many times 64 rows
@@ -38,10 +44,10 @@ struct Plan {
   int tile_rows = 0;      // of which it uses these
   int tile_channels = 0;  // a multiple of 8
   int split = 1;          // blocks of a cluster that share a tile's K
-  int prefetch = 0;  // the blocks of K, up to 32, that each part of a split fetches into L2 early
+  Fetching fetching{};
   bool streams = true;     // the weight is the first to leave L2
   bool exclusive = false;  // a block takes a whole SM, though half would do
-  int sharers = 1;         // persistent blocks of a cluster, whose tiles have the same x: 1 or 4
+  bool overlaps = true;    // blocks may start before the previous launch has ended
 };
 
 inline int64_t count_blocks(const Extents& extents, const Plan& plan) {
@@ -59,8 +65,9 @@ enum class Fusing : uint8_t { kNever, kOutsideGraphs, kAlways };
 
 // All have the same split, so all give the same bits.
 struct Plans {
-  Plan plain;      // for FP8 input
-  Plan quantized;  // after a launch that quantizes x
+  Plan plain;          // for FP8 input
+  Plan quantized;      // after a launch that quantizes x
+  Fetching quantizer;  // by that launch, in the product's stead, if it is given the scale
   Plan fused;
   Fusing fusing = Fusing::kNever;
 };

@@ -7,26 +7,36 @@
 
 namespace hopkern::fp8 {
 
-struct Prefetch {
-  const uint8_t* weight;
-  int64_t stride;
-  int blocks;  // at most a warp's lanes
-};
-
-inline Prefetch prefetch_of(const Product& product, const Plan& plan) {
-  return {static_cast<const uint8_t*>(product.weight.data), product.weight.stride(0),
-          plan.prefetch};
-}
-
 // This is warp `warp` of those that share the channels. TMA's own prefetch would queue ahead of the
 // loads of the kernel that is still running on this SM.
-HOPKERN_DEVICE void prefetch_weights(const Prefetch& prefetch, int channel, int channels, int block,
+HOPKERN_DEVICE void prefetch_at_once(const Prefetch& prefetch, int channel, int channels, int block,
                                      int blocks, int warp, int warps) {
-  if (sm90::lane_index() >= lesser(blocks, prefetch.blocks)) return;
+  if (prefetch.weight == nullptr || prefetch.pause > 0) return;
+  if (sm90::lane_index() >= lesser(blocks, prefetch.blocks.value)) return;
   const uint8_t* first = prefetch.weight + (block + sm90::lane_index()) * kBlock;
 #pragma unroll 4
   for (int i = warp; i < channels; i += warps) {
     sm90::prefetch_line(first + (channel + i) * prefetch.stride);
+  }
+}
+
+// More than a few MB at once would hold up the running kernel's loads and stores. So a warp with no
+// other work fetches them slowly, and gives up once the first phase of `started` ends.
+HOPKERN_DEVICE void prefetch_slowly(const Prefetch& prefetch, int channel, int channels, int block,
+                                    int warp, int warps, sm90::Barrier& started) {
+  const int64_t lines = channels * int64_t{prefetch.blocks.value};
+  uint32_t due = sm90::cycles();
+#pragma unroll 1
+  for (int64_t line = int64_t{warp} * sm90::kWarp + sm90::lane_index(); line < lines;
+       line += int64_t{warps} * sm90::kWarp) {
+    const int row = channel + prefetch.blocks.quotient(static_cast<int>(line));
+    const int step =
+        lesser(block + prefetch.blocks.remainder(static_cast<int>(line)), prefetch.last_block);
+    do {
+      if (started.has_ended(0)) return;
+    } while (static_cast<int>(sm90::cycles() - due) < 0);
+    sm90::prefetch_line(prefetch.weight + row * prefetch.stride + step * int64_t{kBlock});
+    due += prefetch.pause;
   }
 }
 

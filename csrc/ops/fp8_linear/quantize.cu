@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "ops/fp8_linear/piece.cuh"
+#include "ops/fp8_linear/prefetch.cuh"
 #include "sm90/launch.cuh"
 
 namespace hopkern::fp8 {
@@ -16,6 +17,7 @@ constexpr int kPartials = 4 * kWarp;  // maxima of parts of a tensor: one uint4 
 struct Params {
   Quantization job;
   uint32_t* partials;
+  Prefetch prefetch;
 };
 
 struct Shared {
@@ -51,12 +53,26 @@ HOPKERN_DEVICE uint32_t largest_in_block(uint32_t magnitude) {
 
 HOPKERN_DEVICE float scale_for(uint32_t magnitude) { return bits_as<float>(magnitude) / kLargest; }
 
+// A block may have one more warp, which prefetches the product's weight.
 template <class T, int kBatch>
-__global__ void __launch_bounds__(kThreads) quantize_static(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads + kWarp)
+    quantize_static(const __grid_constant__ Params params) {
+  constexpr int kWarps = kThreads / kWarp;
   release_next_grid();
-  Batch<T, kBatch> batch(params.job, warp_in_grid() * kBatch, 1);
+  Barrier& started = dynamic_shared<Barrier>();
+  if (threadIdx.x == 0) started.init(1);
+  __syncthreads();
+  const int block = static_cast<int>(blockIdx.x);
+  const int warp = warp_index();
+  if (warp == kWarps) {
+    prefetch_slowly(params.prefetch, 0, params.prefetch.channels, 0, block,
+                    static_cast<int>(gridDim.x), started);
+    return;
+  }
+  Batch<T, kBatch> batch(params.job, (int64_t{block} * kWarps + warp) * kBatch, 1);
   wait_for_previous_grid();
   batch.load();
+  if (threadIdx.x == 0) started.arrive();
   batch.store();
 }
 
@@ -122,20 +138,31 @@ int threads_for(int64_t count) {
   return static_cast<int>(std::clamp<int64_t>(count * kWarp, kWarp, kMaxThreads));
 }
 
+template <class T, int kBatch>
+void launch_static(const Call& call, Params params, int64_t blocks) {
+  LaunchShape shape{.grid = {ceil_div(blocks, kBatch)}, .threads = kThreads, .overlap = true};
+  if (params.prefetch.weight != nullptr) {
+    // A few blocks could not fetch it all in time. Those past the end of x do nothing else.
+    shape.grid.x = std::max<int64_t>(shape.grid.x, call.multiprocessors() / 2);
+    shape.threads += kWarp;
+    params.prefetch.pause =
+        static_cast<int>(params.prefetch.pause * shape.grid.x / call.multiprocessors());
+  }
+  launch<quantize_static<T, kBatch>, sizeof(Barrier)>(call, shape, params);
+}
+
 template <class T>
-void launch_for(Call& call, const Quantization& job, Granularity granularity, bool dynamic) {
+void launch_for(Call& call, const Quantization& job, Granularity granularity, bool dynamic,
+                const Prefetch& prefetch) {
   const int64_t segments = count_segments(job);
   const int64_t blocks = std::max<int64_t>(ceil_div(segments, kThreads / kWarp), 1);
   const LaunchShape flat{.grid = {blocks}, .threads = kThreads, .overlap = true};
-  Params params{job, nullptr};
+  Params params{job, nullptr, prefetch};
   if (!dynamic && blocks <= 4 * call.multiprocessors()) {
-    launch<quantize_static<T, 1>>(call, flat, params);
+    launch_static<T, 1>(call, params, blocks);
   } else if (!dynamic) {
     // Fewer blocks leave room on each SM for the product's, which start early.
-    constexpr int kBatch = 4;
-    const LaunchShape batched{
-        .grid = {ceil_div(blocks, kBatch)}, .threads = kThreads, .overlap = true};
-    launch<quantize_static<T, kBatch>>(call, batched, params);
+    launch_static<T, 4>(call, params, blocks);
   } else if (granularity == Granularity::kBlock) {
     launch<quantize_blocks<T>>(call, flat, params);
   } else if (granularity == Granularity::kToken) {
@@ -155,13 +182,13 @@ void launch_for(Call& call, const Quantization& job, Granularity granularity, bo
 }  // namespace
 
 void launch_quantize(Call& call, const Quantization& job, DType dtype, Granularity granularity,
-                     bool dynamic) {
+                     bool dynamic, const Prefetch& prefetch) {
   if (dtype == DType::kBFloat16) {
-    launch_for<BFloat16>(call, job, granularity, dynamic);
+    launch_for<BFloat16>(call, job, granularity, dynamic, prefetch);
   } else if (dtype == DType::kFloat16) {
-    launch_for<Half>(call, job, granularity, dynamic);
+    launch_for<Half>(call, job, granularity, dynamic, prefetch);
   } else {
-    launch_for<float>(call, job, granularity, dynamic);
+    launch_for<float>(call, job, granularity, dynamic, prefetch);
   }
 }
 

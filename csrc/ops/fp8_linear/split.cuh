@@ -23,7 +23,7 @@ struct Params {
   int blocks;  // along K
   Divisor row_tiles;
   Divisor split;
-  bool streams;
+  Eviction eviction;  // the weight's
   uint16_t* out;
   int64_t out_stride;
   bool half_out;
@@ -45,7 +45,7 @@ struct Config {
   static constexpr int kConsumers = kTileGroups * kWarpgroup;
   // Wide consumers take the registers of a whole warpgroup of producers.
   static constexpr bool kMovesRegisters = kTileGroups > 1 && kWidth > (kTileGroups == 2 ? 64 : 96);
-  static constexpr int kThreads = kConsumers + (kMovesRegisters ? 4 : 1) * kWarp;
+  static constexpr int kThreads = kConsumers + (kMovesRegisters ? 4 : 2) * kWarp;
   static constexpr int kResident = resident_blocks(kTileGroups, kWidth);
   static constexpr int kSharedBytes = (228 / kResident - 1) * 1024;
 
@@ -114,11 +114,7 @@ HOPKERN_DEVICE void produce(const Params& params, const Work& work, typename C::
     full.arrive_expecting(bytes);
     if (i == 0) wait_for_previous_grid();
     // A weight that is read once must not push the next launch's out of L2.
-    if (params.streams) {
-      tma_load<Eviction::kFirst>(stage.weight.panel(0), full, params.weight, column, work.channel);
-    } else {
-      tma_load(stage.weight.panel(0), full, params.weight, column, work.channel);
-    }
+    tma_load(params.eviction, stage.weight.panel(0), full, params.weight, column, work.channel);
 #pragma unroll
     for (int panel = 0; panel < X::kPanels; ++panel) {
       tma_load(stage.x.panel(panel), full, params.x, column + panel * X::kPanelColumns, work.row);
@@ -269,7 +265,7 @@ HOPKERN_DEVICE void consume(const Params& params, const Work& work, typename C::
   const int channel = work.rank * params.split.quotient(C::kWidth);
   const Destination to((work.row + row) * params.out_stride + work.channel + channel,
                        lesser(work.rows - row, C::kWarpRows), work.channels - channel);
-  prefetch_weights(params.prefetch, work.channel, work.channels, work.block, work.blocks,
+  prefetch_at_once(params.prefetch, work.channel, work.channels, work.block, work.blocks,
                    work.row_tile * kWarps + warp_index(), params.row_tiles.value * kWarps);
   prefetch_scales(params.epilogue, params.block_scales, work.channel, work.channels, work.block,
                   work.blocks);
@@ -322,6 +318,10 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
   }
   if constexpr (C::kMovesRegisters) shrink_registers<32>();
   if (warp == kConsumerWarps && work.blocks > 0 && elect_one()) produce<C>(params, work, shared);
+  if (warp == kConsumerWarps + 1 && params.prefetch.pause > 0) {
+    prefetch_slowly(params.prefetch, work.channel, work.channels, work.block, work.row_tile,
+                    params.row_tiles.value, shared.pipeline.full[0]);
+  }
   __syncwarp();
   if (params.split.value > 1) cluster_arrive_relaxed();
   if (params.split.value > 1) cluster_wait();
@@ -337,24 +337,25 @@ void launch_tiles(const Call& call, const Product& product, const Plan& plan) {
                 .blocks = ceil_div(extents.depth, kBlock),
                 .row_tiles = Divisor(row_tiles),
                 .split = Divisor(plan.split),
-                .streams = plan.streams,
+                .eviction = plan.streams ? Eviction::kFirst : Eviction::kNormal,
                 .out = static_cast<uint16_t*>(product.out.data),
                 .out_stride = product.out.stride(0),
                 .half_out = product.out.dtype == DType::kFloat16,
                 .block_scales = product.block_scales,
                 .epilogue = product.epilogue,
                 .side_output = product.side_output,
-                .prefetch = prefetch_of(product, plan)};
+                .prefetch = prefetch_of(product, plan.fetching)};
   if (extents.depth > 0) {
     params.x = tensor_map(product.x, {plan.tile_rows, decltype(C::Stage::x)::kPanelColumns});
     params.weight = tensor_map(product.weight, {plan.tile_channels, kBlock});
   }
   constexpr int kExclusiveBytes = C::kSharedBytes + (C::kResident > 1 ? 2048 : 0);
+  const bool needs_last_warp = C::kMovesRegisters || params.prefetch.pause > 0;
   const LaunchShape shape{.grid = {count_blocks(extents, plan)},
-                          .threads = C::kThreads,
+                          .threads = C::kThreads - (needs_last_warp ? 0 : kWarp),
                           .shared_bytes = plan.exclusive ? kExclusiveBytes : C::kSharedBytes,
                           .cluster = plan.split,
-                          .overlap = true};
+                          .overlap = plan.overlaps};
   launch<fp8_linear_split<C>, kExclusiveBytes>(call, shape, params);
 }
 

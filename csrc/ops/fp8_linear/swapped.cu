@@ -19,8 +19,7 @@ void launch_for(const Call& call, const Product& product, const Plan& plan) {
 void launch_swapped(const Call& call, const Product& product, const Plan& plan) {
   if (plan.groups == 1) return launch_for<1>(call, product, plan);
   if (plan.groups == 2) return launch_for<2>(call, product, plan);
-  if (plan.groups == 3) return launch_for<3>(call, product, plan);
-  return launch_for<4>(call, product, plan);
+  return launch_for<3>(call, product, plan);
 }
 
 }  // namespace hopkern::fp8

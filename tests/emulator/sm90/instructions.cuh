@@ -53,18 +53,23 @@ void shrink_registers() {
   emulator::set_registers(kRegisters);
 }
 
+inline uint32_t cycles() {
+  static uint32_t now = 0;
+  return now += 1000;
+}
+
 inline void named_sync(int id, int threads) { emulator::named_barrier(id, threads, true); }
 inline void named_arrive(int id, int threads) { emulator::named_barrier(id, threads, false); }
 
 struct Barrier {
   void init(int arrivals) { emulator::barrier_init(address(), arrivals); }
   void arrive(int count = 1) { emulator::barrier_update(cluster_rank(), address(), count, 0); }
-  void arrive_at_block(int rank) { emulator::barrier_update(rank, address(), 1, 0); }
   void arrive_expecting(int bytes) {
     emulator::barrier_update(cluster_rank(), address(), 1, bytes);
   }
   void expect(int bytes) { emulator::barrier_update(cluster_rank(), address(), 0, bytes); }
   void arrive_after_copies() { emulator::arrive_after_copies(address()); }
+  bool has_ended(int parity) { return emulator::barrier_has_ended(address(), parity); }
   void wait(int parity) { emulator::barrier_wait(address(), parity); }
 
   [[nodiscard]] uint32_t address() const { return emulator::shared_address(this); }
@@ -84,15 +89,15 @@ inline void store_to_block(int rank, void* place, Barrier& landed, uint4 value) 
 
 inline void prefetch_map(const TensorMap&) {}
 
-template <Eviction = Eviction::kNormal, class... Int>
-void tma_multicast(uint16_t blocks, void* to, Barrier& landed, const TensorMap& map, Int... at) {
-  emulator::tma_load(blocks, emulator::shared_address(to), landed.address(), map,
-                     {static_cast<int>(at)...}, sizeof...(at));
+template <class... Int>
+void tma_load(Eviction, void* to, Barrier& landed, const TensorMap& map, Int... at) {
+  emulator::tma_load(emulator::shared_address(to), landed.address(), map, {static_cast<int>(at)...},
+                     sizeof...(at));
 }
 
-template <Eviction = Eviction::kNormal, class... Int>
+template <class... Int>
 void tma_load(void* to, Barrier& landed, const TensorMap& map, Int... at) {
-  tma_multicast(1 << cluster_rank(), to, landed, map, at...);
+  tma_load(Eviction::kNormal, to, landed, map, at...);
 }
 
 template <class... Int>

@@ -33,16 +33,18 @@ void expect_runnable(const Extents& extents, const Plan& plan) {
   const bool swapped = plan.kernel == Kernel::kSwapped;
   const int height = plan.groups * kGroupRows;
   EXPECT_TRUE(plan.kernel == Kernel::kSplit || swapped == extents.swappable);
+  EXPECT_LE(plan.groups, plan.kernel == Kernel::kPersistent ? 4 : 3);
   EXPECT_TRUE(!swapped || plan.width >= kLeastSwappedWidth);
   EXPECT_TRUE(!swapped || plan.width <= most_swapped_width(plan.groups));
-  EXPECT_TRUE(plan.sharers == 1 || (swapped && plan.sharers == 4));
+  EXPECT_TRUE(plan.overlaps || plan.kernel != Kernel::kSplit);
   EXPECT_LE(plan.tile_rows, swapped ? plan.width : height);
   EXPECT_GE(plan.tile_channels, 8);
   EXPECT_LE(plan.tile_channels, swapped ? height : plan.width);
   EXPECT_EQ(plan.tile_channels % 8, 0);
   EXPECT_EQ(plan.width % (8 * plan.split), 0);
   EXPECT_TRUE(!extents.block_scales || kBlock % plan.tile_channels == 0);
-  EXPECT_LE(plan.prefetch, 32);
+  EXPECT_TRUE(plan.fetching.pause > 0 || plan.fetching.blocks <= 32);
+  EXPECT_LE(1.0 * plan.fetching.blocks * kBlock * plan.split * extents.channels, 50e6);
   EXPECT_TRUE(extents.depth > 0 || plan.kernel == Kernel::kSplit);
   EXPECT_TRUE(plan.split == 1 || plan.split == 2 || plan.split == 4);
   EXPECT_TRUE(plan.split == 1 || plan.split <= ceil_div(extents.depth, kBlock));
@@ -80,6 +82,32 @@ TEST(Fp8Plan, RowsThatFitNoMultipleOf64AreSwapped) {
   const Plan plan = plans_for(extents, kMultiprocessors).plain;
   EXPECT_EQ(plan.kernel, Kernel::kSwapped);
   EXPECT_LT(round_up(extents.rows, plan.tile_rows), round_up(extents.rows, kGroupRows));
+}
+
+TEST(Fp8Plan, OnlyShortPersistentLaunchesStartEarly) {
+  const Plans brief = plans_for({512, 2048, 2048, false, true}, kMultiprocessors);
+  EXPECT_EQ(brief.plain.kernel, Kernel::kSwapped);
+  EXPECT_TRUE(brief.plain.overlaps);
+  const Plans lengthy = plans_for({640, 2048, 12288, false, true}, kMultiprocessors);
+  EXPECT_FALSE(lengthy.plain.overlaps);
+  EXPECT_FALSE(lengthy.quantized.overlaps);
+}
+
+TEST(Fp8Plan, TheQuantizerFetchesOnlyWeightsThatStayInL2) {
+  EXPECT_EQ(plans_for({64, 3072, 2048}, kMultiprocessors).quantizer.blocks, 2048 / kBlock);
+  EXPECT_EQ(plans_for({64, 8192, 8192}, kMultiprocessors).quantizer.blocks, 0);
+}
+
+TEST(Fp8Plan, EagerFusedBlocksTakeWholeSmsIfThereAreEnough) {
+  std::set<bool> seen;
+  for (int rows = 33; rows <= 128; ++rows) {
+    const Extents extents{.rows = rows, .channels = 2048, .depth = 2048};
+    const Plans plans = plans_for(extents, kMultiprocessors);
+    if (plans.fusing != Fusing::kOutsideGraphs) continue;
+    EXPECT_EQ(plans.fused.exclusive, count_blocks(extents, plans.fused) <= kMultiprocessors);
+    seen.insert(plans.fused.exclusive);
+  }
+  EXPECT_EQ(std::ssize(seen), 2);
 }
 
 TEST(Fp8Plan, TheLastTileMovesBackInside) {
