@@ -47,7 +47,7 @@ struct Plan {
   Fetching fetching{};
   bool streams = true;     // the weight is the first to leave L2
   bool exclusive = false;  // a block takes a whole SM, though half would do
-  bool overlaps = true;    // blocks may start before the previous launch has ended
+  bool overlaps = true;    // persistent blocks may start before the previous launch has ended
 };
 
 inline int64_t count_blocks(const Extents& extents, const Plan& plan) {

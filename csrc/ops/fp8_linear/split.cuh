@@ -355,7 +355,7 @@ void launch_tiles(const Call& call, const Product& product, const Plan& plan) {
                           .threads = C::kThreads - (needs_last_warp ? 0 : kWarp),
                           .shared_bytes = plan.exclusive ? kExclusiveBytes : C::kSharedBytes,
                           .cluster = plan.split,
-                          .overlap = plan.overlaps};
+                          .overlap = true};
   launch<fp8_linear_split<C>, kExclusiveBytes>(call, shape, params);
 }
 
