@@ -1,0 +1,1 @@
+"""Private: fused layers over tensors. They know no other library's classes."""

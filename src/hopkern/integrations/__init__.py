@@ -1,0 +1,1 @@
+"""Private: hopkern inside other libraries, a file or folder for each host."""
