@@ -7,7 +7,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import Qwen3_5ForCausalLM, Qwen3_5TextConfig
 
-from hopkern.models import _qwen3_5_blocks
+from hopkern.blocks import layers
 
 CONFIG = {
     "vocab_size": 97,
@@ -64,11 +64,11 @@ def packing(kind, lengths, batch):
 @contextmanager
 def recording_blocks():
     """Gives the names of the fused blocks that run."""
-    names, run = [], _qwen3_5_blocks.run
+    names, run = [], layers.run
 
     def record(block, *inputs):
         names.append(type(block).__name__)
         return run(block, *inputs)
 
-    with mock.patch.object(_qwen3_5_blocks, "run", record):
+    with mock.patch.object(layers, "run", record):
         yield names

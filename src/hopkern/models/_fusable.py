@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hopkern.ops.projection import Projection
+from hopkern.blocks.projection import Projection
 from hopkern.reference.decoder import AdaptedLinear
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -20,7 +21,9 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import (
     eager_attention_forward,
 )
 
-from hopkern.models import _qwen3_5_blocks as blocks
+from hopkern.blocks import layers as blocks
+from hopkern.blocks.checkpoint import Attention, Checkpoint
+from hopkern.blocks.linear_cross_entropy import linear_cross_entropy
 from hopkern.models._fusable import (
     UnfusableError,
     is_plain,
@@ -33,10 +36,8 @@ from hopkern.models._fusable import (
     within_hooks,
 )
 from hopkern.models._packing import OFFSETS, POSITIONS
-from hopkern.models._qwen3_5_checkpoint import Attention, Checkpoint, has_default_checkpoint
 from hopkern.models._replacement import Replacement, stock_class
 from hopkern.nn._attention import is_intercepted
-from hopkern.ops.linear_cross_entropy import linear_cross_entropy
 from hopkern.reference.decoder import Norm
 
 SILU = ("silu", "swish")
@@ -129,6 +130,16 @@ class DecoderLayer(Replacement):
             return [_delta_net(self.linear_attn, norm, x, mask, kwargs), mlp]
         except UnfusableError:
             return None
+
+
+def has_default_checkpoint(layer: Any) -> bool:
+    """Whether transformers would wrap this call in PyTorch's checkpoint, with no option set."""
+    if not (layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()):
+        return False
+    wrap = getattr(layer, "_gradient_checkpointing_func", None)
+    if type(wrap) is not partial:
+        return False
+    return wrap.func is checkpoint and wrap.keywords == {"use_reentrant": False}
 
 
 def _is_unobserved(layer: nn.Module) -> bool:

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from checks import Guarded, assert_accurate
-from hopkern.ops import decoder, linear_cross_entropy
-from hopkern.ops.projection import Projection
+from hopkern.blocks import linear_cross_entropy
+from hopkern.blocks.projection import Projection
+from hopkern.ops import decoder
 from hopkern.reference.decoder import AdaptedLinear, Norm
 from ops.layers.oracle import convolved, exact, normed, rotated
 

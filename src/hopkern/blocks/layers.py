@@ -1,4 +1,4 @@
-"""Qwen3.5's blocks with frozen weights, each one node of the autograd graph.
+"""A decoder's blocks with frozen weights, each one node of the autograd graph.
 
 A step is otherwise bound by the host. Activations are `[rows, channels]`, row after row of the
 batch. A block's outputs and gradients lie side by side in one matrix, which is split into views.
@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from hopkern import _backend
+from hopkern.blocks.projection import Projection
 from hopkern.ops import decoder, delta_rule_passes
-from hopkern.ops.projection import Projection
 from hopkern.reference.decoder import Norm
 
 Tensors = tuple[Tensor, ...]

@@ -6,25 +6,12 @@ the last product, whose result the backward pass does not read.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from hopkern.models._qwen3_5_blocks import AfterAttention, BeforeAttention, DeltaNet, Mlp, Tensors
-from hopkern.ops.projection import Projection
-
-
-def has_default_checkpoint(layer: Any) -> bool:
-    """Whether transformers would wrap this call in PyTorch's checkpoint, with no option set."""
-    if not (layer.gradient_checkpointing and layer.training and torch.is_grad_enabled()):
-        return False
-    wrap = getattr(layer, "_gradient_checkpointing_func", None)
-    if type(wrap) is not partial:
-        return False
-    return wrap.func is checkpoint and wrap.keywords == {"use_reentrant": False}
+from hopkern.blocks.layers import AfterAttention, BeforeAttention, DeltaNet, Mlp, Tensors
+from hopkern.blocks.projection import Projection
 
 
 @dataclass
