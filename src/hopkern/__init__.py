@@ -5,6 +5,7 @@ The public interface is what this module, `hopkern.nn` and the modules of `hopke
 
 from hopkern import compat, nn
 from hopkern._backend import FallbackWarning, backend
+from hopkern.integrations.transformers import register_on_import as _register_on_import
 from hopkern.models import patch, unpatch
 from hopkern.nn._quantize import quantize
 from hopkern.ops.attention import attention, extend_attention, merge_attention, varlen_attention
@@ -32,3 +33,5 @@ __all__ = [
     "unpatch",
     "varlen_attention",
 ]
+
+_register_on_import()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from hopkern.models import _replacement, _transformers
+from hopkern.models import _replacement
 from hopkern.models._replacement import Replacement
 
 __all__ = ["PatchReport", "patch", "unpatch"]
@@ -24,8 +24,6 @@ _FAMILIES = {
 _SUPPORTED = (
     "transformers' DINOv2, ViT and Qwen3.5, timm's vision transformers and Depth Anything 3"
 )
-
-_transformers.register_on_import()
 
 
 @dataclass(frozen=True)

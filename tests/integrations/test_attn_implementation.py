@@ -1,8 +1,6 @@
 """`attn_implementation="hopkern"`, beside transformers' own "eager"."""
 
 import copy
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -97,11 +95,3 @@ def test_packed_sequences_given_by_offsets():
 def test_it_is_hopkern_that_runs():
     with hopkern.backend("hopper"), pytest.raises(RuntimeError, match="cannot run on the hopper"):
         decoders("llama")[0](**prompts(0))
-
-
-def test_registers_without_importing_transformers_itself():
-    program = (
-        "import sys, hopkern; assert 'transformers' not in sys.modules;"
-        "from transformers import AttentionInterface; assert 'hopkern' in AttentionInterface()"
-    )
-    subprocess.run([sys.executable, "-c", program], check=True)

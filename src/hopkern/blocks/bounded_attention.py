@@ -1,0 +1,132 @@
+"""Attention within `Boundaries`, which reach the kernel as lengths and bounds."""
+
+import torch
+from torch import Tensor
+
+from hopkern.blocks.boundaries import Boundaries
+from hopkern.ops.attention.dispatch import dispatch_extras
+from hopkern.reference.attention.args import AttentionArgs, Extras, Rows
+
+_MOST_KEY_ROWS = 1 << 28  # that one call of the kernels takes
+
+
+def attend_within(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    boundaries: Boundaries,
+    *,
+    causal: bool = True,
+    window: tuple[int | None, int | None] = (None, None),
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: Tensor | None = None,
+    dropout: float = 0.0,
+    filled: Tensor | None = None,
+) -> Tensor:
+    """`hopkern.attention`, where a query sees only the unmasked keys of its own document.
+
+    `boundaries` describes the keys, and the queries are the last of those tokens. With no causal
+    mask, window or documents they may be any others, as in cross-attention. A masked query's
+    output is finite, and no more.
+
+    Args:
+        q, k, v: `[batch, tokens, heads, head size]`.
+        filled: `[batch]`, how many of the keys are in use, for a cache of a fixed size.
+    """
+    args = AttentionArgs(q, k, v, scale, softcap, sinks, causal, *window)
+    offsets, keep = boundaries.offsets, boundaries.keep
+    if k.shape[:2] != (boundaries.batch, boundaries.tokens):
+        sizes = [boundaries.batch, boundaries.tokens]
+        raise ValueError(f"attention_mask is for {sizes} keys, got {list(k.shape[:2])}")
+    if offsets is not None and (q.shape[1] != k.shape[1] or filled is not None):
+        raise ValueError("packed documents cannot continue a cache: pass past_key_values=None")
+
+    if boundaries.runs is not None and filled is None:
+        return _attend_runs(args, k, v, boundaries, dropout)
+    if offsets is None:  # Holes take one row of mask, which all queries share.
+        mask = None if keep is None else keep[:, None, None]
+        rows = None if filled is None else Rows(k_lengths=filled)
+        return _attend(args._replace(mask=mask, rows=rows), dropout)
+    if keep is None:
+        packed = (x.flatten(0, 1) for x in (q, k, v))
+        out = _attend_packed(args, *packed, rows=Rows(offsets, None, offsets), dropout=dropout)
+        return out.unflatten(0, q.shape[:2])
+    if window == (None, None):
+        return _attend_gathered(args, k, v, keep.flatten(), offsets, dropout)
+    # A window counts the holes too, so they cannot be closed.
+    documents = boundaries.documents().view(keep.shape)
+    mask = (documents[:, :, None] == documents[:, None]) & keep[:, None]
+    return _attend(args._replace(mask=mask[:, None]), dropout)
+
+
+def _attend(args: AttentionArgs, dropout: float) -> Tensor:
+    return dispatch_extras(args, Extras(dropout), {}, False)[0]
+
+
+def _attend_packed(
+    args: AttentionArgs, q: Tensor, k: Tensor, v: Tensor, rows: Rows, dropout: float
+) -> Tensor:
+    return _attend(args._replace(q=q, k=k, v=v, rows=rows), dropout)
+
+
+def _attend_runs(
+    args: AttentionArgs, k: Tensor, v: Tensor, boundaries: Boundaries, dropout: float
+) -> Tensor:
+    q, keep = args.q, boundaries.keep
+    is_aligned = args.causal or args.window_left is not None or args.window_right is not None
+    is_aligned = is_aligned or boundaries.offsets is not None
+    k, v, pitch = _key_rows(k, v, is_trained=q.requires_grad or args.sinks is not None)
+    shape = (q.shape[1], pitch, is_aligned)
+    if shape not in boundaries.memo:
+        boundaries.memo[shape] = _rows(boundaries, *shape)
+    rows = Rows(*boundaries.memo[shape])  # type: ignore[arg-type]
+    out = _attend_packed(args, q.flatten(0, 1), k, v, rows, dropout).unflatten(0, q.shape[:2])
+    if is_aligned and keep is not None:
+        out = out.where(keep[:, -q.shape[1] :, None, None], 0)
+    return out
+
+
+def _rows(boundaries: Boundaries, queries: int, pitch: int, is_aligned: bool) -> tuple[Tensor, ...]:
+    """The starts and lengths of the queries, then of the keys, whose rows are `pitch` apart."""
+    assert boundaries.runs is not None
+    (starts, lengths), keys = boundaries.runs, boundaries.tokens
+    row = boundaries.all_offsets()[:-1] // keys
+    k_starts = starts + row * (pitch - keys)
+    if not is_aligned:
+        return row * queries, torch.full_like(row, queries), k_starts, lengths
+    if queries == keys:
+        return starts, lengths, k_starts, lengths
+    first = starts - row * keys - (keys - queries)  # Negative in the cache.
+    q_lengths = (lengths + first.clamp(max=0)).clamp(min=0)
+    return row * queries + first.clamp(min=0), q_lengths, k_starts, lengths
+
+
+def _key_rows(k: Tensor, v: Tensor, is_trained: bool) -> tuple[Tensor, Tensor, int]:
+    """k and v as `[rows, heads, size]`, and the rows from one batch entry to the next.
+
+    A cache is `[batch, heads, tokens, size]` in memory, so packing it would copy it. It is read in
+    place as rows with gaps: between two entries lie the other heads' tokens.
+    """
+    batch, tokens = k.shape[:2]
+    pitch = k.stride(0) // max(k.stride(1), 1)
+    count = (batch - 1) * pitch + tokens
+    is_trained = torch.is_grad_enabled() and (is_trained or k.requires_grad or v.requires_grad)
+    fits = all(x.stride(0) == pitch * x.stride(1) and x.stride(3) == 1 for x in (k, v))
+    is_cast = k.dtype == torch.float32 and torch.is_autocast_enabled(k.device.type)
+    if is_trained or is_cast or not fits or pitch < tokens or count > _MOST_KEY_ROWS:
+        return k.flatten(0, 1), v.flatten(0, 1), tokens
+    k, v = (x.as_strided((count, *x.shape[2:]), x.stride()[1:]) for x in (k, v))
+    return k, v, pitch
+
+
+def _attend_gathered(
+    args: AttentionArgs, k: Tensor, v: Tensor, keep: Tensor, offsets: Tensor, dropout: float
+) -> Tensor:
+    """Documents with holes: the masked tokens move behind the last document, and back."""
+    order = keep.logical_not().argsort(stable=True)
+    closed = torch.nn.functional.pad(keep.cumsum(0), (1, 0))[offsets]
+    packed = (x.flatten(0, 1)[order] for x in (args.q, k, v))
+    out = _attend_packed(args, *packed, rows=Rows(closed, None, closed), dropout=dropout)
+    out = out[order.argsort()].where(keep[:, None, None], 0)
+    return out.unflatten(0, args.q.shape[:2])
