@@ -21,7 +21,8 @@ export PATH := $(BIN):$(PATH)
 
 .PHONY: bench test stress install emulator sanitize other-cpus dist test-dist test-wheel docs lint format clean
 
-bench: install $(if $(HAS_GPU),$(VENV)/.peers)
+# The peers come first: they choose the version of tvm-ffi that the library is built against.
+bench: $(if $(HAS_GPU),$(VENV)/.peers) install
 	$(BIN)/hopkern bench $(ARGS)
 
 # With the kernels built but no GPU to run them on, their tests run on the emulator.
@@ -60,7 +61,7 @@ test-wheel: $(VENV)/.pip
 
 docs: install
 	$(BIN)/python docs/tools/api.py
-	$(BIN)/python docs/tools/chart.py
+	$(BIN)/python docs/tools/figures.py
 
 emulator: $(VENV)/.build
 	$(BIN)/cmake -S . -B build/emulator -G Ninja -DPython_EXECUTABLE=$(BIN)/python \

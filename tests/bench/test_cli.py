@@ -1,3 +1,4 @@
+import re
 import signal
 import subprocess
 import sys
@@ -30,7 +31,9 @@ def test_a_run_is_saved_and_can_be_shown_and_compared(hopkern, tmp_path):
     assert code == 0, output
     assert "sizes are smaller" in output
     assert "hopkern [cpu]" in output
+    assert not re.search(r"Roofs|\d%", output)
     (folder,) = (tmp_path / "bench-results").iterdir()
+    assert {row.roof_us for row in files.load(folder).rows} == {None}
     assert {path.name for path in folder.iterdir()} == {"results.json", "results.csv", "vit.png"}
 
     code, again = hopkern("report", folder)
@@ -47,10 +50,10 @@ def test_the_step_checks_gradients_and_says_which_rule_ran(hopkern, tmp_path):
     code, output = hopkern("bench", "delta", *shape, "--device", "cpu", "--out", ".", "--no-plots")
     assert code == 0, output
     (row,) = files.load(tmp_path).rows
-    ours, stock, fla, _ = row.cells
+    ours, stock, *flas = row.cells
     assert "random weights" in row.note
     assert (ours.note, stock.note) == ("delta rule from hopkern", "delta rule from transformers")
-    assert fla.status == "missing"
+    assert [fla.status for fla in flas] == ["missing"] * 3
     assert ours.loss == pytest.approx(stock.loss, rel=1e-2)
     assert [error.name for error in ours.errors[:2]] == ["hidden states", "adapter gradients"]
     assert all(0 < error.value <= 2 * error.baseline < 0.2 for error in ours.errors)

@@ -1,6 +1,10 @@
 import csv
 import io
 import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -30,11 +34,45 @@ def test_a_file_saved_again_on_windows_reads_the_same(saved, encoding):
     assert files.load(saved) == fakes.results()
 
 
+def test_a_file_from_the_first_release_opens_whole(tmp_path):
+    path = Path(__file__).with_name("results-0.1.0.json")
+    results = files.load(path)
+    files.save(results, tmp_path)
+    assert json.loads((tmp_path / "results.json").read_text()) == json.loads(path.read_text())
+    text = io.StringIO()
+    Report(Console(file=text)).row(results.rows[0])
+    assert "flash-attn-3 (recorded)" in text.getvalue()
+
+
 def test_an_earlier_run_is_not_overwritten(saved):
-    with pytest.raises(BenchError, match="already exists"):
-        files.claim(saved.parent)
-    with pytest.raises(BenchError, match="cannot create the folder"):
-        files.claim(saved / "inside")
+    for out, message in ((saved.parent, "another run"), (saved / "inside", "cannot write to")):
+        with pytest.raises(BenchError, match=message), files.claim(out):
+            pass
+    assert files.load(saved) == fakes.results()
+    assert (saved.parent / "results.csv").read_text()
+
+
+@pytest.mark.parametrize(("out", "winners"), [(Path("new/run"), 1), (Path(), 1), (None, 8)])
+def test_runs_that_start_together_never_share_a_folder(tmp_path, monkeypatch, out, winners):
+    monkeypatch.chdir(tmp_path)
+    start = threading.Barrier(8)
+
+    def run(_):
+        start.wait()
+        try:
+            return claims.enter_context(files.claim(out))
+        except BenchError:
+            return None
+
+    with ExitStack() as claims, ThreadPoolExecutor(8) as threads:
+        folders = list(filter(None, threads.map(run, range(8))))
+    assert len(folders) == len(set(folders)) == winners
+
+
+def test_a_run_that_measured_nothing_gives_its_folder_back(tmp_path):
+    with pytest.raises(KeyboardInterrupt), files.claim(tmp_path):
+        raise KeyboardInterrupt
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(

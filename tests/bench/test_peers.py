@@ -1,9 +1,7 @@
 import os
 import sys
-import types
 
 import pytest
-import torch
 
 from hopkern.bench import peers
 from hopkern.bench.case import MissingError
@@ -24,6 +22,11 @@ def test_a_peer_that_is_installed_but_broken_says_so(tmp_path, monkeypatch):
     assert peers.load("broken_peer", "json").__name__ == "json"
 
 
+def test_a_module_that_its_package_lacks_is_not_installed():
+    with pytest.raises(MissingError, match="not installed"):
+        peers.load("json.cute")
+
+
 def test_torch_compile_cannot_change_tritons_cache_keys(monkeypatch):
     pytest.importorskip("triton")
     from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
@@ -36,21 +39,7 @@ def test_torch_compile_cannot_change_tritons_cache_keys(monkeypatch):
     assert "TRITON_CACHE_DIR" in before
 
 
-@pytest.mark.parametrize(
-    ("triton", "major", "tilelang", "refuses"),
-    [
-        ("3.6.0", 9, False, True),
-        ("3.7.0+git1234", 9, False, True),
-        ("3.7.1", 9, False, False),
-        ("3.3.1", 9, False, False),
-        ("3.6.0", 8, False, False),
-        ("3.6.0", 9, True, False),
-    ],
-)
-def test_flas_backward_is_skipped_only_where_it_refuses(
-    monkeypatch, triton, major, tilelang, refuses
-):
-    monkeypatch.setattr(peers, "installed", lambda name: name != "tilelang" or tilelang)
-    monkeypatch.setattr(peers, "load", lambda name: types.SimpleNamespace(__version__=triton))
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (major, 0))
-    assert bool(peers.fla_backward_obstacle(torch.device("cuda"))) == refuses
+def test_plain_fla_never_hands_over_to_flashqla(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"FLA_FLASH_QLA": "1"})
+    peers.configure_compilers()
+    assert os.environ["FLA_FLASH_QLA"] == "0"

@@ -13,7 +13,7 @@ def own(workload, text, **options):
 
 def test_the_full_run_has_every_row():
     counts = collections.Counter(entry.workload.name for entry in plan(on_gpu=True, full=True))
-    assert counts == {"vit": 12 + 3 + 12, "extend": 20, "delta": 8 + 3, "fp8": 40, "dyt": 96}
+    assert counts == {"vit": 12 + 4 + 12, "extend": 20, "delta": 8 + 3, "fp8": 160, "dyt": 96}
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])
@@ -24,6 +24,15 @@ def test_every_row_is_unique_and_can_be_typed_as_it_prints(full, on_gpu):
     assert len({str(entry.shape) for entry in entries}) == len(entries)
     for entry in entries:
         assert parse(str(entry.shape), entry.workload.kinds, {}) == [entry.shape]
+
+
+def test_fp8s_random_shapes_span_their_ranges():
+    shapes = [e.shape for e in plan(["fp8"], on_gpu=True, full=True, sections=["random"])]
+    sides = [side for shape in shapes for side in (shape.k, shape.n)]
+    assert all(side % 16 == 0 and 768 <= side <= 14_336 for side in sides)
+    assert sum(side % 256 == 0 for side in sides) == len(shapes) == 120
+    rows = sorted(shape.m for shape in shapes)
+    assert 1 == rows[0] < 16 < rows[60] < 64 < 800 < rows[-1] <= 1024
 
 
 def test_alternatives_multiply():

@@ -57,6 +57,22 @@ def test_we_and_plain_pytorch_pass(workload, text):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("workload", "text"),
+    [
+        ("vit", "tokens=200,heads=2"),
+        ("extend", "batch=2,cached=90/1-90,new=9,causal,window=16,sinks"),
+    ],
+)
+def test_flash_attention_4_computes_the_same(workload, text):
+    pytest.importorskip("flash_attn.cute")
+    for shape in shapes(workload, text):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            _, cells = measured(shape, ["flash-attn-4"], torch.device("cuda"))
+        assert cells["flash-attn-4"].status == "ok", cells
+
+
+@pytest.mark.gpu
 def test_cublaslt_is_given_its_own_layout_of_block_scales():
     for shape in shapes("fp8", "m=8,k=384/512/1152,n=256,scales=block"):
         with torch.cuda.stream(torch.cuda.Stream()):

@@ -36,7 +36,6 @@ def test_the_readme_lists_every_page():
     assert set(manual.PAGES) - set(links("README.md")) == {"README.md"}
 
 
-@pytest.mark.parametrize(("tool", "page"), [("api", "docs/api.md"), ("chart", "README.md")])
-def test_generated_text_is_current(tool, page):
-    expected = runpy.run_path(str(ROOT / f"docs/tools/{tool}.py"))["page"]()
-    assert (ROOT / page).read_text(encoding="utf-8") == expected, "run `make docs`"
+def test_the_api_reference_is_current():
+    expected = runpy.run_path(str(ROOT / "docs/tools/api.py"))["page"]()
+    assert (ROOT / "docs/api.md").read_text(encoding="utf-8") == expected, "run `make docs`"

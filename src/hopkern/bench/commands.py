@@ -1,7 +1,6 @@
 """The commands of `hopkern`: their options, and what each one calls."""
 
 import contextlib
-import datetime
 import re
 import signal
 from pathlib import Path
@@ -29,7 +28,7 @@ app = typer.Typer(
 )
 
 _CPU_NOTE = (
-    "No GPU is in use, so sizes are smaller and there is no device time. "
+    "No GPU is in use, so sizes are smaller and there is no device time or roof. "
     "These figures say nothing about the Hopper kernels."
 )
 _NO_PLOTS = "The plots need matplotlib: pip install matplotlib"
@@ -94,11 +93,10 @@ def bench(
             typer.echo(f"{entry.workload.name}: {entry.section}: {entry.shape}")
         return
 
-    folder = out or Path("bench-results", f"{datetime.datetime.now():%Y-%m-%d_%H-%M-%S}")
-    files.claim(folder)
     console = Console(highlight=False)
     output = Report(console, device_times=settings.device.type == "cuda")
-    results = _run(entries, settings, folder, console, output)
+    with files.claim(out) as folder:
+        results = _run(entries, settings, folder, console, output)
     if results is None:
         raise typer.Exit(_STOPPED)
     output.summary(results)
@@ -128,7 +126,7 @@ def _run(
         expand=True,
         disable=not console.is_terminal,
     )
-    task = progress.add_task("importing the peers and loading the models", total=None)
+    task = progress.add_task("starting the workers and loading the models", total=None)
     results = None
 
     def compiling(done: int, total: int) -> None:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
+import datetime
 import io
+import itertools
 import json
 import types
 import typing
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,15 +25,33 @@ CSV_NAME = "results.csv"
 _SMALLEST, _LARGEST = 1e-60, 1e60
 
 
-def claim(folder: Path) -> None:
-    """Makes `folder` ready for a run, unless that would overwrite an earlier one."""
-    for name in (JSON_NAME, CSV_NAME):
-        if (folder / name).exists():
-            raise BenchError(f"{folder / name} already exists: choose another folder with --out")
+@contextlib.contextmanager
+def claim(out: Path | None) -> Iterator[Path]:
+    """A folder that no other run has or can get: `out`, or a new one named after the time."""
+    if out is None:
+        stem = f"bench-results/{datetime.datetime.now():%Y-%m-%d_%H-%M-%S}"
+        folders = (Path(f"{stem}_{n}" if n > 1 else stem) for n in itertools.count(1))
+        out = next(filter(_take, folders))
+    elif not _take(out):
+        raise BenchError(f"{out} belongs to another run: choose another folder with --out")
+    try:
+        yield out
+    finally:
+        if not (out / JSON_NAME).exists():  # nothing was measured, so the next run may have it
+            (out / CSV_NAME).unlink(missing_ok=True)
+
+
+def _take(folder: Path) -> bool:
+    """Of all who try to create the folder's CSV file, the system lets one succeed."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        if not (folder / JSON_NAME).exists():
+            with contextlib.suppress(FileExistsError):
+                (folder / CSV_NAME).touch(exist_ok=False)
+                return True
     except OSError as error:
-        raise BenchError(f"cannot create the folder {folder}: {error.strerror}") from None
+        raise BenchError(f"cannot write to the folder {folder}: {error.strerror}") from None
+    return False
 
 
 def save(results: Results, folder: Path) -> None:

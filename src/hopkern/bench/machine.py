@@ -17,16 +17,13 @@ import torch
 
 import hopkern
 from hopkern import _native
-from hopkern.bench import peers
 from hopkern.bench.case import Call, Inputs
 from hopkern.bench.results import Cell, Header
 from hopkern.bench.timer import Timer
 
-RECORDED_ON = "NVIDIA H100 80GB HBM3"
-
 _LIBRARIES = (
-    *("triton", "transformers", "peft", "fla-core", "tilelang", "liger-kernel"),
-    *("flash-attn", "flash-attn-3", "sglang"),
+    *("triton", "transformers", "peft", "fla-core", "flash-qla", "tilelang", "liger-kernel"),
+    *("flash-attn", "flash-attn-3", "flash-attn-4", "nvidia-cutlass-dsl", "sglang"),
 )
 
 
@@ -36,7 +33,6 @@ def enter(device: torch.device) -> None:
         torch.cuda.set_device(device)
         # The default stream cannot be captured, and a backward pass runs on its forward's stream.
         torch.cuda.set_stream(torch.cuda.Stream(device))
-        peers.shorten_tuning()
 
 
 def room_for_compilers(device: torch.device) -> int:
@@ -110,7 +106,7 @@ def watch_backend(cell: Cell, device: torch.device) -> Iterator[None]:
 
 
 def header(device: torch.device) -> Header:
-    """Measures the roofs, so nothing else may be running."""
+    """Measures a GPU's roofs, so nothing else may be running."""
     versions = {"hopkern": hopkern.__version__, "torch": str(torch.__version__)}
     if device.type == "cuda":
         cudnn = torch.backends.cudnn.version() or 0
@@ -120,6 +116,8 @@ def header(device: torch.device) -> Header:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[library] = importlib.metadata.version(library)
     started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
+    if device.type != "cuda":  # PyTorch's CPU kernels are too far from any roof to measure one
+        return Header(started, name(device), versions, 0.0, {})
     source = inputs(device)
     return Header(started, name(device), versions, _copy_gbps(source), _matmul_tflops(source))
 
@@ -127,15 +125,14 @@ def header(device: torch.device) -> Header:
 def _microseconds(call: Call, device: torch.device) -> float:
     call()
     timer = Timer([call], device)
-    if device.type == "cuda":
-        timer.capture()
+    timer.capture()
     while timer.wants_more(None):
         timer.sample()
     return timer.device_us or timer.eager_us
 
 
 def _copy_gbps(source: Inputs) -> float:
-    x = source.normal(max(_cache_bytes(source.device), 1 << (27 if source.on_gpu else 24)))
+    x = source.normal(max(_cache_bytes(source.device), 1 << 27))
     y = torch.empty_like(x)
     # A plain copy can be slower than a kernel that moves the same bytes.
     calls = (lambda: y.copy_(x), lambda: torch.neg(x, out=y))
@@ -157,7 +154,7 @@ def _matmul_tflops(source: Inputs) -> dict[str, float]:
             return 0.0
 
     # A device that is slow in a narrow type can always widen it.
-    single = rate(torch.float32, 4096 if source.on_gpu else 1024)
-    half = max(single, rate(torch.bfloat16, 8192 if source.on_gpu else 768))
-    eighth = max(half, rate(torch.float8_e4m3fn, 8192)) if source.on_gpu else half
+    single = rate(torch.float32, 4096)
+    half = max(single, rate(torch.bfloat16, 8192))
+    eighth = max(half, rate(torch.float8_e4m3fn, 8192))
     return {"fp8": eighth, "16-bit": half, "fp32": single}

@@ -5,8 +5,8 @@ from __future__ import annotations
 import dataclasses
 import gc
 import traceback
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ import torch
 from hopkern.bench import machine, peers
 from hopkern.bench.case import Case, MissingError, RefusedError, Runner
 from hopkern.bench.results import OURS, Cell, Header, Role, Row
-from hopkern.bench.shapes import Rehearsal, Shape, Workload
+from hopkern.bench.shapes import Rehearsal, Shape
 from hopkern.bench.timer import DeviceLostError, Timer, peak_bytes, synchronize
 from hopkern.bench.worker import announce, describe
 
@@ -31,16 +31,6 @@ class _Entrant(NamedTuple):
 def new_cell(provider: str) -> Cell:
     roles: dict[str, Role] = {OURS: "ours", "floor": "floor"}
     return Cell(provider, roles.get(provider, "peer"))
-
-
-def preload(device: torch.device, wanted: Sequence[tuple[Workload, Sequence[str]]]) -> None:
-    """Does the slow imports while other processes compile. Failures show later, in their cells."""
-    for workload, providers in wanted:
-        if workload.preload is not None:
-            announce(workload.name)
-            with suppress(Exception):
-                workload.preload(machine.inputs(device), providers)
-    release(device)
 
 
 def rehearse(device: torch.device, rehearsal: Rehearsal) -> None:
@@ -69,10 +59,11 @@ def _fill(
     case = shape.build(machine.inputs(device))
     row.flops, row.bytes_moved, row.note = case.flops, case.bytes_moved, case.note
     row.metric = "device" if device.type == "cuda" and not case.latency else "eager"
-    row.roof_us = max(
-        case.flops / header.matmul_tflops[case.precision] / 1e6,
-        case.bytes_moved / header.copy_gbps / 1e3,
-    )
+    if header.copy_gbps:
+        row.roof_us = max(
+            case.flops / header.matmul_tflops[case.precision] / 1e6,
+            case.bytes_moved / header.copy_gbps / 1e3,
+        )
 
     entrants: list[_Entrant] = []
     for cell in row.cells:

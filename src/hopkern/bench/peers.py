@@ -1,8 +1,8 @@
 """Importing peers, and keeping their compilers' time out of the sweep.
 
-Triton compiles every configuration of an autotuned kernel in turn, and then times each for 125 ms.
-Here the compilation is done beforehand on many cores, into Triton's disk cache. The measuring
-process still tries every configuration, alone on the GPU, but with fewer repetitions.
+Triton compiles every configuration of an autotuned kernel in turn, and then times each. Here the
+compilation is done beforehand on many cores, into the disk caches. The tuning is left as each peer
+ships it, and happens in the measuring process, alone on the GPU.
 """
 
 from __future__ import annotations
@@ -12,7 +12,6 @@ import functools
 import importlib
 import importlib.util
 import os
-import re
 import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -21,13 +20,12 @@ from typing import Any
 
 import torch
 
-from hopkern.bench.case import Inputs, MissingError
+from hopkern.bench.case import MissingError
 from hopkern.bench.worker import describe
 
 # Triton's front end holds the GIL. Its passes and ptxas, most of the time, do not.
 _COMPILING_THREADS = 6
 
-_tuners: set[Any] = set()
 _broken: dict[str, str] = {}
 
 
@@ -42,19 +40,10 @@ def load(*modules: str) -> Any:
             try:
                 return importlib.import_module(module)
             except Exception as error:  # a binary for another PyTorch can raise anything
-                _broken[module] = f"does not import: {describe(error)}"
+                # FlashAttention 2 and 4 share a package, so a module can be absent from it.
+                if not (isinstance(error, ModuleNotFoundError) and error.name == module):
+                    _broken[module] = f"does not import: {describe(error)}"
     raise MissingError(next((_broken[m] for m in modules if m in _broken), "not installed"))
-
-
-def fla_backward_obstacle(device: torch.device) -> str:
-    """Why fla's backward pass would refuse, which it does only after a minute of compiling."""
-    if not (device.type == "cuda" and installed("fla") and installed("triton")):
-        return ""
-    version = load("triton").__version__
-    affected = (3, 4) <= tuple(map(int, re.findall(r"\d+", version)[:3])) < (3, 7, 1)
-    if affected and torch.cuda.get_device_capability(device)[0] == 9 and not installed("tilelang"):
-        return f"on Hopper, its backward pass needs TileLang or Triton 3.7.1, not {version}"
-    return ""
 
 
 @contextlib.contextmanager
@@ -82,7 +71,13 @@ def configure_compilers() -> None:
         if ptxas.exists():
             os.environ.setdefault("TRITON_PTXAS_PATH", str(ptxas))
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    os.environ["FLA_CACHE_RESULTS"] = "0"  # our short tuning must not outlive the run
+    os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
+    os.environ["FLA_FLASH_QLA"] = "0"  # or fla would hand over to FlashQLA, a peer of its own
+
+
+def configure_inductor() -> None:
+    """Tuning done in a rehearsal, on a shared GPU, must not be remembered."""
+    load("torch._inductor.config").autotune_local_cache = False
 
 
 @functools.cache
@@ -90,39 +85,9 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compile`, specialised for each shape."""
     dynamo = load("torch._dynamo.config")
     dynamo.recompile_limit = dynamo.accumulated_recompile_limit = 10_000
-    # Tuning done in a rehearsal, on a shared GPU, must not be remembered.
-    load("torch._inductor.config").autotune_local_cache = False
+    configure_inductor()
     load("torch._functorch.config").donated_buffer = False  # or backward could run only once
     return torch.compile(function, dynamic=False, fullgraph=True)
-
-
-def start_torch_compile(inputs: Inputs) -> None:
-    """Pays for `torch.compile`'s first use, which takes seconds whatever it compiles."""
-    x = inputs.normal(64, 64).requires_grad_()
-    compiled(_squares)(x).backward()
-
-
-def _squares(x: torch.Tensor) -> torch.Tensor:
-    return (x * x).sum()
-
-
-def shorten_tuning() -> None:
-    """Has Triton judge a configuration by the median of 3 ms of cold calls, not of 100 ms."""
-    if not installed("triton"):
-        return
-    do_bench = functools.partial(load("triton.testing").do_bench, warmup=0.3, rep=3)
-
-    def benchmarker(tuner: Any) -> Callable[..., Any]:
-        _tuners.add(tuner)
-        return do_bench
-
-    load("triton.runtime.autotuner").Autotuner.do_bench = property(benchmarker)
-
-
-def forget_tuning() -> None:
-    """Makes kernels tune again: fla would keep the first shape's choice for every length."""
-    for tuner in _tuners:
-        tuner.cache.clear()
 
 
 @contextlib.contextmanager

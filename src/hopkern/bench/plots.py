@@ -33,7 +33,8 @@ def draw(results: Results, folder: Path) -> list[Path]:
             figure.suptitle(f"hopkern bench on {results.header.device}: left is faster")
             try:
                 folder.mkdir(parents=True, exist_ok=True)
-                figure.savefig(path, dpi=110)
+                with path.open("xb") as file:
+                    figure.savefig(file, format="png", dpi=110)
             except OSError as error:
                 raise BenchError(f"cannot write {path}: {error.strerror}") from None
     return paths

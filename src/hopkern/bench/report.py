@@ -16,7 +16,8 @@ _KERNEL = {"device µs": 10, "eager µs": 10, "peak MB": 9, "TFLOP/s": 9, "GB/s"
 _STEP = {"step ms": 10, "peak GB": 10, "loss": 9}
 _MEANS = {"rows": 8, "device": 10, "worst": 9, "eager": 10, "worst ": 10}
 _CHANGES = {"device µs": 10, "was": 9, "gain": 7, "eager µs": 10, "was ": 10, "gain ": 8}
-_DEVICE_COLUMNS = ("device µs", "device", "worst", "was", "gain")  # eager's twins end in a space
+# Left out on a CPU. Their twins for eager time end in a space.
+_DEVICE_COLUMNS = ("device µs", "roof", "device", "worst", "was", "gain")
 
 
 class Report:
@@ -26,10 +27,11 @@ class Report:
         self._title = ""
 
     def header(self, header: Header) -> None:
-        roofs = ", ".join(f"{name} {_number(rate)}" for name, rate in header.matmul_tflops.items())
+        roofs = ", ".join(f"{name} {number(rate)}" for name, rate in header.matmul_tflops.items())
         self._say(f"hopkern bench on {header.device}", "bold")
         self._say(", ".join(f"{name} {version}" for name, version in header.versions.items()))
-        self._say(f"Roofs: copy {_number(header.copy_gbps)} GB/s; matmul {roofs} TFLOP/s")
+        if header.copy_gbps:
+            self._say(f"Roofs: copy {number(header.copy_gbps)} GB/s; matmul {roofs} TFLOP/s")
         for note in header.notes:
             self._say(note, "yellow")
 
@@ -110,12 +112,12 @@ class Report:
         style = {"ours": "bold", "peer": ""}.get(cell.role, "dim")
         if is_step:
             loss = "-" if cell.loss is None else f"{cell.loss:.4f}"
-            values = [_number(cell.eager_us, 1e3), _number(cell.peak_bytes, 1e9), loss]
+            values = [number(cell.eager_us, 1e3), number(cell.peak_bytes, 1e9), loss]
             self._columns(name, values, _STEP, style)
         else:
             tflops, gbps, share = row.rates(cell)
-            values = [_number(cell.device_us), _number(cell.eager_us)]
-            values += [_number(cell.peak_bytes, 1e6), _number(tflops), _number(gbps)]
+            values = [number(cell.device_us), number(cell.eager_us)]
+            values += [number(cell.peak_bytes, 1e6), number(tflops), number(gbps)]
             self._columns(name, [*values, f"{share:.0%}" if share else "-"], _KERNEL, style)
         if cell.note:
             self._say(cell.note, "dim", 4)
@@ -148,7 +150,7 @@ class Report:
         values = []
         for metric in METRICS:
             gain = _times(change.speedup(metric))
-            values += [_number(new.time(metric)), _number(old.time(metric)), gain]
+            values += [number(new.time(metric)), number(old.time(metric)), gain]
         self._columns(new.provider, values, _CHANGES, "bold" if new.role == "ours" else "")
         if old.backend != new.backend:
             self._say(f"back end: {old.backend} -> {new.backend}", "yellow", 4)
@@ -200,7 +202,7 @@ def _is_step(row: Row) -> bool:
     return row.shape.startswith("step ")
 
 
-def _number(value: float | None, unit: float = 1.0) -> str:
+def number(value: float | None, unit: float = 1.0) -> str:
     """At least three significant digits, and no exponent."""
     if value is None:
         return "-"

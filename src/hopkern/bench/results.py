@@ -9,7 +9,8 @@ from typing import Literal
 OURS = "hopkern"
 
 Status = Literal["ok", "wrong", "missing", "refused", "out of memory", "failed"]
-# A floor only moves the operator's bytes. A recorded cell was not measured in this run.
+# A floor only moves the operator's bytes. Only hopkern 0.1.0 wrote recorded cells:
+# times from another card, which never count as the best peer.
 Role = Literal["ours", "peer", "floor", "recorded"]
 Metric = Literal["device", "eager"]
 METRICS: tuple[Metric, ...] = ("device", "eager")
@@ -118,7 +119,7 @@ class Header:
     started: str
     device: str
     versions: dict[str, str]
-    copy_gbps: float  # bytes read plus bytes written
+    copy_gbps: float  # bytes read plus bytes written. 0 on a CPU, where no roof is measured
     matmul_tflops: dict[str, float]  # by "fp8", "16-bit" and "fp32"
     notes: list[str] = field(default_factory=list)
 

@@ -43,10 +43,6 @@ class Shape:
         """The peers' compilation that this row needs."""
         return ()
 
-    def recorded(self) -> Mapping[str, float]:
-        """Device times in µs, taken on `machine.RECORDED_ON`, of peers that are hard to install."""
-        return {}
-
     def __str__(self) -> str:
         words = [self.kind] if self.kind else []
         first, *rest = dataclasses.fields(self)
@@ -74,7 +70,6 @@ class Workload:
     name: str
     kinds: tuple[type[Shape], ...]
     rows: Callable[[bool, bool], Sections]  # (full, on a GPU)
-    preload: Callable[[Inputs, Sequence[str]], None] | None = None  # slow imports, by provider
 
 
 def require(holds: bool, message: str) -> None:

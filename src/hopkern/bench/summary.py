@@ -59,15 +59,16 @@ def against_peers(rows: Sequence[Row]) -> list[Standing]:
         for metric in METRICS
         if cell.role != "ours"
     ]
+    standings = _standings(speedups)
     timed = {c.provider for row in rows for c in row.cells if c.role == "peer" and c.status == "ok"}
-    if len(timed) > 1:
-        speedups += [
-            (BEST_PEER, metric, row.speedup(best, metric))
-            for row in rows
-            for metric in METRICS
-            if (best := row.best_peer(metric))
-        ]
-    return _standings(speedups)
+    best = {metric: ratios for metric in METRICS if (ratios := against_best(rows, metric))}
+    return [*standings, Standing(BEST_PEER, best)] if best and len(timed) > 1 else standings
+
+
+def against_best(rows: Iterable[Row], metric: Metric) -> Ratios | None:
+    """Our speed-up over each row's fastest peer."""
+    speedups = (row.speedup(best, metric) for row in rows if (best := row.best_peer(metric)))
+    return _ratios(known) if (known := [speedup for speedup in speedups if speedup]) else None
 
 
 def changes(old: Sequence[Row], new: Sequence[Row]) -> list[Change]:
@@ -93,9 +94,10 @@ def _standings(speedups: Iterable[tuple[str, Metric, float | None]]) -> list[Sta
         if speedup is not None:
             grouped.setdefault(name, {}).setdefault(metric, []).append(speedup)
     return [
-        Standing(
-            name,
-            {m: Ratios(statistics.geometric_mean(v), min(v), len(v)) for m, v in values.items()},
-        )
+        Standing(name, {metric: _ratios(speedups) for metric, speedups in values.items()})
         for name, values in grouped.items()
     ]
+
+
+def _ratios(speedups: Sequence[float]) -> Ratios:
+    return Ratios(statistics.geometric_mean(speedups), min(speedups), len(speedups))

@@ -13,7 +13,7 @@ import torch
 
 from hopkern.bench import machine, measure, peers
 from hopkern.bench.plan import Entry
-from hopkern.bench.results import BenchError, Cell, Header, Row
+from hopkern.bench.results import BenchError, Header, Row
 from hopkern.bench.shapes import Rehearsal
 from hopkern.bench.worker import (
     MOST_CRASHES,
@@ -26,7 +26,7 @@ from hopkern.bench.workloads.delta import Step
 from hopkern.bench.workloads.step import StepBench
 
 # The package behind each peer that compiles, slowest first.
-_COMPILERS = {"fla": "fla", "compiled": "triton", "liger": "liger_kernel"}
+_COMPILERS = {"flashqla": "flash_qla", "fla": "fla", "compiled": "triton", "liger": "liger_kernel"}
 # Slow imports that leave CUDA alone. fla and Liger do not, and Qwen3.5's module imports fla.
 _INDUCTOR = ("torch._inductor.compile_fx", "torch._inductor.codegen.triton")
 _TRANSFORMERS = ("transformers.modeling_utils", "peft")
@@ -66,8 +66,6 @@ class Sweep:
 
         rehearsals = self._rehearsals()
         self._compilers = [Worker(timeout, machine.enter, device) for _ in rehearsals[:room]]
-        wanted = {e.workload: e.providers for e in self._entries if not isinstance(e.shape, Step)}
-        self._measurer().submit(measure.preload, device, list(wanted.items()))
         for _, _, shape, providers in self._entries:
             if isinstance(shape, Step) and shape.dtype not in self._steps:
                 bench = StepBench(shape, providers, device, self._settings.model, timeout)
@@ -76,10 +74,6 @@ class Sweep:
             self._rehearse(rehearsals, progress)
         for bench in self._steps.values():
             bench.wait()
-        try:
-            self._measurer().result()
-        except WorkerError:  # a peer's import will fail again in its own cell
-            self._worker = None
         return self._ask(machine.header)
 
     def measure(self, entry: Entry, header: Header) -> Row:
@@ -87,11 +81,8 @@ class Sweep:
         row = Row(entry.workload.name, entry.section, str(entry.shape), "eager", cells)
         if isinstance(entry.shape, Step):
             self._steps[entry.shape.dtype].measure(row, entry.shape, self._settings.repeats)
-        else:
-            row = self._measure(header, row, entry)
-        if header.device == machine.RECORDED_ON:
-            _add_recorded(row, entry)
-        return row
+            return row
+        return self._measure(header, row, entry)
 
     def close(self) -> None:
         for owner in (self._worker, *self._compilers, *self._steps.values()):
@@ -137,7 +128,7 @@ class Sweep:
         has_step = any(isinstance(entry.shape, Step) for entry in self._entries)
         return [
             __name__,
-            *(_INDUCTOR if providers & {"compiled", "addmm-compiled"} else ()),
+            *(_INDUCTOR if providers & {"compiled", "addmm-compiled", "flashqla"} else ()),
             *(_TRANSFORMERS if has_step or "transformers" in providers else ()),
         ]
 
@@ -146,7 +137,7 @@ class Sweep:
             rehearsal
             for entry in self._entries
             for rehearsal in entry.shape.rehearsals()
-            if any(provider.startswith(rehearsal.provider) for provider in entry.providers)
+            if any(rehearsal.provider in provider.split("+") for provider in entry.providers)
             and peers.installed(_COMPILERS[rehearsal.provider])
         )
         return sorted(rehearsals, key=lambda rehearsal: list(_COMPILERS).index(rehearsal.provider))
@@ -169,10 +160,3 @@ class Sweep:
             finally:
                 for worker in self._compilers:
                     worker.kill()
-
-
-def _add_recorded(row: Row, entry: Entry) -> None:
-    figures = entry.shape.recorded()
-    for index, cell in enumerate(row.cells):
-        if cell.status == "missing" and cell.provider in figures:
-            row.cells[index] = Cell(cell.provider, "recorded", device_us=figures[cell.provider])

@@ -36,6 +36,12 @@ def flash_attention_3(inputs: Inputs) -> Any:
     return peers.load("flash_attn_3.flash_attn_interface", "flash_attn_interface")
 
 
+def flash_attention_4(inputs: Inputs) -> Any:
+    """Its functions return the output and an LSE. On Hopper they cannot split the keys."""
+    inputs.need_gpu()
+    return peers.load("flash_attn.cute")
+
+
 def attend(
     q: Tensor,
     k: Tensor,

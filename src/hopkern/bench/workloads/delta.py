@@ -21,12 +21,10 @@ from hopkern.compat import fla as ours
 
 _LIMITS = {"output": 6e-3, "q": 1e-2, "k": 1e-2, "v": 1e-2, "g": 2e-2, "beta": 2e-2}
 _CHUNK = 256  # of the float64 check. Unlike any provider's, and long, to save launches
-_FLA = "fla.ops.gated_delta_rule"
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Heads(Shape):
-    providers = (OURS, "fla", "transformers")
     always_shown = ("batch", "passes")
 
     batch: int = 1
@@ -50,6 +48,8 @@ class _Heads(Shape):
 
 @dataclass(frozen=True, kw_only=True)
 class Rule(_Heads):
+    providers = (OURS, "flashqla", "fla", "transformers")
+
     tokens: int
     packed: int = 0  # sequences of random lengths, which share the tokens
     passes: Literal["forward", "both"] = "both"
@@ -61,7 +61,8 @@ class Rule(_Heads):
 
     def rehearsals(self) -> Sequence[Rehearsal]:
         short = dataclasses.replace(self, batch=1, tokens=max(1024, self.packed))
-        return [Rehearsal(short, "fla")]
+        # FlashQLA picks its kernels by the length, and fla does not.
+        return [Rehearsal(self, "flashqla"), Rehearsal(short, "fla")]
 
     def build(self, inputs: Inputs) -> Case:
         tensors = self.tensors(inputs, self.tokens)
@@ -77,11 +78,6 @@ class Rule(_Heads):
             call = functools.partial(_run, lambda *operands: rule(*operands)[0], tensors, dy)
             return Runner([call], check, capturable=capturable)
 
-        def fla() -> Runner:
-            if backward and (obstacle := peers.fla_backward_obstacle(inputs.device)):
-                raise RefusedError(obstacle)
-            return runner(_fla(inputs).chunk_gated_delta_rule)
-
         def stock() -> Runner:
             if self.packed:
                 raise RefusedError("ignores the ends of packed sequences")
@@ -92,7 +88,8 @@ class Rule(_Heads):
         return Case(
             {
                 OURS: lambda: runner(ours.chunk_gated_delta_rule),
-                "fla": fla,
+                "flashqla": lambda: runner(_flash_qla(inputs).chunk_gated_delta_rule),
+                "fla": lambda: runner(_fla(inputs).chunk_gated_delta_rule),
                 "transformers": stock,
             },
             # The recurrence has three products with the state. Backward has twice as many.
@@ -107,6 +104,7 @@ class Decode(_Heads):
     """One token for each of `batch` states, which are cold."""
 
     kind = "decode"
+    providers = (OURS, "fla", "transformers")
 
     def build(self, inputs: Inputs) -> Case:
         q, k, v, g, beta = tensors = self.tensors(inputs, 1)
@@ -144,7 +142,7 @@ class Step(Shape):
     """A LoRA training step of Qwen3.5. It has no `Case`: `step.StepBench` measures it."""
 
     kind = "step"
-    providers = (OURS, "stock", "fla", "fla+liger")
+    providers = (OURS, "stock", "fla", "fla+liger", "fla+flashqla+liger")
 
     batch: int = 1
     tokens: int
@@ -153,13 +151,19 @@ class Step(Shape):
         require(self.tokens > 1, "a step needs at least 2 tokens, to predict one")
 
     def rehearsals(self) -> Sequence[Rehearsal]:
-        return Rule(tokens=self.tokens, dtype=self.dtype).rehearsals()
+        return Rule(batch=self.batch, tokens=self.tokens, dtype=self.dtype).rehearsals()
 
 
 def _fla(inputs: Inputs) -> Any:
     inputs.need_gpu()
-    peers.forget_tuning()
-    return peers.load(_FLA)
+    return peers.load("fla.ops.gated_delta_rule")
+
+
+def _flash_qla(inputs: Inputs) -> Any:
+    inputs.need_gpu()
+    module = peers.load("flash_qla")
+    peers.configure_inductor()  # its L2 normalisation is compiled
+    return module
 
 
 def _stock(name: str) -> Callable[..., Any]:
@@ -259,11 +263,4 @@ def _rows(full: bool, on_gpu: bool) -> Sections:
     }
 
 
-def _preload(inputs: Inputs, providers: Sequence[str]) -> None:
-    if "transformers" in providers:
-        _stock("torch_chunk_gated_delta_rule")
-    if "fla" in providers:
-        _fla(inputs)
-
-
-WORKLOAD = Workload("delta", (Rule, Decode, Step), _rows, _preload)
+WORKLOAD = Workload("delta", (Rule, Decode, Step), _rows)

@@ -156,11 +156,4 @@ def _rows(full: bool, on_gpu: bool) -> Sections:
     }
 
 
-def _preload(inputs: Inputs, providers: Sequence[str]) -> None:
-    if "compiled" in providers:
-        peers.start_torch_compile(inputs)
-    if "liger" in providers and inputs.on_gpu:
-        peers.load("liger_kernel.ops.dyt")
-
-
-WORKLOAD = Workload("dyt", (DyT,), _rows, _preload)
+WORKLOAD = Workload("dyt", (DyT,), _rows)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,17 +16,18 @@ from hopkern.bench import peers
 from hopkern.bench.case import Case, Inputs, RefusedError, Runner, precision
 from hopkern.bench.results import OURS
 from hopkern.bench.shapes import Sections, Shape, Span, Workload, require
-from hopkern.bench.workloads.attention import flash_attention_3, sdpa_backend
+from hopkern.bench.workloads.attention import flash_attention_3, flash_attention_4, sdpa_backend
 from hopkern.bench.workloads.extend_batch import Batch
 from hopkern.compat import sglang
 
 # Where SGLang has kept its Triton kernels, newest first.
 _SGLANG = ("sglang.kernels.ops.attention", "sglang.srt.layers.attention.triton_ops")
+_GATHERED = "keys gathered beforehand"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Extend(Shape):
-    providers = (OURS, "sglang", "flash-attn-3", "sdpa-cudnn", "gather+sdpa")
+    providers = (OURS, "sglang", "flash-attn-3", "flash-attn-4", "sdpa-cudnn", "gather+sdpa")
     always_shown = ("batch", "cached", "qk", "v")
 
     batch: int = 1
@@ -54,10 +54,6 @@ class Extend(Shape):
     def absorbed(self) -> bool:
         return (self.qk, self.v) == (576, 512) and not self.own_v
 
-    def recorded(self) -> Mapping[str, float]:
-        times = next((rows[self] for rows in _GPU_ROWS.values() if self in rows), ())
-        return dict(zip(("sglang", "flash-attn-3"), times, strict=False))
-
     def build(self, inputs: Inputs) -> Case:
         batch = Batch(self, inputs)
         return Case(
@@ -65,6 +61,7 @@ class Extend(Shape):
                 OURS: lambda: _like_sglang(batch, sglang, sglang),
                 "sglang": lambda: _sglang(batch),
                 "flash-attn-3": lambda: _flash_attention_3(batch),
+                "flash-attn-4": lambda: _flash_attention_4(batch),
                 "sdpa-cudnn": lambda: _cudnn(batch),
                 "gather+sdpa": lambda: _gather_and_sdpa(batch),
             },
@@ -147,10 +144,37 @@ def _flash_attention_3(batch: Batch) -> Runner:
     return Runner([call], batch.checker(sinks=False), note="without sinks" if shape.sinks else "")
 
 
+def _flash_attention_4(batch: Batch) -> Runner:
+    """At its best: it reads contiguous keys by TMA, which it cannot do from pages of one row."""
+    interface, shape = flash_attention_4(batch.inputs), batch.shape
+    _refuse(shape, "temperature", "tree", "fp8_cache")
+    keys, values = zip(*map(batch.gather, range(shape.batch)), strict=True)
+    tensors = [batch.q, torch.cat(keys), torch.cat(values)]
+    options: dict[str, Any] = {
+        "causal": shape.causal,
+        "window_size": (shape.window or None, None),
+        "softcap": float(shape.cap),
+        "learnable_sink": batch.sinks,
+    }
+    if batch.ragged:
+        function = interface.flash_attn_varlen_func
+        options.update(cu_seqlens_q=batch.qo_indptr, cu_seqlens_k=batch.qo_indptr + batch.kv_indptr)
+        options.update(max_seqlen_q=max(batch.new), max_seqlen_k=max(map(len, keys)))
+    else:
+        function = interface.flash_attn_func
+        tensors = [x.unflatten(0, (shape.batch, -1)) for x in tensors]
+    check = batch.checker()
+    return Runner(
+        [lambda: function(*tensors, **options)[0]],
+        lambda out: check(out.flatten(0, -3)),
+        note=_GATHERED if shape.cached.high else "",
+    )
+
+
 def _cudnn(batch: Batch) -> Runner:
     context, shape = sdpa_backend(batch.inputs, "sdpa-cudnn"), batch.shape
     _refuse(shape, "window", "sinks", "cap", "temperature", "tree")
-    if len(set(zip(batch.cached, batch.new, strict=True))) > 1:
+    if batch.ragged:
         raise RefusedError("needs equal lengths")
     if shape.causal and shape.cached.high and max(batch.new) > 1:
         raise RefusedError("has no causal mask after a cache")
@@ -167,7 +191,7 @@ def _cudnn(batch: Batch) -> Runner:
         [call],
         lambda out: check(out.transpose(1, 2).flatten(0, 1)),
         context,
-        note="keys gathered beforehand" if shape.cached.high else "",
+        note=_GATHERED if shape.cached.high else "",
     )
 
 
@@ -215,24 +239,17 @@ def _row(batch: int, cached: int, new: int, **options: Any) -> Extend:
 
 _WINDOWED = {"kv_heads": 2, "causal": True, "window": 128, "sinks": True}
 _ABSORBED = {"qk": 576, "v": 512}
-# With the recorded times of SGLang's Triton kernel and of FlashAttention-3 (its best).
-_GPU_ROWS: dict[str, dict[Extend, tuple[float, float]]] = {
-    "extend": {
-        _row(2, 4096, 555, causal=True): (680, 156),
-        _row(16, 556, 1, causal=True): (70.7, 11.9),
-        _row(2, 4096, 1024, **_WINDOWED): (233, 21.3),
-        _row(16, 556, 1, **_WINDOWED): (46.6, 10.7),
-    },
-    "prefill": {
-        _row(2, 0, 1024, qk=128): (77.5, 36.6),
-        _row(2, 0, 4096): (2661, 466),
-        _row(1, 16_324, 8192): (20_300, 3377),
-    },
-    "absorbed": {
-        _row(2, 0, 4096, **_ABSORBED): (10_658, 1787),
-        _row(2, 0, 8192, **_ABSORBED): (40_759, 6958),
-        _row(1, 16_324, 8192, **_ABSORBED): (99_191, 10_200),
-    },
+_GPU_ROWS = {
+    "extend": [
+        _row(2, 4096, 555, causal=True),
+        _row(16, 556, 1, causal=True),
+        _row(2, 4096, 1024, **_WINDOWED),
+        _row(16, 556, 1, **_WINDOWED),
+    ],
+    "prefill": [_row(2, 0, 1024, qk=128), _row(2, 0, 4096), _row(1, 16_324, 8192)],
+    "absorbed": [
+        _row(*size, **_ABSORBED) for size in ((2, 0, 4096), (2, 0, 8192), (1, 16_324, 8192))
+    ],
 }
 
 

@@ -27,6 +27,7 @@ class Batch:
         self.shape, self.inputs = shape, inputs
         self.cached = [inputs.random.randint(*shape.cached) for _ in range(shape.batch)]
         self.new = [inputs.random.randint(*shape.new) for _ in range(shape.batch)]
+        self.ragged = len(set(zip(self.cached, self.new, strict=True))) > 1
         self.qo_indptr = inputs.indices([0, *itertools.accumulate(self.new)])
         self.kv_indptr = inputs.indices([0, *itertools.accumulate(self.cached)])
 

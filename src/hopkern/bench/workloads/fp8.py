@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -268,13 +269,29 @@ def _rows(full: bool, on_gpu: bool) -> Sections:
     sizes: Sequence[tuple[int, int, int]] = _SIZES if full else (_SIZES[0], _SIZES[2], _SIZES[9])
     if not on_gpu:
         sizes = tuple((m, k // 2, n // 2) for m, k, n in sizes if m < 256)
-    return {
+    sections = {
         f"{'FP8' if source == 'fp8' else '16-bit'} input, {weights} weights": [
             Linear(m=m, k=k, n=n, input=source, weights=weights)
             for m, k, n in (sizes if full or (source, weights) == ("fp8", "cold") else sizes[1:2])
         ]
         for source, weights in _VARIANTS[: 4 if full else 3]
     }
+    return {**sections, "FP8 input, random shapes": _random_shapes() if full and on_gpu else []}
+
+
+def _random_shapes() -> list[Linear]:
+    """Not those that the kernels were tuned on. Every second one is a multiple of only 16."""
+    draw = random.Random(0)
+
+    def side(aligned: bool) -> int:
+        if aligned:
+            return 256 * draw.randint(3, 56)  # 768 to 14,336
+        return 256 * draw.randint(3, 55) + 16 * draw.randint(1, 15)
+
+    return [
+        Linear(m=round(1024 ** draw.random()), k=side(aligned), n=side(aligned))
+        for aligned in (True, False) * 60
+    ]
 
 
 _VARIANTS: Sequence[tuple[Literal["fp8", "16bit"], Literal["cold", "hot"]]] = (
@@ -285,9 +302,4 @@ _VARIANTS: Sequence[tuple[Literal["fp8", "16bit"], Literal["cold", "hot"]]] = (
 )
 
 
-def _preload(inputs: Inputs, providers: Sequence[str]) -> None:
-    if "addmm-compiled" in providers:
-        peers.start_torch_compile(inputs)
-
-
-WORKLOAD = Workload("fp8", (Linear,), _rows, _preload)
+WORKLOAD = Workload("fp8", (Linear,), _rows)

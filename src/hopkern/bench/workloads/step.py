@@ -19,7 +19,11 @@ from hopkern.bench.workloads import step_model
 from hopkern.bench.workloads.delta import Step
 from hopkern.bench.workloads.step_model import Snapshot, Turn
 
-_PACKAGES = {"fla": ("fla",), "fla+liger": ("fla", "liger_kernel")}
+_PACKAGES = {
+    "fla": ("fla",),
+    "fla+liger": ("fla", "liger_kernel"),
+    "fla+flashqla+liger": ("fla", "flash_qla", "liger_kernel"),
+}
 # The check's length. It spans 32 chunks of the rule, and its fp32 logits still fit any card.
 _CHECKED_TOKENS = 2048
 # Unless the user sets the rounds, a provider gets up to three turns, until this much is timed.
@@ -52,8 +56,6 @@ class StepBench:
                 self._verdicts[provider] = _failed(provider, "missing", "needs a GPU")
             elif absent:
                 self._verdicts[provider] = _failed(provider, "missing", f"needs {absent[0]}")
-            elif provider in _PACKAGES and (obstacle := peers.fla_backward_obstacle(device)):
-                self._verdicts[provider] = _failed(provider, "refused", obstacle)
             else:
                 worker = self._start(provider)
                 if provider not in _PACKAGES:  # fla waits for its kernels, and tunes them alone
@@ -72,12 +74,12 @@ class StepBench:
         row.note = step_model.description(self._setup)
         row.cells = [self._verdict(cell.provider) for cell in row.cells]
         times: dict[str, list[float]] = {cell.provider: [] for cell in row.cells}
-        for round_ in range(repeats or _ROUNDS):
+        for _ in range(repeats or _ROUNDS):
             for cell in row.cells:
                 taken = times[cell.provider]
                 if cell.status == "ok" and (repeats or sum(taken) < _ENOUGH_SECONDS):
                     turn: Turn | None = self._call(
-                        cell, step_model.turn, shape.batch, shape.tokens, not round_, not repeats
+                        cell, step_model.turn, shape.batch, shape.tokens, not repeats
                     )
                     if turn is not None:
                         taken += turn.seconds

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -44,7 +45,13 @@ _CPU_SIZE = {
     "linear_num_value_heads": 4,
 }
 # Whose delta rule each provider must turn out to run.
-_RULES = {OURS: "hopkern", "stock": "transformers", "fla": "fla", "fla+liger": "fla"}
+_RULES = {
+    OURS: "hopkern",
+    "stock": "transformers",
+    "fla": "fla",
+    "fla+liger": "fla",
+    "fla+flashqla+liger": "fla and flash_qla",
+}
 # A turn times up to three steps, and fewer once it has taken this long.
 _STEPS, _TURN_SECONDS = 3, 5.0
 
@@ -75,13 +82,17 @@ def description(setup: Setup) -> str:
 def load(cell: Cell, setup: Setup) -> tuple[Cell, None]:
     global _setup, _model
     _setup = setup
+    parts = cell.provider.split("+")
+    if "flashqla" in parts:
+        os.environ["FLA_FLASH_QLA"] = "1"
+        peers.configure_inductor()
     # transformers binds these at import, if it finds them.
-    hide = nullcontext() if _RULES[cell.provider] == "fla" else peers.hidden("fla", "causal_conv1d")
+    hide = nullcontext() if "fla" in parts else peers.hidden("fla", "causal_conv1d")
     with attempt(cell, setup.device):
         with hide:
             peers.load("transformers.models.qwen3_5.modeling_qwen3_5")
         model = _base_model(setup)
-        if cell.provider == "fla+liger":
+        if "liger" in parts:
             peers.load("liger_kernel.transformers").apply_liger_kernel_to_qwen3_5(model=model)
         model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
         peft = peers.load("peft")
@@ -114,9 +125,8 @@ def snapshots(cell: Cell) -> tuple[Cell, dict[str, Snapshot]]:
     found = {}
     with attempt(cell, _setup.device), _revealing_weights():
         with machine.watch_backend(cell, _setup.device):
-            with _watch_rule(cell):
-                hidden = _hidden_states(_model)
-            found[cell.provider] = {HIDDEN: hidden, **_gradients(_model)}
+            found[cell.provider] = {HIDDEN: _hidden_states(_model), **_gradients(_model)}
+        _check_rule(cell)
         if cell.provider == "stock":
             wide = copy.deepcopy(_model).float()
             with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
@@ -167,9 +177,8 @@ def _revealing_weights() -> Iterator[None]:
             parameter.detach().copy_(values)
 
 
-@contextmanager
-def _watch_rule(cell: Cell) -> Iterator[None]:
-    """Notes whose delta rule the Python calls inside really reach."""
+def _check_rule(cell: Cell) -> None:
+    """Notes whose delta rule a forward pass really reaches."""
     packages = set()
 
     def observe(frame: FrameType, event: str, _: object) -> None:
@@ -178,25 +187,22 @@ def _watch_rule(cell: Cell) -> Iterator[None]:
             if "delta_rule" in frame.f_code.co_name or "delta_rule" in module:
                 packages.add(module.partition(".")[0])
 
-    sys.setprofile(observe)
-    try:
-        yield
-    finally:
-        sys.setprofile(None)
-    ran = " and ".join(sorted(packages & set(_RULES.values()))) or "nobody"
+    with torch.compiler.set_stance("force_eager"):  # a compiled function would trace `observe`
+        sys.setprofile(observe)
+        try:
+            _hidden_states(_model)
+        finally:
+            sys.setprofile(None)
+    ran = " and ".join(sorted(packages & {*_RULES.values(), "flash_qla"})) or "nobody"
     if ran != _RULES[cell.provider]:
         raise RuntimeError(f"the delta rule that ran was from {ran}")
     cell.note = f"delta rule from {ran}"
 
 
-def turn(
-    cell: Cell, batch: int, length: int, first: bool, several: bool
-) -> tuple[Cell, Turn | None]:
+def turn(cell: Cell, batch: int, length: int, several: bool) -> tuple[Cell, Turn | None]:
     """One step off the clock, which refills the allocator's cache, and then the timed ones."""
     result = None
     with attempt(cell, _setup.device):
-        if first:
-            peers.forget_tuning()
         result = _steps(_tokens(batch, length), _STEPS if several else 1)
     _model.zero_grad()
     release(_setup.device)  # the next provider may need the whole card

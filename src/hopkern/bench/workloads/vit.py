@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -23,18 +23,13 @@ from hopkern.bench.workloads.attention import (
     attend,
     checker,
     flash_attention_3,
+    flash_attention_4,
     sdpa_backend,
 )
 
-_PROVIDERS = (OURS, *SDPA_BACKENDS, "flash-attn", "flash-attn-3", "pytorch")
+_PROVIDERS = (OURS, *SDPA_BACKENDS, "flash-attn", "flash-attn-3", "flash-attn-4", "pytorch")
 _HEADS = (12, 16, 24)  # ViT-B, L and g
-# FlashAttention-3's recorded times for those heads, by tokens.
-_IMAGES = {
-    256: (10.2, 10.3, 10.6),
-    529: (12.2, 12.3, 12.5),
-    1024: (19.0, 18.9, 33.3),
-    1369: (23.4, 23.7, 41.8),
-}
+_IMAGES = (256, 529, 1024, 1369)  # tokens
 
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]  # on [batch, tokens, heads, size]
 
@@ -53,9 +48,6 @@ class Attention(Shape):
 
     def __post_init__(self) -> None:
         require(self.heads % (self.kv_heads or 1) == 0, "heads must be a multiple of kv_heads")
-
-    def recorded(self) -> Mapping[str, float]:
-        return {"flash-attn-3": _RECORDED[self]} if self in _RECORDED else {}
 
     def build(self, inputs: Inputs) -> Case:
         dtype, kv_heads = DTYPES[self.dtype], self.kv_heads or self.heads
@@ -192,21 +184,19 @@ def _kernel(inputs: Inputs, provider: str, tokens: int, causal: bool) -> Kernel:
     if provider == "flash-attn-3":
         function = flash_attention_3(inputs).flash_attn_func
         return functools.partial(function, causal=causal, num_splits=0)  # 0 lets it choose
+    if provider == "flash-attn-4":
+        function = flash_attention_4(inputs).flash_attn_func
+        return lambda q, k, v: function(q, k, v, causal=causal)[0]
     keys = torch.arange(tokens, device=inputs.device)
     return functools.partial(attend, visible=keys <= keys[:, None] if causal else None)
 
 
-_RECORDED = {
-    Attention(tokens=tokens, heads=heads, dtype="fp16"): time
-    for tokens, times in _IMAGES.items()
-    for heads, time in zip(_HEADS, times, strict=True)
-}
-_LONG = {
-    Attention(tokens=10_960, dtype="fp16"): 1057.0,
-    Attention(batch=4, tokens=4096, dim=128): 853.0,
-    Attention(batch=4, tokens=4096, dim=128, causal=True): 444.0,
-}
-_RECORDED.update(_LONG)
+_LONG = (
+    Attention(tokens=10_960, dtype="fp16"),
+    Attention(batch=4, tokens=4096, dim=128),
+    Attention(batch=4, tokens=4096, dim=128, causal=True),
+    Attention(tokens=8192, heads=8, kv_heads=2, dim=256, causal=True),
+)
 
 
 def _rows(full: bool, on_gpu: bool) -> Sections:
@@ -219,7 +209,7 @@ def _rows(full: bool, on_gpu: bool) -> Sections:
     long = [Attention(tokens=2048, heads=4, causal=causal, dtype=dtype) for causal in (False, True)]
     return {
         "attention alone": [Attention(tokens=t, heads=h, dtype=dtype) for t, h in sizes],
-        "long rows": (list(_LONG) if on_gpu else long) if full else [],
+        "long rows": (_LONG if on_gpu else long) if full else [],
         "whole module": [
             Module(tokens=t, heads=h, dtype=dtype) for t, h in (sizes if full else sizes[-1:])
         ],
