@@ -19,7 +19,7 @@ BIN := $(abspath $(VENV))/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 export PATH := $(BIN):$(PATH)
 
-.PHONY: bench test stress install emulator sanitize other-cpus dist test-dist test-wheel docs lint format clean
+.PHONY: bench test stress sweep install emulator sanitize other-cpus dist test-dist test-wheel docs lint format clean
 
 # The peers come first: they choose the version of tvm-ffi that the library is built against.
 bench: $(if $(HAS_GPU),$(VENV)/.peers) install
@@ -37,6 +37,10 @@ stress: install $(VENV)/.test $(if $(EMULATE),emulator)
 	$(if $(EMULATE),HOPKERN_BUILD_DIR=build/emulator) OMP_NUM_THREADS=1 $(BIN)/python -m pytest --stress \
 	  -m 'not alone' -n auto --maxprocesses 8 --dist worksteal tests/stress $(ARGS)
 	$(if $(HAS_GPU),$(BIN)/python -m pytest --stress -m alone)
+
+# Every architecture of transformers and timm, tiny, against stock. ARGS="llama 'qwen*'" picks some.
+sweep: install $(VENV)/.test
+	PYTHONPATH=tests OMP_NUM_THREADS=1 $(BIN)/python -m sweep $(ARGS)
 
 TOOLS := $(VENV)/.build $(if $(filter 1,$(CUDA)),$(VENV)/.headers)
 SETTINGS := -Cbuild-dir=$(BUILD) -Ccmake.define.HOPKERN_CUDA=$(CUDA) -Ccmake.define.HOPKERN_TESTS=ON \

@@ -73,6 +73,7 @@ def find_boundaries(
     if mask is not None and mask.shape != (batch, tokens):
         raise ValueError(f"attention_mask must be [{batch}, {tokens}], got {list(mask.shape)}")
     keep = None if mask is None else mask.to(device, torch.bool)
+    keep = None if keep is not None and can_read(keep) and keep.all() else keep
     cuts = [] if offsets is None else [_checked(offsets.to(device, torch.int64), batch * tokens)]
     if positions is not None and tokens > 1:
         restarts = _restarts(positions.to(device).expand(*positions.shape[:-2], batch, -1), keep)
@@ -90,8 +91,6 @@ def find_boundaries(
 
     runs, spans = _runs(keep, rows.all_offsets() if offsets is None else offsets)
     kept, spanned = torch.stack([runs.lengths, spans]).sum(1).tolist()
-    if kept == batch * tokens:
-        return Boundaries(batch, tokens, device, offsets)
     return Boundaries(batch, tokens, device, offsets, keep, runs if kept == spanned else None)
 
 

@@ -6,7 +6,11 @@ from importlib import import_module
 from hopkern.integrations._watcher import after_import
 
 # Each of these modules has a `register()`, and may import transformers at its top.
-_PARTS = ("hopkern.integrations.transformers.attention",)
+_PARTS = (
+    "hopkern.integrations.transformers.attention",
+    "hopkern.integrations.transformers.admission",
+    "hopkern.integrations.transformers.paged",
+)
 
 
 def register_on_import() -> None:

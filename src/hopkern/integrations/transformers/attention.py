@@ -1,15 +1,28 @@
-"""`attn_implementation="hopkern"`."""
+"""`attn_implementation="hopkern"`: the function that transformers' attention layers call."""
 
 import warnings
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.masking_utils import AttentionMaskInterface, sdpa_mask
-from transformers.modeling_utils import AttentionInterface
 
-from hopkern.ops.attention import varlen_attention
+from hopkern.blocks.boundaries import Boundaries, can_read, find_boundaries
+from hopkern.blocks.bounded_attention import attend_within
+from hopkern.integrations.transformers import paged
+from hopkern.integrations.transformers.masks import Pattern, is_text, make_mask, pattern_of
 from hopkern.ops.attention.like_pytorch import attend
+
+# Keywords that change the result of other implementations. Models that name any keyword that we
+# do not know are refused as they are built, so these can only come through `**kwargs`.
+_UNSUPPORTED = ("indices", "block_indices", "sinks", "head_mask", "alibi", "alibi_slopes")
+_HAS_CONTEXT = ("is_decoder", "add_cross_attention", "cross_attention_frequency")
+
+
+def register() -> None:
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    AttentionMaskInterface.register("hopkern", make_mask)
+    AttentionInterface.register("hopkern", attention_forward)
 
 
 def attention_forward(
@@ -17,7 +30,7 @@ def attention_forward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attention_mask: Tensor | None,
+    attention_mask: Tensor | None = None,
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
@@ -26,38 +39,125 @@ def attention_forward(
     position_bias: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
-    """From `[B, H, T, D]` to `[B, T, H, D]`. The masks are those made for "sdpa"."""
+    """From `[B, H, T, D]` to `[B, T, H, D]`. As in "eager", a mask overrides `is_causal`."""
     if kwargs.get("output_attentions"):
         message = 'hopkern has no attention weights to return: use attn_implementation="eager"'
         warnings.warn(message, stacklevel=2)
-    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    mask, queries = attention_mask, q.shape[1]
-    is_causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    options: dict[str, Any] = {"scale": scaling, "softcap": softcap or None, "causal": False}
+    for name in _UNSUPPORTED:
+        if kwargs.get(name) is not None:
+            raise ValueError(
+                f'hopkern\'s attention has no `{name}`: use attn_implementation="eager"'
+            )
+    options: dict[str, Any] = {"scale": scaling, "softcap": softcap or None}
     options["sinks"] = None if s_aux is None else s_aux.float()
-    if is_causal and mask is None and queries > 1:  # A mask holds the causal part too.
-        options["causal"] = True
-        # Here more keys than queries means a static cache's first call: the rest is unused.
-        k, v = k[:, :queries], v[:, :queries]
+    if "read_index" in kwargs:
+        if position_bias is not None:
+            raise ValueError('continuous batching with a position bias needs "paged|eager"')
+        return paged.attend_paged(module, query, key, value, options, kwargs), None
 
-    offsets = kwargs.get("cu_seq_lens_q"), kwargs.get("cu_seq_lens_k")
-    if mask is None and offsets[0] is not None and offsets[1] is not None:
-        if dropout != 0 or position_bias is not None:
-            raise ValueError("cu_seq_lens_q must come with position_ids for dropout or a bias")
-        q, k, v = q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1)
-        out = varlen_attention(q, k, v, offsets[0], offsets[1], **options)
-        return out.unflatten(0, (query.shape[0], queries)), None
-    if position_bias is not None:
-        mask = _with_bias(mask, position_bias[..., : k.shape[1]])
-    return attend(q, k, v, mask, dropout, **options), None
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    pattern = pattern_of(attention_mask)
+    if attention_mask is None and q.shape[1] > 1 and _is_causal(module, is_causal):
+        pattern = _unmasked_causal(q, k, kwargs.get("sliding_window"))
+    if pattern is None:
+        return attend(q, k, v, _with_bias(attention_mask, position_bias), dropout, **options), None
+
+    boundaries = _boundaries(module, pattern, q.device, kwargs)
+    fits = pattern.shape == (*q.shape[:2], k.shape[1])
+    is_unread = pattern.starts is not None and not can_read(pattern.starts)
+    if pattern.dense is not None or position_bias is not None or is_unread or not fits:
+        mask = _within_documents(pattern.visible().to(q.device), boundaries)
+        return attend(q, k, v, _with_bias(mask, position_bias), dropout, **options), None
+    if isinstance(pattern.filled, Tensor):
+        options["filled"] = pattern.filled.to(q.device).expand(q.shape[0]).contiguous()
+    elif pattern.filled is not None:
+        k, v = k[:, : pattern.filled], v[:, : pattern.filled]
+    options |= {"causal": pattern.causal, "window": pattern.window, "dropout": dropout}
+    return attend_within(q, k, v, boundaries, **options), None
 
 
-def _with_bias(mask: Tensor | None, bias: Tensor) -> Tensor:
-    if mask is None:
-        return bias
+def _is_causal(module: nn.Module, is_causal: bool | None) -> bool:
+    return bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
+
+
+def _unmasked_causal(q: Tensor, k: Tensor, window: int | None) -> Pattern:
+    """As in SDPA, keys beyond the queries are the unused rest of a static cache."""
+    (batch, queries), keys = q.shape[:2], k.shape[1]
+    bounds, filled = (window - 1 if window else None, None), queries if queries < keys else None
+    return Pattern((batch, queries, keys), q.dtype, q.device, True, True, bounds, filled=filled)
+
+
+def _boundaries(
+    module: nn.Module, pattern: Pattern, device: torch.device, kwargs: dict[str, Any]
+) -> Boundaries:
+    """Found by the first layer, and kept on the mask that the layers share."""
+    if torch.compiler.is_compiling():
+        return _find_boundaries(module, pattern, device, kwargs)
+    key = (device, id(kwargs.get("cu_seq_lens_q")))
+    if key not in pattern.boundaries:
+        pattern.boundaries[key] = _find_boundaries(module, pattern, device, kwargs)
+    return pattern.boundaries[key]
+
+
+def _find_boundaries(
+    module: nn.Module, pattern: Pattern, device: torch.device, kwargs: dict[str, Any]
+) -> Boundaries:
+    (batch, queries, keys), filled = pattern.shape, pattern.filled
+    keys = keys if filled is None or isinstance(filled, Tensor) else filled
+    keep = None if pattern.keep is None else pattern.keep[:, :keys].expand(batch, keys)
+    offsets, positions = _packing(module, pattern, kwargs)
+    if queries != keys:
+        own = find_boundaries(batch, queries, device, offsets=offsets if queries > 1 else None)
+        if own.offsets is not None:
+            raise ValueError("packed documents cannot continue a cache: pass past_key_values=None")
+        return find_boundaries(batch, keys, device, mask=keep)
+    if pattern.starts is not None and can_read(pattern.starts):
+        cuts = pattern.starts.flatten().nonzero().squeeze(1).to(device)
+        given = find_boundaries(batch, keys, device, offsets=offsets).all_offsets()
+        offsets = torch.cat([cuts, given]).sort().values
+    return find_boundaries(batch, keys, device, mask=keep, offsets=offsets, positions=positions)
+
+
+def _packing(
+    module: nn.Module, pattern: Pattern, kwargs: dict[str, Any]
+) -> tuple[Tensor | None, Tensor | None]:
+    """The offsets and positions, if they are this layer's.
+
+    A model hands the text's keywords to all its parts, a vision tower and cross-attention included.
+    """
+    config, (batch, queries, keys) = getattr(module, "config", None), pattern.shape
+    offsets, positions = kwargs.get("cu_seq_lens_q"), kwargs.get("position_ids")
+    if config is not None and not is_text(config):
+        return None, None
+    if pattern.is_decoder:
+        # transformers reads the positions only if there is neither a mask nor a cache. It may also
+        # pass one row of multimodal ones, which repeat. So here they count where they return to 0.
+        fits = isinstance(positions, Tensor) and positions.shape in ((1, queries), (batch, queries))
+        if offsets is None and fits and can_read(positions):
+            return None, positions.expand(3, -1, -1)
+        return offsets, None
+    if offsets is None or queries != keys or getattr(module, "is_decoder", False):
+        return None, None
+    if getattr(config, "is_encoder_decoder", False) or hasattr(config, "num_decoder_layers"):
+        if len(offsets) > batch + 1 and can_read(offsets) and offsets[-1] == batch * keys:
+            raise ValueError(
+                "an encoder-decoder cannot keep packed documents apart: pad them instead"
+            )
+        return None, None
+    has_context = any(getattr(config, name, False) for name in _HAS_CONTEXT)
+    return None if has_context else offsets, None
+
+
+def _within_documents(mask: Tensor, boundaries: Boundaries) -> Tensor:
+    if boundaries.offsets is None:
+        return mask
+    documents = boundaries.documents().view(boundaries.batch, 1, boundaries.tokens)
+    same = documents[..., None] == documents[..., None, :]
+    same = torch.nn.functional.pad(same, (0, mask.shape[-1] - boundaries.tokens))  # A static cache.
+    return mask.where(same, -torch.inf) if mask.is_floating_point() else mask & same
+
+
+def _with_bias(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
+    if mask is None or bias is None:
+        return bias if mask is None else mask
     return bias + mask if mask.is_floating_point() else bias.where(mask, -torch.inf)
-
-
-def register() -> None:
-    AttentionMaskInterface.register("hopkern", sdpa_mask)
-    AttentionInterface.register("hopkern", attention_forward)

@@ -1,0 +1,83 @@
+"""A tensor that is computed only if someone reads it.
+
+transformers hands masks and cached keys from function to function as whole tensors. Our attention
+needs only their descriptions, but a model's own code may read them on the way.
+"""
+
+from collections.abc import Callable
+from typing import Any, Protocol, cast
+
+import torch
+from torch import Tensor
+
+_PROPERTIES = ("shape", "ndim", "dtype", "device", "layout", "is_cuda", "requires_grad", "grad_fn")
+_METADATA = (
+    *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, torch.is_floating_point),
+    Tensor.requires_grad.__set__,  # type: ignore[attr-defined]
+)
+_MOVES = (Tensor.to, Tensor.detach, Tensor.contiguous)  # as by offloading and checkpointing
+
+
+class Source(Protocol):
+    def read(self) -> Tensor:
+        """The values."""
+
+    def derived(self, result: Tensor) -> Tensor:
+        """What to return for `result`, which was computed from the values."""
+
+
+def defer(source: Source, shape: tuple[int, ...], like: Tensor) -> Tensor:
+    """A tensor of `like`'s dtype and device, which stands for `source.read()`."""
+    deferred = like.new_empty(()).expand(shape).as_subclass(Deferred)
+    return with_source(deferred, source)
+
+
+def with_source(x: Tensor, source: Source) -> Tensor:
+    x.hopkern_source = source  # type: ignore[attr-defined]
+    return x
+
+
+def source_of(x: Tensor | None) -> Any:
+    return getattr(x, "hopkern_source", None)
+
+
+def plain(x: Any) -> Any:
+    """x, with values in the place of each deferred tensor."""
+    if isinstance(x, Deferred):
+        return source_of(x).read().to(x.device, x.dtype)
+    return type(x)([plain(each) for each in x]) if type(x) in (list, tuple) else x
+
+
+class Deferred(Tensor):
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func in _METADATA:
+            return super().__torch_function__(func, types, args, kwargs)
+        first = args[0] if args else None
+        if isinstance(first, Deferred) and not torch.compiler.is_compiling():
+            same = _unchanged(first, func, args[1:], kwargs)
+            if same is not None:
+                return same
+        result = func(*plain(tuple(args)), **{name: plain(x) for name, x in kwargs.items()})
+        found = [x for x in (*args, *kwargs.values()) if isinstance(x, Deferred)]
+        if found and isinstance(result, Tensor) and not torch.compiler.is_compiling():
+            return source_of(found[0]).derived(result)
+        return result
+
+
+def _unchanged(x: Deferred, func: Any, args: Any, kwargs: Any) -> Tensor | None:
+    """The result, still deferred, if `func` at most moves x to another device."""
+    if func is Tensor.__getitem__:
+        parts = args[0] if isinstance(args[0], tuple) else args
+        if all(part is Ellipsis or isinstance(part, slice) for part in parts):
+            return x if torch.empty(x.shape, device="meta")[args[0]].shape == x.shape else None
+    if func not in _MOVES or x.requires_grad:
+        return None
+    like = cast(
+        Tensor, func(torch.empty(0, dtype=x.dtype, device=x.device), *plain(args), **kwargs)
+    )
+    return defer(source_of(x), x.shape, like) if like.dtype == x.dtype else None

@@ -1,0 +1,198 @@
+"""The masks that transformers makes for "hopkern".
+
+To a model, each is the additive mask of "eager". To our attention it is a `Pattern`, whose size is
+linear in the length. Only what is neither causality, a window, documents nor padding is written out.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers import masking_utils as masking
+
+from hopkern.blocks.boundaries import Boundaries, can_read
+from hopkern.integrations.transformers.deferred import Deferred, defer, source_of, with_source
+
+MaskFunction = Callable[..., Any]  # (batch, head, query, key) -> whether the key is visible
+
+
+@dataclass(eq=False)
+class Pattern:
+    """Which keys each query sees: those that every field allows."""
+
+    shape: tuple[int, int, int]  # batch, queries, keys
+    dtype: torch.dtype
+    device: torch.device
+    is_decoder: bool  # Whether it began as a causal mask, whatever was laid over that.
+    causal: bool = False
+    window: tuple[int | None, int | None] = (None, None)
+    keep: Tensor | None = None  # [batch, keys]
+    starts: Tensor | None = None  # [batch, queries], true where a document or a chunk starts
+    filled: int | Tensor | None = None  # The keys in use, of which the queries are the last.
+    dense: Tensor | None = None  # A 4-D mask, bool or additive, in the place of all the above.
+    values: Tensor | None = None  # The additive mask, once a model has read it.
+    boundaries: dict[object, Boundaries] = field(default_factory=dict)
+
+    def visible(self) -> Tensor:
+        """Written out, as a 4-D mask."""
+        if self.dense is not None:
+            return self.dense
+        batch, queries, keys = self.shape
+        first = (keys if self.filled is None else self.filled) - queries
+        rows, columns = (torch.arange(n, device=self.device) for n in (queries, keys))
+        positions, (left, right) = rows[:, None] + first, self.window
+        visible = columns <= positions if self.causal else columns >= 0
+        visible = visible if left is None else visible & (columns >= positions - left)
+        visible = visible if right is None else visible & (columns <= positions + right)
+        visible = visible if self.keep is None else visible & self.keep[:, None]
+        if self.starts is not None:
+            documents = self.starts.cumsum(1)
+            visible = visible & (documents[:, :, None] == documents[:, None])
+        return visible.expand(batch, queries, keys)[:, None]
+
+    def additive(self) -> Tensor:
+        zero = torch.zeros((), dtype=self.dtype, device=self.device)
+        return zero.where(self.visible(), torch.finfo(self.dtype).min)
+
+    def read(self) -> Tensor:
+        if torch.compiler.is_compiling() and self.values is None:
+            return self.additive()
+        if self.values is None:
+            with torch.inference_mode(False):  # So that it counts writes.
+                self.values = self.additive()
+        return self.values
+
+    def derived(self, result: Tensor) -> Tensor:
+        """A mask that a model makes from ours stays known as ours, unlike a caller's."""
+        if result.ndim != 4 or result.shape[2:] != self.shape[1:]:
+            return result
+        pattern = replace(self, dense=result, values=result, boundaries={})
+        return with_source(result.as_subclass(Deferred), pattern)
+
+
+def pattern_of(mask: Tensor | None) -> Pattern | None:
+    pattern: Pattern | None = source_of(mask)
+    if pattern is None or pattern.values is None or pattern.values is pattern.dense:
+        return pattern
+    is_edited = torch.compiler.is_compiling() or pattern.values._version > 0
+    return replace(pattern, dense=pattern.values) if is_edited else pattern
+
+
+def is_text(config: Any) -> bool:
+    return hasattr(config, "vocab_size")
+
+
+def make_mask(
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int | Tensor = 0,
+    kv_offset: int = 0,
+    mask_function: MaskFunction = masking.causal_mask_function,
+    attention_mask: Tensor | None = None,
+    dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
+    **options: Any,
+) -> Tensor | None:
+    """For `AttentionMaskInterface`."""
+    is_open = mask_function is masking.bidirectional_mask_function and attention_mask is None
+    if (
+        is_open
+        and options.get("allow_is_bidirectional_skip")
+        and not is_text(options.get("config"))
+    ):
+        return None  # Text keeps its mask, by which packed documents know their self-attention.
+    like = torch.empty(0, dtype=dtype, device=device)
+    is_decoder = "allow_is_bidirectional_skip" not in options
+    blank = Pattern((batch_size, q_length, kv_length), dtype, like.device, is_decoder)
+
+    # One query's mask is small. A static cache's must not change its form from step to step.
+    is_step = q_length == 1 and not options.get("allow_is_causal_skip")
+    pattern = None if is_step else _parse(blank, mask_function, options)
+    pattern = pattern and _place(pattern, q_offset, kv_offset, attention_mask)
+    if pattern is None:
+        options |= {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+        sizes = {"batch_size": batch_size, "q_length": q_length, "kv_length": kv_length}
+        options |= {**sizes, "q_offset": q_offset, "kv_offset": kv_offset, "device": device}
+        dense = masking.sdpa_mask(
+            mask_function=mask_function, attention_mask=attention_mask, **options
+        )
+        pattern = (
+            replace(blank, keep=dense[:, 0, 0]) if q_length == 1 else replace(blank, dense=dense)
+        )
+    if can_read(like):
+        return defer(pattern, (batch_size, 1, q_length, kv_length), like)
+    return with_source(
+        pattern.additive(), pattern
+    )  # A compiler drops the values if none reads them.
+
+
+def _parse(pattern: Pattern, function: MaskFunction, options: dict[str, Any]) -> Pattern | None:
+    """`pattern` within `function`, or None unless that is made of parts that we know."""
+    if function is masking.bidirectional_mask_function:
+        return pattern
+    if function is masking.causal_mask_function:
+        return replace(pattern, causal=True)
+    if torch.compiler.is_dynamo_compiling():
+        return _parse_traced(pattern, options)
+    code, (batch, queries, keys) = getattr(function, "__code__", None), pattern.shape
+    held = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
+    if code is masking.and_masks().__code__:
+        found: Pattern | None = pattern
+        for part in held[0]:
+            found = found and _parse(found, part, options)
+        return found
+    if pattern.window == (None, None) and code is masking.sliding_window_overlay(0).__code__:
+        return replace(pattern, window=(held[0] - 1, None))
+    two_sided = masking.sliding_window_bidirectional_overlay(0).__code__
+    if pattern.window == (None, None) and code is two_sided:
+        return replace(pattern, window=(held[0], held[0]))
+    runs = masking.packed_sequence_mask_function(None), masking.chunked_overlay(0, None)
+    # In a model's own overlay, a document's tokens need not be consecutive.
+    is_stock = not options.get("use_vmap")
+    if is_stock and queries == keys and any(code is each.__code__ for each in runs):
+        rows, tokens = (torch.arange(n, device=pattern.device) for n in (batch, keys))
+        starts = pad(~function(rows[:, None], 0, tokens[1:], tokens[:-1]), (1, 0))
+        return replace(
+            pattern, starts=starts if pattern.starts is None else starts | pattern.starts
+        )
+    return None
+
+
+def _parse_traced(pattern: Pattern, options: dict[str, Any]) -> Pattern | None:
+    """The compiler cannot open closures. But a mask that SDPA may skip has nothing laid over it."""
+    size, config = options.get("local_size"), options.get("config")
+    if size is None or size != getattr(config, "sliding_window", None):
+        return None
+    if options.get("allow_is_causal_skip") and size != getattr(
+        config, "attention_chunk_size", None
+    ):
+        return replace(pattern, causal=True, window=(size - 1, None))
+    return (
+        replace(pattern, window=(size, size))
+        if options.get("allow_is_bidirectional_skip")
+        else None
+    )
+
+
+def _place(
+    pattern: Pattern, q_offset: int | Tensor, kv_offset: int, padding: Tensor | None
+) -> Pattern | None:
+    """Adds the padding, and where the queries stand among the keys."""
+    _, queries, keys = pattern.shape
+    if padding is not None:
+        padding = masking.prepare_padding_mask(padding, keys, kv_offset)
+        pattern = replace(pattern, keep=padding[:, kv_offset : kv_offset + keys].bool())
+    if not pattern.causal and pattern.window == (None, None) and pattern.starts is None:
+        return pattern
+    filled = q_offset - kv_offset + queries
+    filled = int(filled) if isinstance(filled, Tensor) and can_read(filled) else filled
+    if not isinstance(filled, Tensor) and filled == keys:
+        return pattern if pattern.starts is None or kv_offset == 0 else None
+    if not pattern.causal or pattern.starts is not None:
+        return None
+    is_inside = isinstance(filled, Tensor) or queries <= filled < keys
+    return replace(pattern, filled=filled) if is_inside else None

@@ -1,0 +1,136 @@
+"""What a model class's code does about attention, read from its source before any of it runs.
+
+The survey follows names from the class's methods to the modules and functions that they use, so it
+holds for remote code, and for one model among several in a file.
+"""
+
+import ast
+import inspect
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+_BUILDERS = {"from_config", "_from_config", "from_pretrained", "load_backbone"}
+
+
+@dataclass
+class Survey:
+    """Of a class's own code. That of the models inside it, its `parts`, is surveyed apart."""
+
+    parts: set[type] = field(default_factory=set)
+    builds_parts: bool = False  # Whether it has more, whose classes its configuration names.
+    calls_interface: bool = False
+    keywords: set[str] = field(default_factory=set)  # That those calls name.
+    eager_functions: set[Callable[..., Any]] = field(default_factory=set)
+    branches: set[str] = field(default_factory=set)  # Where only built-in implementations have one.
+
+
+@cache
+def survey(model_class: type) -> Survey:
+    from transformers import AttentionInterface, PreTrainedModel
+
+    found, seen, waiting = Survey(), {model_class}, list(_methods(model_class))
+    while waiting:
+        function = waiting.pop()
+        tree = _parse(function)
+        used = _used(tree, function)
+        found.builds_parts |= any(_last_name(node) in _BUILDERS for node in ast.walk(tree))
+        if any(isinstance(each, AttentionInterface) for each in used):
+            found.calls_interface = True
+            found.keywords |= _interface_keywords(tree)
+            found.eager_functions |= {x for x in used if "eager" in getattr(x, "__name__", "")}
+        if {"eager", "sdpa"} <= _names_tested(tree) or any(map(_is_closed_table, used)):
+            found.branches.add(function.__qualname__)
+        for each in used + [x for table in used if type(table) is dict for x in table.values()]:
+            if not _is_models_own(each) or each in seen:
+                continue
+            seen.add(each)
+            if inspect.isfunction(each):
+                waiting.append(each)
+            elif not issubclass(each, PreTrainedModel):
+                waiting += _methods(each)
+            elif not issubclass(model_class, each):
+                found.parts.add(each)
+    return found
+
+
+def _is_models_own(x: Any) -> bool:
+    if not (inspect.isfunction(x) or (inspect.isclass(x) and issubclass(x, nn.Module))):
+        return False
+    package = (x.__module__ or "").split(".")
+    if package[0] == "transformers":
+        return package[1] == "models"
+    return package[0] not in ("torch", "hopkern")
+
+
+def _methods(cls: type) -> Iterator[Any]:
+    for base in filter(_is_models_own, cls.__mro__):
+        for name, member in vars(base).items():
+            member = getattr(member, "__func__", member)
+            # A family's `_init_weights` names every one of its classes.
+            if inspect.isfunction(member) and name != "_init_weights":
+                yield member
+
+
+@cache
+def _parse(function: Callable[..., Any]) -> ast.AST:
+    try:
+        source = inspect.getsource(function)
+    except OSError:
+        source = ""
+    # Unlike removing the indent, this survives strings that run over several lines.
+    return ast.parse("if True:\n" + source if source[:1].isspace() else source)
+
+
+def _used(tree: ast.AST, function: Callable[..., Any]) -> list[Any]:
+    """The objects outside the function that it names."""
+    inner = inspect.unwrap(function)
+    if not inspect.isfunction(inner):
+        return []
+    scope = inner.__globals__ | inspect.getclosurevars(inner).nonlocals
+
+    def resolve(node: ast.AST) -> Any:
+        if isinstance(node, ast.Attribute) and isinstance(owner := resolve(node.value), ModuleType):
+            return vars(owner).get(node.attr)
+        return scope.get(node.id) if isinstance(node, ast.Name) else None
+
+    return [x for x in map(resolve, ast.walk(tree)) if x is not None]
+
+
+def _last_name(node: ast.AST) -> str:
+    return str(getattr(node, "attr", getattr(node, "id", "")))
+
+
+def _interface_keywords(tree: ast.AST) -> set[str]:
+    """Of the calls of whatever is looked up by the implementation's name."""
+
+    def is_lookup(node: ast.AST) -> bool:
+        keys = node.args if isinstance(node, ast.Call) else [getattr(node, "slice", node)]
+        is_named = any("attn_implementation" in _last_name(key) for key in keys if key is not node)
+        return is_named or _last_name(node) in ("get_interface", "ALL_ATTENTION_FUNCTIONS")
+
+    names, nodes = set(), list(ast.walk(tree))
+    for node in nodes:
+        if isinstance(node, ast.Assign | ast.AnnAssign) and any(map(is_lookup, ast.walk(node))):
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            names |= {_last_name(target) for target in targets} - {""}
+    calls = [x for x in nodes if isinstance(x, ast.Call)]
+    calls = [x for x in calls if _last_name(x.func) in names or is_lookup(x.func)]
+    return {keyword.arg for call in calls for keyword in call.keywords if keyword.arg}
+
+
+def _names_tested(tree: ast.AST) -> set[object]:
+    """The implementations that have a branch. `!=` is left out: it sends us down the other one."""
+    tests = [x for x in ast.walk(tree) if isinstance(x, ast.Compare)]
+    tests = [x for x in tests if "attn_implementation" in _last_name(x.left)]
+    tests = [x for x in tests if not isinstance(x.ops[0], ast.NotEq)]
+    names = {y.value for x in tests for y in ast.walk(x) if isinstance(y, ast.Constant)}
+    return set() if "hopkern" in names else set(names)
+
+
+def _is_closed_table(x: Any) -> bool:
+    return type(x) is dict and "eager" in x and "hopkern" not in x

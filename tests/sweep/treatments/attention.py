@@ -1,0 +1,70 @@
+"""`attn_implementation="hopkern"`: equal to "eager", or to "sdpa" where those two differ."""
+
+from functools import cache
+from unittest import mock
+
+import torch
+from transformers import AttentionInterface
+
+import hopkern  # noqa: F401 (it registers the name)
+from sweep import cases
+from sweep.subjects import run
+from sweep.verdicts import Verdict, compare, error, refused
+
+# One of each kind of mask, and of each reason to refuse.
+ALWAYS = ("bloom", "deepseek_v32", "doge", "gemma3", "llama4_text", "modernbert", "t5", "whisper")
+
+
+def check(subject):
+    if subject.library != "transformers":
+        return None
+    try:
+        model = subject.build("hopkern")
+    except ValueError as refusal:
+        if 'cannot use attn_implementation="hopkern"' not in str(refusal):
+            raise
+        return refused(refusal)
+
+    @cache
+    def on_sdpa():
+        return subject.build("sdpa")
+
+    def references(name):
+        if name == "packed":
+            yield from _packed_references(subject)
+            return
+        yield subject.expected[name]
+        if subject.stock._supports_sdpa:
+            yield run(subject.cases[name], on_sdpa())
+
+    ours, calls = AttentionInterface()["hopkern"], []
+
+    def counted(*args, **kwargs):
+        calls.append(None)
+        return ours(*args, **kwargs)
+
+    with mock.patch.dict(AttentionInterface._global_mapping, hopkern=counted):
+        verdict = compare(subject, model, references=references)
+    return verdict if calls else Verdict("wrong", "it accepts the name and never calls hopkern")
+
+
+def _packed_references(subject):
+    """Each document alone. If more than attention joins them, stock with attention kept apart."""
+    yield subject.documents_alone
+    inputs = cases.packed(subject.inputs)
+    documents = (inputs["position_ids"][0] == 0).cumsum(0)
+    apart = torch.where(documents[:, None] == documents, 0, -1e30)
+    lookup = AttentionInterface.get_interface
+
+    def kept_apart(self, name, eager):
+        def attention(module, query, key, value, attention_mask=None, **kwargs):
+            extra = torch.nn.functional.pad(apart, (0, key.shape[2] - len(apart)))
+            mask = extra if attention_mask is None else attention_mask + extra
+            return lookup(self, name, eager)(module, query, key, value, mask, **kwargs)
+
+        return attention
+
+    with mock.patch.object(AttentionInterface, "get_interface", kept_apart):
+        found = run(subject.cases["packed"], subject.stock)
+    if error(found, subject.documents_alone) > 1e-4:
+        yield found
