@@ -16,7 +16,8 @@ from sweep import cases, inputs, tiny_config
 _MOST_PARAMETERS = 40e6
 _TOO_SLOW = {"vits"}  # With random weights, it speaks for minutes.
 _HEADS = ("IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "CAUSAL_LM")
-_TIMM_SIZES = ["test_", "atto", "zepto", "femto", "pico", "nano", "xxs", "tiny", "_ti", "_xs", "_t", "mini", "small", "_s", "0", "18", "base"]
+_TIMM_SIZES = ("test_", "atto", "zepto", "femto", "pico", "nano", "xxs", "tiny", "_ti", "_xs", "_t")
+_TIMM_SIZES += ("mini", "small", "_s", "0", "18", "base")
 
 
 class Unbuildable(Exception):

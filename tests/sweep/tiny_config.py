@@ -60,6 +60,7 @@ _EXCEPTIONS = {
     "mistral4": {"head_dim": 2 * WIDTH // HEADS},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
     "t5": {"decoder_start_token_id": 0},
+    "videoprism_vision_model": {"image_size": 36},
     "xmod": {"default_language": "en_XX"},
 }
 _PAIRS = {

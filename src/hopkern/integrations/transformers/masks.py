@@ -1,7 +1,8 @@
 """The masks that transformers makes for "hopkern".
 
 To a model, each is the additive mask of "eager". To our attention it is a `Pattern`, whose size is
-linear in the length. Only what is neither causality, a window, documents nor padding is written out.
+linear in the length. Only a mask with more than causality, a window, documents and padding is
+written out.
 """
 
 from collections.abc import Callable

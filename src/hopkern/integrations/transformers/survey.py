@@ -6,6 +6,7 @@ holds for remote code, and for one model among several in a file.
 
 import ast
 import inspect
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
@@ -49,8 +50,8 @@ def survey(model_class: type) -> Survey:
             if not _is_models_own(each) or each in seen:
                 continue
             seen.add(each)
-            if inspect.isfunction(each):
-                waiting.append(each)
+            if inspect.isfunction(each):  # Another library's would lead to all of that library.
+                waiting += [each] if _package(each) in (_package(function), "transformers") else []
             elif not issubclass(each, PreTrainedModel):
                 waiting += _methods(each)
             elif not issubclass(model_class, each):
@@ -61,10 +62,13 @@ def survey(model_class: type) -> Survey:
 def _is_models_own(x: Any) -> bool:
     if not (inspect.isfunction(x) or (inspect.isclass(x) and issubclass(x, nn.Module))):
         return False
-    package = (x.__module__ or "").split(".")
-    if package[0] == "transformers":
-        return package[1] == "models"
-    return package[0] not in ("torch", "hopkern")
+    if _package(x) == "transformers":
+        return x.__module__.startswith("transformers.models.")
+    return _package(x) not in ("torch", "hopkern")
+
+
+def _package(x: Any) -> str:
+    return str(x.__module__).partition(".")[0]
 
 
 def _methods(cls: type) -> Iterator[Any]:
@@ -91,7 +95,7 @@ def _used(tree: ast.AST, function: Callable[..., Any]) -> list[Any]:
     inner = inspect.unwrap(function)
     if not inspect.isfunction(inner):
         return []
-    scope = inner.__globals__ | inspect.getclosurevars(inner).nonlocals
+    scope = ChainMap(dict(inspect.getclosurevars(inner).nonlocals), inner.__globals__)
 
     def resolve(node: ast.AST) -> Any:
         if isinstance(node, ast.Attribute) and isinstance(owner := resolve(node.value), ModuleType):
