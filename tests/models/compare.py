@@ -2,6 +2,9 @@
 
 import copy
 
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
 import hopkern
 from checks import assert_accurate
 
@@ -26,3 +29,15 @@ def sharpen(model, factor=4):
         if parameter.ndim == 2 and any(word in name for word in ("att", "qkv")):
             parameter.data *= factor
     return model.eval()
+
+
+class LargestTensor(TorchDispatchMode):
+    """Finds the most elements that an operator's result has held."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        out = function(*args, **kwargs or {})
+        if torch.is_tensor(out):
+            self.elements = max(self.elements, out.untyped_storage().nbytes() // out.element_size())
+        return out

@@ -30,6 +30,8 @@ class Case(NamedTuple):
     patch_last: bool = False
     tied: bool = True
     fp32_weights: bool = False  # which a mixed precision policy gathers as bf16
+    reads_logits: bool = False  # as a term of the loss
+    ddp: str | None = None  # an option to turn on
 
 
 CASES = {
@@ -38,6 +40,10 @@ CASES = {
     "DDP, LoRA, reentrant checkpoints": Case("ddp", True, "reentrant"),
     "DDP, full": Case("ddp", False),
     "DDP, full, checkpoints, untied": Case("ddp", False, "transformers", tied=False),
+    "DDP, unused parameters": Case("ddp", ddp="find_unused_parameters"),
+    "DDP, static graph": Case("ddp", ddp="static_graph"),
+    "DDP, logits": Case("ddp", False, reads_logits=True, ddp="find_unused_parameters"),
+    "FSDP2, logits": Case("layers", False, reads_logits=True),
     "FSDP2, LoRA": Case("layers"),
     "FSDP2, LoRA, checkpoints": Case("layers", True, "transformers"),
     "FSDP2, LoRA, checkpoints, patched last": Case("layers", True, "transformers", patch_last=True),
@@ -54,7 +60,8 @@ CASES = {
 
 def shard(model, lm, case):
     mesh = init_device_mesh(lm.device.type, (distributed.get_world_size(),))
-    policy = MixedPrecisionPolicy(torch.bfloat16 if case.fp32_weights else None, torch.float32)
+    dtype = torch.bfloat16 if case.fp32_weights else None
+    policy = MixedPrecisionPolicy(dtype, torch.float32, output_dtype=dtype)
     make_unit = partial(fully_shard, mesh=mesh, mp_policy=policy)
     layers = lm.model.layers
     for i, layer in enumerate(layers):
@@ -90,7 +97,10 @@ def build(case, device):
         model.gradient_checkpointing_enable({"use_reentrant": case.checkpoints == "reentrant"})
     if not case.patch_last:
         hopkern.patch(model)
-    model = DistributedDataParallel(model) if case.units == "ddp" else shard(model, lm, case)
+    if case.units == "ddp":
+        model = DistributedDataParallel(model, **{case.ddp: True} if case.ddp else {})
+    else:
+        model = shard(model, lm, case)
     if case.patch_last:
         hopkern.patch(model)
     return model, alone
@@ -102,6 +112,19 @@ def take_gradients(model):
     return [(x.full_tensor() if isinstance(x, DTensor) else x).float().cpu() for x in found]
 
 
+def objective(case, result):
+    return result.loss + result.logits.float().square().mean() if case.reads_logits else result.loss
+
+
+def early_read(model, batch):
+    """The error's message, or None if the logits came."""
+    try:
+        model(**batch).logits.sum()
+    except RuntimeError as error:
+        return str(error)
+    return None
+
+
 def train(case, device):
     model, alone = build(case, device)
     ours, expected = [], []
@@ -111,19 +134,20 @@ def train(case, device):
         batches = [{"input_ids": x, "labels": x, "position_ids": positions} for x in rows]
         with recording_blocks() as blocks:
             result = model(**batches[distributed.get_rank()])
-        result.loss.backward()
+        objective(case, result).backward()
         ours += take_gradients(model)
 
         parts = []
         for batch in batches:
-            alone(**batch).loss.backward()
+            objective(case, alone(**batch)).backward()
             parts.append(take_gradients(alone))
         expected += [torch.stack(each).mean(0) for each in zip(*parts, strict=True)]
         with torch.no_grad():  # An update that is exact in any dtype, to show stale weights.
             for parameter in (*model.parameters(), *alone.parameters()):
                 parameter *= 0.5 if parameter.requires_grad else 1
-    has_logits = result.logits is not None
-    return {"ours": ours, "expected": expected, "blocks": blocks, "has_logits": has_logits}
+    found = {"ours": ours, "expected": expected, "blocks": blocks}
+    found["has_logits"] = result.logits.value is not None
+    return found | {"early read": early_read(model, batches[0])}
 
 
 def main(device_type, folder):

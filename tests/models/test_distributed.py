@@ -26,7 +26,11 @@ def test_gradients_are_those_of_one_process(ranks, name):
     blocks = CHECKPOINTS if is_ours else ALL_BLOCKS
     for result in (rank[name] for rank in ranks):
         assert result["blocks"] == (blocks if case.lora and case.units != "linears" else [])
-        assert not result["has_logits"]
+        assert result["has_logits"] == case.reads_logits
+        if case.units in ("ddp", "layers"):
+            assert result["early read"] is None
+        else:
+            assert "FSDP has freed the last layer's weight" in result["early read"]
         for ours, expected in zip(result["ours"], result["expected"], strict=True):
             assert expected.any()
             assert_accurate(ours, expected, floor=2**-8)  # A mean may be rounded to bf16.

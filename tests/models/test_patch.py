@@ -4,14 +4,21 @@ import copy
 import pickle
 
 import pytest
+import timm
 import torch
+from accelerate import init_empty_weights
 from accelerate.hooks import ModelHook, add_hook_to_module, remove_hook_from_module
+from torch.nn.modules.module import register_module_forward_hook
 from transformers import Dinov2Config, Dinov2Model
-from transformers.models.dinov2.modeling_dinov2 import Dinov2SelfAttention
+from transformers.models.dinov2 import modeling_dinov2
 
 import hopkern
+from models.tiny_qwen import qwen
 
-NAMES = [f"encoder.layer.{i}.attention.attention" for i in range(2)]
+# transformers 5.17 has one module more around the attention.
+IS_NESTED = "Dinov2SelfAttention" in vars(modeling_dinov2)
+ATTENTION = vars(modeling_dinov2)["Dinov2SelfAttention" if IS_NESTED else "Dinov2Attention"]
+NAMES = [f"encoder.layer.{i}.attention{'.attention' * IS_NESTED}" for i in range(2)]
 PIXELS = torch.ones(1, 3, 28, 28)
 
 
@@ -48,7 +55,7 @@ def test_changes_this_model_only_and_reports_it(model):
 def test_unpatch(model):
     report = hopkern.patch(model)
     assert hopkern.unpatch(model) == report
-    assert type(model.get_submodule(NAMES[0])) is Dinov2SelfAttention
+    assert type(model.get_submodule(NAMES[0])) is ATTENTION
     assert not calls_hopkern(model)
     assert hopkern.unpatch(model).changes == {}
 
@@ -58,7 +65,7 @@ def test_a_copy_is_patched_and_independent(model, duplicate):
     hopkern.patch(model)
     twin, expected = duplicate(model), model(PIXELS).last_hidden_state
     hopkern.unpatch(model)
-    model.get_submodule(NAMES[0]).value.weight.data.normal_()
+    next(model.get_submodule(NAMES[0]).parameters()).data.normal_()
     assert calls_hopkern(twin)
     assert torch.equal(twin(PIXELS).last_hidden_state, expected)
     assert list(hopkern.unpatch(twin).changes) == NAMES
@@ -92,24 +99,71 @@ def test_unknown_model():
         hopkern.patch("facebook/dinov2-small")
 
 
-def reads_more(self, hidden_states, **kwargs):
-    return self.query(hidden_states) * self.temperature
+@pytest.mark.parametrize(
+    ("factor", "reason"),
+    [
+        (lambda self: getattr(self, "temperature", 1.0), "its result differs"),
+        (lambda self: getattr(self.config, "temperature", 1.0), "its result differs"),
+        (lambda self: self.gains, "raised AttributeError"),
+    ],
+    ids=["an attribute", "a setting", "a tensor"],
+)
+def test_a_version_that_computes_something_else(model, monkeypatch, factor, reason):
+    stock, layer = ATTENTION.forward, model.get_submodule(NAMES[1])
+    monkeypatch.setattr(ATTENTION, "forward", lambda self, x, *a: stock(self, x * factor(self), *a))
+    layer.temperature, layer.config.temperature, layer.gains = 1.01, 1.01, torch.ones(16)
+    versions = r"hopkern fits transformers 5\.17 to 5\.\d+"
+    with pytest.raises(RuntimeError, match=rf"Attention of transformers 5\..*{reason}.*{versions}"):
+        hopkern.patch(model)
+    assert hopkern.unpatch(model).changes == {}
 
 
-def takes_more(self, hidden_states, head_mask=None):
-    return self.query(hidden_states)
+def test_a_version_that_computes_the_same_in_other_words(model, monkeypatch):
+    stock = ATTENTION.forward
+
+    def forward(self, hidden_states, *args, gain=None, **kwargs):
+        self.calls = 1
+        return stock(self, hidden_states if gain is None else hidden_states * gain, *args, **kwargs)
+
+    monkeypatch.setattr(ATTENTION, "forward", forward)
+    layer, x = model.get_submodule(NAMES[0]), torch.randn(1, 3, 16)
+    expected = layer(x, gain=50.0)[0]
+    hopkern.patch(model)
+    assert calls_hopkern(model)
+    with pytest.warns(hopkern.FallbackWarning, match="does not know its argument 'gain'"):
+        assert torch.equal(layer(x, gain=50.0)[0], expected)
+
+
+@pytest.mark.parametrize("build", [qwen, lambda: timm.layers.Attention(32, 2)])
+def test_patching_leaves_no_trace(build):
+    model, calls = build(), []
+    weights, generator = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    for module in model.modules():
+        module.register_forward_hook(lambda *_: calls.append("own"))
+    with register_module_forward_hook(lambda *_: calls.append("global")):
+        hopkern.patch(model)
+        assert not calls
+        torch.nn.Identity()(0)
+    assert calls == ["global"]
+    assert torch.equal(torch.get_rng_state(), generator)
+    torch.testing.assert_close(model.state_dict(), weights, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(
-    ("forward", "reason"),
-    [(reads_more, "uses 'temperature'"), (takes_more, r"takes \(hidden_states, head_mask\)")],
+    "context",
+    [
+        lambda: torch.device("meta"),
+        init_empty_weights,
+        torch.inference_mode,
+        lambda: torch.autocast("cpu"),
+        lambda: hopkern.backend("hopper"),
+    ],
+    ids=["meta", "empty weights", "inference mode", "autocast", "a back end"],
 )
-def test_a_version_with_another_forward_pass(model, monkeypatch, forward, reason):
-    monkeypatch.setattr(Dinov2SelfAttention, "forward", forward)
-    model.get_submodule(NAMES[1]).temperature = 2.0
-    with pytest.raises(RuntimeError, match=rf"Dinov2SelfAttention of transformers 5\..*{reason}"):
-        hopkern.patch(model)
-    assert hopkern.unpatch(model).changes == {}
+def test_patching_in_any_context(context):
+    with context():
+        report = hopkern.patch(qwen().bfloat16().requires_grad_(False))
+    assert len(report.changes) == 7
 
 
 def test_a_version_with_other_attributes(model):
@@ -126,7 +180,7 @@ def test_a_forward_pass_that_other_code_replaced(model):
 
 def test_subclasses_such_as_fsdps(model):
     first, second = map(model.get_submodule, NAMES)
-    first.__class__ = type("Sharded", (Dinov2SelfAttention,), {})
+    first.__class__ = type("Sharded", (ATTENTION,), {})
     assert list(hopkern.patch(model).changes) == NAMES
     second.__class__ = type("Sharded", (type(second),), {})
     with pytest.raises(RuntimeError, match="it became a Sharded after it was patched"):

@@ -6,30 +6,20 @@ import pytest
 import torch
 from transformers import (
     AutoModelForCausalLM,
-    DataCollatorWithFlattening,
-    Qwen3_5Config,
-    Qwen3_5ForConditionalGeneration,
+    DynamicCache,
 )
 
 import hopkern
+from hopkern.models._transformers import CACHE
 from hopkern.ops import decoder
 from models.compare import assert_as_close_as_stock, variants
-from models.tiny_qwen import CONFIG, packing, qwen, tokens, weaken_gates, with_lora
+from models.tiny_qwen import multimodal_qwen, qwen, tokens, with_lora
 
 pytestmark = pytest.mark.usefixtures("plain_pytorch_rule")
 
 
 def assert_close(ours, expected):
     torch.testing.assert_close(ours, expected, rtol=1e-3, atol=1e-4)
-
-
-def test_report():
-    assert str(hopkern.patch(qwen())).splitlines() == [
-        "fused loss: 1 module",
-        "packed documents: 1 module",
-        "fused LoRA layer: 3 modules",
-        "gated delta rule: 2 modules",
-    ]
 
 
 @pytest.mark.parametrize("kind", ["lora", "full"])
@@ -91,7 +81,11 @@ def test_decoding_takes_the_convolutions_step(device):
     assert step.call_count == 2
 
 
-@pytest.mark.parametrize("options", [{}, {"num_beams": 2}, {"use_cache": False}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"num_beams": 2}, {"use_cache": False}, {"cache_implementation": "static"}],
+    ids=str,
+)
 def test_generate_with_left_padding(options):
     model, ids = qwen(), tokens(2, 9)
     ids[0, :4] = 0
@@ -101,59 +95,26 @@ def test_generate_with_left_padding(options):
     assert torch.equal(model.generate(ids, **options), expected)
 
 
-@pytest.mark.parametrize("implementation", ["sdpa", "eager", "hopkern"])
-@pytest.mark.parametrize("batch", [1, 2])
-@pytest.mark.parametrize("kind", ["positions", "offsets", "both", "offsets and a mask"])
-def test_each_packed_document_gives_what_it_gives_alone(kind, batch, implementation):
-    model, lengths = qwen(attn_implementation=implementation), [70, 1, 9, 2, 78]
-    ids, weight = tokens(1, 160), model.model.layers[0].linear_attn.conv1d.weight
-    alone = torch.cat([model(document).logits for document in ids.split(lengths, dim=1)], dim=1)
-    hopkern.patch(model)
-    packed = model(ids.view(batch, -1), **packing(kind, lengths, batch)).logits.view(alone.shape)
-    assert_close(packed, alone)
-    assert_close(*(torch.autograd.grad(x.square().mean(), weight) for x in (packed, alone)))
-
-
+@pytest.mark.parametrize("kept", [0, 2, 3, 9])
 @torch.no_grad()
-def test_no_bit_of_a_document_depends_on_the_one_before(device):
-    model, ids = qwen().to(device, torch.bfloat16), tokens(2, 100, device=device)
+def test_a_cache_that_is_rolled_back(kept):
+    model, ids = qwen(), tokens(2, 12)
+    keeps_states = hasattr(DynamicCache, "get_recurrent_states_to_keep")
+    if kept and not keeps_states:
+        pytest.skip("this transformers keeps no states to roll back to")
+
+    def steps():
+        cache = DynamicCache(config=model.config)
+        cache.activate_past_recording(**{"recurrent_states_to_keep": kept} if keeps_states else {})
+        logits = []
+        for part, dropped in zip(ids.split([4, 3, 1, 3, 1], dim=1), [1, 2, 1, 0, 0], strict=True):
+            logits.append(model(part, **{CACHE: cache}).logits)
+            cache.crop(-min(dropped, kept))
+        return torch.cat(logits, dim=1)
+
+    expected = steps()
     hopkern.patch(model)
-    ids[1, 30:] = ids[0, 30:]
-    positions = packing("positions", [30, 70], 1)["position_ids"].to(device)
-    first, second = (model(row[None], position_ids=positions).logits[0] for row in ids)
-    assert torch.equal(first[30:], second[30:])
-
-
-@pytest.mark.parametrize("implementation", ["sdpa", "hopkern"])
-@torch.no_grad()
-def test_tokens_past_the_last_offset_are_padding(device, implementation):
-    model, ids = qwen(attn_implementation=implementation), tokens(1, 40, device=device)
-    hopkern.patch(model.to(device, torch.bfloat16))
-    padded, whole = (
-        model(ids, cu_seq_lens_q=torch.tensor(offsets, device=device)).logits
-        for offsets in ([0, 9, 30], [0, 9, 30, 40])
-    )
-    assert padded.isfinite().all()
-    torch.testing.assert_close(padded[:, :30], whole[:, :30], rtol=0.02, atol=0.02)
-
-
-def test_batches_from_the_flattening_collator():
-    model, documents = qwen().train(), [tokens(n) for n in (12, 5, 20)]
-    losses = [model(ids[None], labels=ids[None]).loss * (len(ids) - 1) for ids in documents]
-    model.gradient_checkpointing_enable()
-    hopkern.patch(model)
-    collate = DataCollatorWithFlattening(return_flash_attn_kwargs=True)
-    loss = model(**collate([{"input_ids": ids.tolist()} for ids in documents])).loss
-    loss.backward()
-    assert_close(loss, sum(losses) / 34)
-
-
-def test_packed_documents_cannot_share_a_cache():
-    model, ids = qwen(), tokens(1, 8)
-    hopkern.patch(model)
-    cache = model(ids).past_key_values
-    with pytest.raises(ValueError, match="past_key_values must be None with cu_seq_lens_q"):
-        model(ids, past_key_values=cache, **packing("offsets", [3, 5], 1))
+    assert_close(steps(), expected)
 
 
 def test_save_reload_pickle_and_unpatch(tmp_path):
@@ -169,11 +130,9 @@ def test_save_reload_pickle_and_unpatch(tmp_path):
 
 
 def test_the_multimodal_model():
-    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1}
-    config = Qwen3_5Config(text_config=CONFIG, vision_config={**vision, "out_hidden_size": 64})
-    model, ids = weaken_gates(Qwen3_5ForConditionalGeneration(config)), tokens(1, 9)
+    model, ids = multimodal_qwen(), tokens(1, 9)
     expected = model.generate(ids, max_new_tokens=4)
-    assert len(hopkern.patch(model).changes) == 6
+    assert "gated delta rule: 2 modules" in str(hopkern.patch(model))
     assert torch.equal(model.generate(ids, max_new_tokens=4), expected)
 
 

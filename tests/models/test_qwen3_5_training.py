@@ -1,4 +1,4 @@
-"""The fused layers and loss, and the cases that must stay unfused."""
+"""The fused layers, and the cases that must stay unfused."""
 
 import copy
 import pickle
@@ -8,72 +8,28 @@ import torch
 from peft import LoraConfig
 from transformers import (
     AutoModelForCausalLM,
-    Qwen3_5Config,
-    Qwen3_5ForConditionalGeneration,
 )
 
 import hopkern
 from checks import assert_accurate
-from hopkern.models import _fusable
 from models.compare import assert_as_close_as_stock
 from models.tiny_qwen import (
     ALL_BLOCKS,
     CHECKPOINTS,
     CONFIG,
+    assert_same,
+    multimodal_qwen,
     packing,
+    padded_batch,
+    patched_copy,
     qwen,
-    recording_blocks,
+    step,
     tokens,
+    trainable,
     with_lora,
 )
 
 pytestmark = [pytest.mark.usefixtures("plain_pytorch_rule"), pytest.mark.no_cpu_kernel]
-
-
-@pytest.fixture
-def fused():
-    with recording_blocks() as names:
-        yield names
-
-
-@pytest.fixture
-def _fuse_fp32(monkeypatch):
-    """Fuses on the reference, where rounding cannot hide a mistake."""
-    monkeypatch.setattr(_fusable, "HALF_DTYPES", (torch.float32,))
-
-
-def trainable(dtype=torch.float32, config=None, **lora):
-    model = qwen(**config or {})
-    for name, parameter in model.named_parameters():
-        if "norm" in name:
-            parameter.data += torch.randn_like(parameter) / 4
-    return with_lora(model.to(dtype), **lora).train()
-
-
-def patched_copy(model):
-    model = copy.deepcopy(model)
-    hopkern.patch(model)
-    return model
-
-
-def step(model, **inputs):
-    torch.manual_seed(1)  # for dropout
-    loss = model(**inputs).loss
-    leaves = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    return [loss, *torch.autograd.grad(loss, leaves)]
-
-
-def assert_same(ours, expected):
-    for pair in zip(ours, expected, strict=True):
-        assert_accurate(*pair, floor=2e-4)
-
-
-def padded_batch(length):
-    ids = tokens(2, length)
-    ids[0, :5] = ids[1, -7:] = 0
-    labels = ids.where(ids != 0, -100)
-    labels[0, 5] = -100  # Padding would predict it.
-    return {"input_ids": ids, "attention_mask": ids != 0, "labels": labels}
 
 
 @pytest.mark.parametrize(
@@ -254,18 +210,6 @@ def test_disabled_and_merged_adapters(fused):
     assert_same(ours.merge_and_unload()(**inputs).logits, expected)
 
 
-def test_logits_in_evaluation_and_on_request(fused):
-    model, inputs = patched_copy(trainable(torch.bfloat16)), padded_batch(16)
-    result = model(**inputs, output_hidden_states=True)
-    assert result.logits is None
-    assert len(result.hidden_states) == 4
-    assert fused == ALL_BLOCKS
-    with_logits = model(**inputs, return_logits=True)
-    torch.testing.assert_close(with_logits.loss, result.loss)
-    assert torch.equal(model(**inputs, return_dict=False)[1], with_logits.logits)
-    assert model.eval()(**inputs).logits.shape == with_logits.logits.shape
-
-
 def test_a_batch_with_no_labels():
     model, ids = patched_copy(trainable(torch.bfloat16)), tokens(1, 8)
     loss, *gradients = step(model, input_ids=ids, labels=torch.full_like(ids, -100))
@@ -273,50 +217,20 @@ def test_a_batch_with_no_labels():
     assert not any(each.any() for each in gradients)
 
 
-@pytest.mark.usefixtures("_fuse_fp32")
-def test_trainer_with_gradient_accumulation(tmp_path, fused):
-    from transformers import Trainer, TrainingArguments
-
-    data = [{"input_ids": ids, "labels": ids.clone()} for ids in tokens(8, 12)]
-    for i, each in enumerate(data):
-        each["labels"][: i + 1] = -100
-    arguments = TrainingArguments(
-        tmp_path,
-        per_device_train_batch_size=2,
-        gradient_accumulation_steps=2,
-        gradient_checkpointing=True,
-        max_steps=2,
-        optim="sgd",
-        learning_rate=1.0,
-        save_strategy="no",
-        use_cpu=True,
-    )
-
-    def train(model):
-        loss = Trainer(model, arguments, train_dataset=data).train().training_loss
-        return [torch.tensor(loss), *model.parameters()]
-
-    model = trainable()
-    assert_same(train(patched_copy(model)), train(model))
-    assert fused
-
-
 def test_a_version_whose_mlp_does_more(monkeypatch):
     model = qwen()
     mlp = model.model.layers[0].mlp
     mlp.multiplier = 2
-    monkeypatch.setattr(type(mlp), "forward", lambda self, x: x * self.multiplier)
-    with pytest.raises(RuntimeError, match="in mlp, its forward pass uses 'multiplier'"):
+    stock = type(mlp).forward
+    monkeypatch.setattr(type(mlp), "forward", lambda self, x: stock(self, x) * self.multiplier)
+    with pytest.raises(RuntimeError, match="its result differs from hopkern's"):
         hopkern.patch(model)
 
 
 def test_a_multimodal_checkpoint_through_auto_model_for_causal_lm(tmp_path, fused):
-    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1}
-    config = Qwen3_5Config(text_config=CONFIG, vision_config={**vision, "out_hidden_size": 64})
-    Qwen3_5ForConditionalGeneration(config).save_pretrained(tmp_path)
+    multimodal_qwen().save_pretrained(tmp_path)
     model = with_lora(AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16)).train()
     inputs = padded_batch(16)
     result = patched_copy(model)(**inputs)
     assert fused == ALL_BLOCKS
-    assert result.logits is None
     assert_accurate(result.loss, model(**inputs).loss, floor=2**-8)

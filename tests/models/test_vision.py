@@ -1,7 +1,10 @@
+import copy
+
 import pytest
 import timm
 import torch
-from transformers import Dinov2Config, Dinov2Model, ViTConfig, ViTModel
+from torch.nn.modules.module import register_module_forward_hook
+from transformers import AttentionInterface, Dinov2Config, Dinov2Model, ViTConfig, ViTModel
 
 import hopkern
 from models.compare import assert_as_close_as_stock, sharpen, variants
@@ -94,13 +97,7 @@ def test_timm_layer_with_a_gate_and_masks(device):
 
 @torch.no_grad()
 def test_a_module_shaped_like_depth_anything_3s(device):
-    def forward(self, x, pos=None, attn_mask=None):
-        return hopkern.nn.Attention.forward(self, x, pos, attn_mask)
-
-    members = {"__module__": "depth_anything_3.model.dinov2.layers.attention", "forward": forward}
-    options = {"qk_norm": True, "rope": hopkern.nn.RotaryPositionEmbedding2D()}
-    layer = type("Attention", (hopkern.nn.Attention,), members)
-    models = variants(sharpen(layer(128, 2, attn_backend="sdpa", **options)), device, torch.float16)
+    models = variants(layer_of_depth_anything_3(), device, torch.float16)
     x, pos = torch.randn(2, 30, 128).half().to(device), torch.randint(9, (2, 30, 2), device=device)
     assert_as_close_as_stock(models, lambda model: [model(like(x, model), pos)])
 
@@ -116,3 +113,75 @@ def test_depth_anything_3(device, views):
     assert_as_close_as_stock(
         models, lambda model: model.get_intermediate_layers(like(x, model))[0][0]
     )
+
+
+def layer_of_depth_anything_3():
+    def forward(self, x, pos=None, attn_mask=None):
+        q, k, v = self.qkv(x).unflatten(-1, (3, self.num_heads, -1)).permute(2, 0, 3, 1, 4)
+        q, k = self.q_norm(q), self.k_norm(k)
+        q, k = (q, k) if pos is None else (self.rope(q, pos), self.rope(k, pos))
+        mask = None if attn_mask is None else attn_mask[:, None]
+        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask)
+        return self.proj_drop(self.proj(out.transpose(1, 2).flatten(2)))
+
+    members = {"__module__": "depth_anything_3.model.dinov2.layers.attention", "forward": forward}
+    layer = type("Attention", (hopkern.nn.Attention,), members)
+    return sharpen(layer(128, 2, qk_norm=True, rope=hopkern.nn.RotaryPositionEmbedding2D()))
+
+
+@pytest.mark.parametrize("family", ["dinov2", "vit", "timm", "depth anything"])
+@pytest.mark.parametrize("kind", ["own", "global"])
+@torch.no_grad()
+def test_a_hook_on_each_part_keeps_its_effect(family, kind):
+    image, row = (pixels("cpu", 1).float(),), (torch.randn(1, 5, 128), torch.randint(9, (1, 5, 2)))
+    model, inputs = {
+        "dinov2": lambda: (dinov2(), image),
+        "vit": lambda: (vit(), image),
+        "timm": lambda: (timm_vit(qk_norm=True, num_classes=8), image),
+        "depth anything": lambda: (layer_of_depth_anything_3(), row),
+    }[family]()
+    ours = copy.deepcopy(model)
+    layer = next(iter(hopkern.patch(ours).changes))
+
+    def run(model, name):
+        part = model.get_submodule(layer).get_submodule(name)
+        register = part.register_forward_hook if kind == "own" else register_module_forward_hook
+        with register(lambda module, _, out: out.roll(1, -1) if module is part else None):
+            return model(*inputs)[0]
+
+    for name, _ in ours.get_submodule(layer).named_children():
+        torch.testing.assert_close(run(ours, name), run(model, name), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("build", [dinov2, vit])
+@torch.no_grad()
+def test_the_users_own_attention_function_stays(monkeypatch, build):
+    def values_alone(module, q, k, v, *args, **kwargs):
+        return v.transpose(1, 2), None
+
+    monkeypatch.setitem(AttentionInterface._global_mapping, "values", values_alone)
+    model, x = build(attn_implementation="values"), pixels("cpu", 1)
+    expected = model(x)[0]
+    assert (
+        str(hopkern.patch(model))
+        == "stock code, because attn_implementation is 'values': 2 modules"
+    )
+    assert torch.equal(model(x)[0], expected)
+
+
+@pytest.mark.parametrize("shape", [(5, 5), (2, 5, 5), (1, 5), (2, 1, 1, 5)])
+@pytest.mark.parametrize("dtype", [torch.bool, torch.float32])
+@torch.no_grad()
+def test_timms_masks_broadcast_as_pytorchs(shape, dtype):
+    layer, x = sharpen(timm.layers.Attention(32, 2)), torch.randn(2, 5, 32)
+    mask = (torch.rand(shape) < 0.7).to(dtype)
+    expected = layer(x, mask)
+    hopkern.patch(layer)
+    torch.testing.assert_close(layer(x, mask), expected)
+
+
+def test_a_timm_layer_with_a_part_that_hopkern_does_not_know():
+    layer = timm.layers.Attention(32, 2)
+    layer.sinks = torch.nn.Parameter(torch.zeros(2))
+    with pytest.raises(RuntimeError, match=r"does not know its 'sinks'.*fits timm 1\.0"):
+        hopkern.patch(layer)

@@ -1,12 +1,21 @@
 """A Qwen3.5 that is small enough for the emulator, and its inputs."""
 
+import copy
+import threading
 from contextlib import contextmanager
 from unittest import mock
 
 import torch
 from peft import LoraConfig, get_peft_model
-from transformers import Qwen3_5ForCausalLM, Qwen3_5TextConfig
+from transformers import (
+    AutoModelForImageTextToText,
+    Qwen3_5Config,
+    Qwen3_5ForCausalLM,
+    Qwen3_5TextConfig,
+)
 
+import hopkern
+from checks import assert_accurate
 from hopkern.blocks import layers
 
 CONFIG = {
@@ -40,6 +49,17 @@ def qwen(**options):
     return weaken_gates(Qwen3_5ForCausalLM(Qwen3_5TextConfig(**CONFIG | options)))
 
 
+def multimodal_qwen(implementation="sdpa"):
+    sizes = {"depth": 1, "hidden_size": 64, "intermediate_size": 16, "out_hidden_size": 64}
+    vision = {"num_heads": 1, "patch_size": 4, "num_position_embeddings": 16, **sizes}
+    marks = {"vision_start_token_id": 93, "vision_end_token_id": 94}
+    marks |= {"image_token_id": 95, "video_token_id": 96}
+    vision["initializer_range"] = CONFIG["initializer_range"]
+    config = Qwen3_5Config(text_config=CONFIG, vision_config=vision, **marks)
+    model = AutoModelForImageTextToText.from_config(config, attn_implementation=implementation)
+    return weaken_gates(model)
+
+
 def with_lora(model, **options):
     options = {"r": 4, "target_modules": "all-linear", "init_lora_weights": False} | options
     config = LoraConfig(**options)
@@ -63,12 +83,47 @@ def packing(kind, lengths, batch):
 
 @contextmanager
 def recording_blocks():
-    """Gives the names of the fused blocks that run."""
+    """Gives the names of the fused blocks that run, but for those of the trial in `patch`."""
     names, run = [], layers.run
 
-    def record(block, *inputs):
-        names.append(type(block).__name__)
-        return run(block, *inputs)
+    def record(block, *inputs, **options):
+        if not threading.current_thread().name.startswith("hopkern-trial"):
+            names.append(type(block).__name__)
+        return run(block, *inputs, **options)
 
     with mock.patch.object(layers, "run", record):
         yield names
+
+
+def trainable(dtype=torch.float32, config=None, **lora):
+    model = qwen(**config or {})
+    for name, parameter in model.named_parameters():
+        if "norm" in name:
+            parameter.data += torch.randn_like(parameter) / 4
+    return with_lora(model.to(dtype), **lora).train()
+
+
+def patched_copy(model):
+    model = copy.deepcopy(model)
+    hopkern.patch(model)
+    return model
+
+
+def step(model, **inputs):
+    torch.manual_seed(1)  # for dropout
+    loss = model(**inputs).loss
+    leaves = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    return [loss, *torch.autograd.grad(loss, leaves)]
+
+
+def assert_same(ours, expected):
+    for pair in zip(ours, expected, strict=True):
+        assert_accurate(*pair, floor=2e-4)
+
+
+def padded_batch(length):
+    ids = tokens(2, length)
+    ids[0, :5] = ids[1, -7:] = 0
+    labels = ids.where(ids != 0, -100)
+    labels[0, 5] = -100  # Padding would predict it.
+    return {"input_ids": ids, "attention_mask": ids != 0, "labels": labels}

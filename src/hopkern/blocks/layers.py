@@ -4,14 +4,15 @@ A step is otherwise bound by the host. Activations are `[rows, channels]`, row a
 batch. A block's outputs and gradients lie side by side in one matrix, which is split into views.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from hopkern import _backend
+from hopkern.blocks.guards import Unchanged, refuse_second_derivative
 from hopkern.blocks.projection import Projection
 from hopkern.ops import decoder, delta_rule_passes
 from hopkern.reference.decoder import Norm
@@ -30,9 +31,12 @@ class Block(Protocol):
         """The gradients of the inputs, and then of the projections' adapters."""
 
 
-def run(block: Block, *inputs: Tensor) -> Tensors:
+def run(block: Block, *inputs: Tensor, reads: Sequence[Tensor]) -> Tensors:
+    """`reads` are the parameters and masks that the block holds, and its backward pass reads."""
     adapters = [x for projection in block.projections for x in projection.adapters]
     outputs: Tensors = _Node.apply(block, len(inputs), *inputs, *adapters)  # type: ignore[no-untyped-call]
+    if (ctx := outputs[0].grad_fn) is not None:
+        ctx.unchanged = Unchanged(reads)  # type: ignore[attr-defined]
     return outputs
 
 
@@ -45,8 +49,9 @@ class _Node(torch.autograd.Function):
         return outputs
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
+        ctx.unchanged.check()
         with _backend.backend(ctx.backend):
             return None, None, *ctx.block.backward(ctx.saved_tensors, grads)
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+from hopkern.blocks.guards import refuse_second_derivative
 from hopkern.ops.decoder import cross_entropy, wide_product
 
 # Each chunk reads the whole weight twice, so smaller ones leave the tensor cores waiting.
@@ -44,6 +44,6 @@ class _Loss(torch.autograd.Function):
         return losses.sum()
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
         return *(None if x is None else x * grad_loss for x in ctx.saved_tensors), None, None

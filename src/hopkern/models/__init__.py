@@ -3,16 +3,17 @@
 import importlib
 import sys
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import nn
 
 from hopkern.models import _replacement
+from hopkern.models._family import Family
 from hopkern.models._replacement import Replacement
 
 __all__ = ["PatchReport", "patch", "unpatch"]
 
-# The package that defines a family's modules -> our file for it, which lists `REPLACEMENTS`.
+# The package that defines a family's modules -> our file for it, which defines `FAMILY`.
 # A file is imported only when a model needs it, since it may import that package.
 _FAMILIES = {
     "transformers.models.dinov2.": "_dinov2",
@@ -24,16 +25,24 @@ _FAMILIES = {
 _SUPPORTED = (
     "transformers' DINOv2, ViT and Qwen3.5, timm's vision transformers and Depth Anything 3"
 )
+_VERSIONS = {"transformers": "5.17 to 5.27", "timm": "1.0.32", "depth_anything_3": "0.1.1"}
+_OVERRIDDEN = "other code has already replaced its forward pass"
 
 
 @dataclass(frozen=True)
 class PatchReport:
-    """What `patch` or `unpatch` changed: each module's name in the model, and its change."""
+    """What `patch` or `unpatch` changed.
+
+    `changes` maps a module's name in the model to its change. `fallbacks` maps those that run their
+    stock code, as the model stands, to the reason.
+    """
 
     changes: dict[str, str]
+    fallbacks: dict[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
-        counts = Counter(self.changes.values()).items()
+        unused = (f"stock code, because {cause}" for cause in self.fallbacks.values())
+        counts = Counter([*self.changes.values(), *unused]).items()
         lines = [f"{change}: {count} module{'s' * (count != 1)}" for change, count in counts]
         return "\n".join(lines) or "nothing changed"
 
@@ -45,24 +54,37 @@ def patch(model: nn.Module) -> PatchReport:
 
     Raises:
         ValueError: the model has no module that hopkern knows.
-        RuntimeError: its code is not what hopkern was written for. The model is left as it was.
+        RuntimeError: its code does not compute what hopkern's does. The model is left as it was.
     """
-    plan: list[tuple[str, nn.Module, type[Replacement]]] = []
+    plan: dict[str, tuple[nn.Module, type[Replacement]]] = {}
+    members: dict[Family, list[nn.Module]] = {}
+    left: dict[str, str] = {}
     patched_before = False
     for name, module in _named_modules(model):
         if isinstance(module, Replacement):
             patched_before = True
-        elif replacement := _find_replacement(module):
-            _check_fit(name, module, replacement)
-            plan.append((name, module, replacement))
+        elif (family := _family_of(module)) and (replacement := family.replacement_for(module)):
+            if missing := [each for each in replacement.needs if not hasattr(module, each)]:
+                raise _version_error(module, f"it has no attribute {missing[0]!r}")
+            if not _replacement.is_overridden(module, replacement):
+                plan[name] = module, replacement
+                members.setdefault(family, []).append(module)
+            elif replacement.is_optional:
+                left[name] = _OVERRIDDEN
+            else:
+                raise RuntimeError(f"cannot patch {name or 'the model'}: {_OVERRIDDEN}")
     if not plan and not patched_before:
         raise ValueError(
             f"model must contain one of {_SUPPORTED}, but {type(model).__name__} has no module "
             "that hopkern can patch"
         )
-    for _, module, replacement in plan:
-        _replacement.apply(module, replacement)
-    return PatchReport({name: replacement.change for name, _, replacement in plan})
+    for family, modules in members.items():
+        if reason := family.misfit(modules):
+            raise _version_error(modules[0], reason)
+    warned: set[str] = set()
+    for name, (module, replacement) in plan.items():
+        _replacement.apply(module, replacement, name, warned)
+    return _report({name: m for name, (m, _) in plan.items() if isinstance(m, Replacement)}, left)
 
 
 def unpatch(model: nn.Module) -> PatchReport:
@@ -74,9 +96,19 @@ def unpatch(model: nn.Module) -> PatchReport:
                 f"cannot unpatch {name or 'the model'}: it became a {type(module).__name__} "
                 "after it was patched"
             )
-    report = PatchReport({name: module.change for name, module in patched.items()})
+    report = _report(patched, {})
     for module in patched.values():
         _replacement.revert(module)
+    return report
+
+
+def _report(patched: dict[str, Replacement], left: dict[str, str]) -> PatchReport:
+    report = PatchReport({}, left)
+    for name, module in patched.items():
+        if obstacle := module.obstacle():
+            report.fallbacks[name] = obstacle.describe(module)
+        else:
+            report.changes[name] = module.change
     return report
 
 
@@ -86,28 +118,23 @@ def _named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
     return list(model.named_modules())
 
 
-def _find_replacement(module: nn.Module) -> type[Replacement] | None:
+def _family_of(module: nn.Module) -> Family | None:
     owner = _replacement.forward_owner(module)
     for package, file in _FAMILIES.items():
         if owner.__module__.startswith(package):
             try:
-                family = importlib.import_module(f"{__name__}.{file}")
+                family: Family = importlib.import_module(f"{__name__}.{file}").FAMILY
             except ImportError as error:
-                raise _version_error(owner, str(error)) from error
-            return next((r for r in family.REPLACEMENTS if r.replaces == owner.__name__), None)
+                raise _version_error(module, str(error)) from error
+            return family
     return None
 
 
-def _check_fit(name: str, module: nn.Module, replacement: type[Replacement]) -> None:
-    if _replacement.is_overridden(module):
-        raise RuntimeError(
-            f"cannot patch {name or 'the model'}: other code has already replaced its forward pass"
-        )
-    if reason := _replacement.misfit(module, replacement):
-        raise _version_error(_replacement.forward_owner(module), reason)
-
-
-def _version_error(stock: type, reason: str) -> RuntimeError:
+def _version_error(module: nn.Module, reason: str) -> RuntimeError:
+    stock = _replacement.forward_owner(module)
     library = stock.__module__.partition(".")[0]
     version = getattr(sys.modules.get(library), "__version__", "as installed")
-    return RuntimeError(f"cannot patch {stock.__name__} of {library} {version}: {reason}")
+    return RuntimeError(
+        f"cannot patch {stock.__name__} of {library} {version}: {reason}. "
+        f"hopkern fits {library} {_VERSIONS[library]}, with its code unchanged"
+    )

@@ -1,26 +1,50 @@
 """Depth Anything 3: its backbone's attention, with the QK norm and 2D RoPE."""
 
-from torch import Tensor
+from collections.abc import Sequence
+from typing import Any
 
-from hopkern.models._replacement import Replacement
-from hopkern.nn._attention import attention_block
+import torch
+from torch import Tensor, nn
+
+from hopkern.models._family import Family
+from hopkern.models._replacement import forward_owner
+from hopkern.models._timm import PackedAttention, require_known_parts
+from hopkern.nn._attention import RotaryPositionEmbedding2D, attention_block
 
 
-class Attention(Replacement):
+class Attention(PackedAttention):
     replaces = "Attention"
-    change = "attention"
     needs = (
         *("qkv", "q_norm", "k_norm", "rope", "proj"),
         *("num_heads", "fused_attn", "attn_drop", "proj_drop"),
     )
-    knows = ("scale",)
 
     def forward(
-        self, x: Tensor, pos: Tensor | None = None, attn_mask: Tensor | None = None
-    ) -> Tensor:
-        if not self.fused_attn:  # People turn it off to see the attention weights.
-            return super().forward(x, pos, attn_mask)  # type: ignore[no-any-return]
+        self,
+        x: Tensor,
+        pos: Tensor | None = None,
+        attn_mask: Tensor | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        if not self.takes(args, kwargs):
+            return super().forward(x, pos, attn_mask, *args, **kwargs)
         return attention_block(self, x, pos, attn_mask)
 
 
-REPLACEMENTS = (Attention,)
+def _build(modules: Sequence[Any]) -> nn.Module:
+    # The library's class of this name is fused, and so must be tried. Any other is called.
+    kinds = (type(module.rope) for module in modules)
+    name = RotaryPositionEmbedding2D.__name__
+    rope = next((kind for kind in kinds if kind.__name__ == name), RotaryPositionEmbedding2D)
+    twin = forward_owner(modules[0])(32, 2, qkv_bias=True, qk_norm=True, rope=rope())
+    return require_known_parts(modules, twin)
+
+
+def _run(module: Any) -> list[Tensor]:
+    module.fused_attn, x = True, torch.randn(2, 5, 32, dtype=torch.float32)
+    mask = (torch.rand(2, 5, 5) < 0.5) | torch.eye(5, dtype=torch.bool)
+    return [module(x), module(x, torch.randint(9, (2, 5, 2)), mask)]
+
+
+FAMILY = Family((Attention,), _build, _run)

@@ -3,24 +3,35 @@
 from typing import Any
 
 from torch import Tensor
+from transformers.models.dinov2 import modeling_dinov2
 
-from hopkern.models._replacement import Replacement
-from hopkern.models._transformers import attend_projected, wants_weights
+from hopkern.models import _vit
+from hopkern.models._family import Family
+from hopkern.models._transformers import (
+    EncoderAttention,
+    build_encoder_attention,
+    run_encoder_attention,
+)
 
 
-class SelfAttention(Replacement):
+class Attention(_vit.Attention):
+    """From 5.18 on, it is ViT's."""
+
+    replaces = "Dinov2Attention"
+
+
+class SelfAttention(EncoderAttention):
+    """In 5.17, `Dinov2Attention` holds this and the output's projection."""
+
     replaces = "Dinov2SelfAttention"
-    change = "attention"
     needs = ("query", "key", "value", "attention_head_size", "scaling", "dropout_prob", "config")
-    knows = ("num_attention_heads", "all_head_size", "is_causal")
 
-    def forward(self: Any, hidden_states: Tensor, **kwargs: Any) -> Any:
-        if wants_weights(self, kwargs):
-            return super().forward(hidden_states, **kwargs)
-        projected = self.query(hidden_states), self.key(hidden_states), self.value(hidden_states)
-        dropout = self.dropout_prob if self.training else 0.0
-        size = self.attention_head_size
-        return attend_projected(projected, size, self.scaling, None, dropout), None
+    def forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not self.takes(None, args, kwargs):
+            return super().forward(hidden_states, *args, **kwargs)
+        k, v, q = self.key(hidden_states), self.value(hidden_states), self.query(hidden_states)
+        return self.attend((q, k, v), self.attention_head_size, None, self.dropout_prob), None
 
 
-REPLACEMENTS = (SelfAttention,)
+_REPLACEMENT = SelfAttention if SelfAttention.replaces in vars(modeling_dinov2) else Attention
+FAMILY = Family((_REPLACEMENT,), build_encoder_attention, run_encoder_attention)

@@ -2,37 +2,45 @@
 
 import sys
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import _has_any_global_hook
 
 from hopkern.blocks.projection import Projection
+from hopkern.models._replacement import Obstacle
 from hopkern.reference.decoder import AdaptedLinear
 
-HALF_DTYPES = (torch.bfloat16, torch.float16)
+# What the kernels take. The reference fuses fp32 too, where rounding cannot hide a mistake.
+FUSED_DTYPES = ContextVar("hopkern.fused_dtypes", default=(torch.bfloat16, torch.float16))
+TRAINED = "is trained"
 
 
 class UnfusableError(Exception):
     """The modules must be called one by one."""
 
+    def __init__(self, cause: str, part: nn.Module | None = None) -> None:
+        self.obstacle = Obstacle(cause, part)
 
-def require(condition: object) -> None:
+
+def require(condition: object, cause: str, part: nn.Module | None = None) -> None:
     if not condition:
-        raise UnfusableError
+        raise UnfusableError(cause, part)
 
 
-def is_plain(module: nn.Module, kind: type | None) -> bool:
-    """Whether calling `module` would run the forward pass of `kind`, and nothing else."""
-    if type(module) is not kind or "forward" in vars(module):
-        return False
+def require_plain(module: Any, kind: type | None) -> None:
+    """Calling `module` must run the forward pass of `kind`, and nothing else."""
+    if type(module) is not kind:
+        raise UnfusableError(f"is a {type(module).__name__}", module)
+    if "forward" in vars(module):
+        raise UnfusableError("has a forward pass that other code has set", module)
     if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
-        return False
-    # transformers leaves its own on attention for good. They collect only "eager"'s weights.
-    hooks = module._forward_hooks
-    return not hooks or all(
-        getattr(hook, "__name__", "") == "output_capturing_hook" for hook in hooks.values()
-    )
+        raise UnfusableError("has hooks", module)
+    for hook in module._forward_hooks.values():
+        # transformers leaves its own on attention for good. They collect only "eager"'s weights.
+        require(getattr(hook, "__name__", "") == "output_capturing_hook", "has hooks", module)
 
 
 def is_sharded_linear(module: nn.Module) -> bool:
@@ -50,60 +58,87 @@ def _is_fsdps(thing: object) -> bool:
     return str(getattr(thing, "__module__", "")).startswith("torch.distributed.fsdp")
 
 
-def within_hooks(module: nn.Module, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+def within_hooks(module: nn.Module, forward: Callable[[Tensor], Any], x: Tensor) -> Any:
     """Calls `module` with another forward pass, so that FSDP2 gathers its weight around that."""
     vars(module)["forward"] = forward
     try:
-        result: Tensor = module(x)
+        return module(x)
     finally:
         del vars(module)["forward"]
-    return result
 
 
 def keeps_dtype(x: Tensor) -> bool:
-    """Whether `x` is 16-bit, and autocast would leave it so."""
+    """Whether autocast would leave `x` as it is."""
     kind = x.device.type
-    if x.dtype not in HALF_DTYPES or kind not in ("cuda", "cpu"):
-        return False
-    return not torch.is_autocast_enabled(kind) or torch.get_autocast_dtype(kind) == x.dtype
+    if kind not in ("cuda", "cpu") or not torch.is_autocast_enabled(kind):
+        return True
+    return torch.get_autocast_dtype(kind) == x.dtype
 
 
-def parameter(module: nn.Module, name: str, x: Tensor, *, may_train: bool = False) -> Tensor:
-    """One that is neither sharded nor quantised, and that a kernel can read beside `x`."""
-    value = module._parameters.get(name)
-    if type(value) is not nn.Parameter or (value.requires_grad and not may_train):
-        raise UnfusableError
-    require(value.dtype in (x.dtype, torch.float32) and value.device == x.device)
-    return value
+class Reader:
+    """Reads for one call on activations like `x`, and lists in `reads` what it has handed out.
 
+    With `is_preview`, reads for a training call to come: dropout will be on, and the weights
+    gathered and on the device.
+    """
 
-def linear_weight(module: Any, x: Tensor, *, may_train: bool = False) -> Tensor:
-    require(is_plain(module, nn.Linear) and module._parameters.get("bias") is None)
-    return parameter(module, "weight", x, may_train=may_train)
+    def __init__(self, x: Tensor, *, is_preview: bool = False) -> None:
+        self.dtype, self.device, self.is_preview = x.dtype, x.device, is_preview
+        self.reads: list[Tensor] = []
+        self._lora = getattr(sys.modules.get("peft.tuners.lora.layer"), "Linear", None)
+        if x.dtype not in FUSED_DTYPES.get():
+            raise UnfusableError(f"the model is {x.dtype}, not bf16 or fp16")
+        require(not _has_any_global_hook(), "a global module hook is registered")
+        if not is_preview:
+            require(keeps_dtype(x), "autocast's dtype is not the model's")
+            require(x.device.type in ("cuda", "cpu"), "the model is on neither a GPU nor the CPU")
 
+    def parameter(self, module: nn.Module, name: str, *, may_train: bool = False) -> Tensor:
+        """One that is neither sharded nor quantized, and that a kernel can read."""
+        value: Any = module._parameters.get(name)
+        if type(value) is not nn.Parameter or value.device != self.device:
+            is_to_come = self.is_preview and type(value).__name__ in ("Parameter", "DTensor")
+            require(is_to_come, "has a weight that is quantized, sharded or elsewhere", module)
+        if value.requires_grad and not may_train:
+            raise UnfusableError(TRAINED, module)
+        if value.dtype not in (self.dtype, torch.float32):
+            raise UnfusableError("has another dtype than its input", module)
+        self.reads.append(value)
+        return value  # type: ignore[no-any-return]
 
-def projection(owner: nn.Module, names: tuple[str, ...], x: Tensor) -> Projection:
-    """`owner`'s frozen linear layers, each with at most one plain LoRA adapter."""
-    linears = [_adapted_linear(owner._modules.get(name), x) for name in names]
-    require(all(each.weight.dtype == x.dtype for each in linears))
-    require(linears[0].weight.shape[1] % 8 == 0)
-    return Projection(linears)
+    def linear(self, module: Any, *, may_train: bool = False) -> Tensor:
+        require_plain(module, nn.Linear)
+        if module._parameters.get("bias") is not None:
+            raise UnfusableError("has a bias", module)
+        return self.parameter(module, "weight", may_train=may_train)
 
+    def projection(self, owner: nn.Module, names: tuple[str, ...]) -> Projection:
+        """`owner`'s frozen linear layers, each with at most one plain LoRA adapter."""
+        linears = [self._adapted_linear(owner._modules.get(name)) for name in names]
+        for each in linears:
+            require(each.weight.dtype == self.dtype, "has fp32 weights", owner)
+        require(linears[0].weight.shape[1] % 8 == 0, "has a width that is no multiple of 8", owner)
+        return Projection(linears)
 
-def _adapted_linear(module: Any, x: Tensor) -> AdaptedLinear:
-    if not is_plain(module, getattr(sys.modules.get("peft.tuners.lora.layer"), "Linear", None)):
-        return AdaptedLinear(linear_weight(module, x))
-    parts = module._modules  # Reading them as attributes would add milliseconds to a step.
-    require(not module.merged)
-    weight = linear_weight(parts["base_layer"], x)
-    names = [name for name in module.active_adapters if name in parts["lora_A"]._modules]
-    if module.disable_adapters or not names:
-        return AdaptedLinear(weight)
-    name = names[0]
-    require(len(names) == 1 and name not in module.lora_variant)
-    dropout = parts["lora_dropout"]._modules[name]
-    if not is_plain(dropout, nn.Identity):
-        require(is_plain(dropout, nn.Dropout) and not dropout.training)
-    a = linear_weight(parts["lora_A"]._modules[name], x, may_train=True)
-    b = linear_weight(parts["lora_B"]._modules[name], x, may_train=True)
-    return AdaptedLinear(weight, a, b, float(module.scaling[name]))
+    def _adapted_linear(self, module: Any) -> AdaptedLinear:
+        if type(module) is not self._lora:
+            return AdaptedLinear(self.linear(module))
+        require_plain(module, self._lora)
+        parts = module._modules  # Reading them as attributes would add milliseconds to a step.
+        require(not module.merged, "has a merged adapter", module)
+        weight = self.linear(parts["base_layer"])
+        names = [name for name in module.active_adapters if name in parts["lora_A"]._modules]
+        if module.disable_adapters or not names:
+            return AdaptedLinear(weight)
+        name = names[0]
+        require(len(names) == 1, "has several active adapters", module)
+        require(name not in module.lora_variant, "has DoRA or another variant of LoRA", module)
+        dropout = parts["lora_dropout"]._modules[name]
+        if type(dropout) is nn.Dropout:
+            require(not (dropout.training or self.is_preview), "has LoRA dropout", module)
+        require_plain(dropout, nn.Dropout if type(dropout) is nn.Dropout else nn.Identity)
+        a = self.linear(parts["lora_A"]._modules[name], may_train=True)
+        b = self.linear(parts["lora_B"]._modules[name], may_train=True)
+        scale = module.scaling[name]
+        require(not isinstance(scale, Tensor), "has a tensor for its LoRA scale", module)
+        return AdaptedLinear(weight, a, b, float(scale))

@@ -5,31 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers.integrations.accelerate import force_accelerate_hooks
-from transformers.masking_utils import (
-    create_causal_mask,
-    create_recurrent_attention_mask,
-    packed_sequence_mask_function,
-)
-from transformers.models.qwen3_5.modeling_qwen3_5 import (
-    apply_mask_to_padding_states,
-    causal_conv1d_fn,
-    causal_conv1d_update,
-)
+from transformers.models.qwen3_5 import modeling_qwen3_5 as stock
 
 from hopkern import _native
-from hopkern.compat.fla import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
-from hopkern.models._fusable import keeps_dtype
-from hopkern.models._packing import (
-    OFFSETS,
-    POSITIONS,
-    document_indices,
-    document_offsets,
-    document_positions,
-    varlen_keywords,
-)
+from hopkern.models import _documents, _qwen3_5_trial
+from hopkern.models._family import Family
+from hopkern.models._fusable import FUSED_DTYPES, keeps_dtype
 from hopkern.models._qwen3_5_training import SILU, CausalLM, DecoderLayer
 from hopkern.models._replacement import Replacement
+from hopkern.models._transformers import CACHE, CACHE_NAMES, cache_in
 from hopkern.ops import decoder
+from hopkern.ops.delta_rule import gated_delta_rule
+
+_ARGUMENTS = ("input_ids", "attention_mask", "position_ids", CACHE, "inputs_embeds", "use_cache")
 
 
 class GatedDeltaNet(Replacement):
@@ -42,91 +30,106 @@ class GatedDeltaNet(Replacement):
         *("conv1d", "conv_kernel_size", "activation", "A_log", "dt_bias", "layer_idx"),
         *("key_dim", "value_dim", "head_k_dim", "head_v_dim"),
     )
-    knows = ("num_k_heads", "num_v_heads")
 
     @force_accelerate_hooks("conv1d")
     def forward(
         self: Any,
         hidden_states: Tensor,
-        cache_params: Any = None,
+        cache: Any = None,
         attention_mask: Tensor | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        shape = hidden_states.shape
-        cache, offsets = cache_params, kwargs.get(OFFSETS)
-        x = apply_mask_to_padding_states(hidden_states, attention_mask)
-        if offsets is not None:
-            x = x.reshape(1, -1, shape[-1])
+        cache = cache_in(kwargs) if cache is None else cache
+        offsets, places = _documents.layer_documents(hidden_states, kwargs)
+        if offsets is not None and cache is not None:
+            raise ValueError("the cache must be None with cu_seq_lens_q")
         resumes = cache is not None and cache.has_previous_state(self.layer_idx, state_idx=0)
-        decodes = resumes and x.shape[1] == 1
 
-        mixed = self.in_proj_qkv(x)
-        if offsets is not None:
-            mixed = self._convolve_documents(mixed, offsets)
-        else:
-            mixed = self._convolve(mixed, cache, decodes)
-        q, k, v = mixed.split([self.key_dim, self.key_dim, self.value_dim], dim=-1)
-
-        rule = fused_recurrent_gated_delta_rule if decodes else chunk_gated_delta_rule
-        out, state = rule(
-            q.unflatten(-1, (-1, self.head_k_dim)),
-            k.unflatten(-1, (-1, self.head_k_dim)),
-            v.unflatten(-1, (-1, self.head_v_dim)),
-            g=self.in_proj_a(x),
-            beta=self.in_proj_b(x),
-            A_log=self.A_log,
-            dt_bias=self.dt_bias,
-            use_gate_in_kernel=True,
-            use_beta_sigmoid_in_kernel=True,
-            use_qk_l2norm_in_kernel=True,
-            initial_state=cache.layers[self.layer_idx].recurrent_states[0] if resumes else None,
-            output_final_state=cache is not None,
-            cu_seqlens=offsets,
+        x = stock.apply_mask_to_padding_states(hidden_states, attention_mask)
+        mixed, z, b, a = (
+            self.in_proj_qkv(x),
+            self.in_proj_z(x),
+            self.in_proj_b(x),
+            self.in_proj_a(x),
         )
-        if cache is not None:
-            cache.update_recurrent_state(state, self.layer_idx)
+        if offsets is not None:
+            mixed, b, a = (each.flatten(0, 1)[None] for each in (mixed, b, a))
+            mixed = self._convolve_documents(mixed, offsets, places)
+        else:
+            rest = {name: each for name, each in kwargs.items() if name not in CACHE_NAMES}
+            mixed = self._convolve(mixed, cache, resumes, rest)
+        q, k, v = mixed.split([self.key_dim, self.key_dim, self.value_dim], dim=-1)
+        q, k = q.unflatten(-1, (-1, self.head_k_dim)), k.unflatten(-1, (-1, self.head_k_dim))
+        inputs = (q, k, v.unflatten(-1, (-1, self.head_v_dim)), a, b)
+        if cache is None:
+            out = self._rule(inputs, cu_seqlens=offsets)
+        else:
+            out = self._rule_with_cache(inputs, cache, resumes)
 
-        gate = self.in_proj_z(x).reshape(-1, self.head_v_dim)
-        out = self.norm(out.reshape(-1, self.head_v_dim), gate)
-        result: Tensor = self.out_proj(out.reshape(*shape[:2], self.value_dim))
+        out = self.norm(out.reshape(-1, self.head_v_dim), z.reshape(-1, self.head_v_dim))
+        result: Tensor = self.out_proj(out.reshape(*x.shape[:2], self.value_dim))
         return result
 
-    def _convolve(self: Any, mixed: Tensor, cache: Any, decodes: bool) -> Tensor:
-        """The causal convolution and its activation, from and to [batch, tokens, channels]."""
-        tokens = mixed.shape[1]
-        weight, bias = self.conv1d.weight.squeeze(1), self.conv1d.bias
-        steps = decodes and not cache.layers[self.layer_idx].record_past
-        history = cache.layers[self.layer_idx].conv_states[0] if steps else None
-        if history is not None and self._has_step_kernel(mixed, history):
-            out = torch.empty_like(mixed)
-            decoder.causal_conv_step(mixed[:, 0], weight, history, out[:, 0])
+    def _rule(self: Any, inputs: tuple[Tensor, ...], **options: Any) -> Any:
+        gates = {"a_log": self.A_log, "dt_bias": self.dt_bias, "sigmoid_beta": True}
+        return gated_delta_rule(*inputs, normalize_qk=True, **gates, **options)
+
+    def _rule_with_cache(self: Any, inputs: tuple[Tensor, ...], cache: Any, resumes: bool) -> Any:
+        """A cache that can be rolled back also takes the state before each of the last tokens."""
+        layer, tokens = cache.layers[self.layer_idx], inputs[0].shape[1]
+        state = layer.recurrent_states[0] if resumes else None
+        steps = getattr(layer, "recurrent_states_to_keep", 0) if layer.record_past else 0
+        if steps == 0 or (resumes and tokens == 1):
+            out, state = self._rule(inputs, initial_state=state, return_state=True)
+            cache.update_recurrent_state(state, self.layer_idx)
             return out
-        mixed = mixed.transpose(1, 2)
-        if history is not None:
-            mixed = causal_conv1d_update(mixed, history, weight, bias, self.activation)
-        elif cache is not None:
-            width = self.conv_kernel_size
-            mixed = cache.update_conv_state(mixed, self.layer_idx, conv_kernel_size=width)
-            mixed = causal_conv1d_fn(mixed, weight, bias, activation=self.activation)[..., -tokens:]
+        outs, states, cuts = [], [], list(range(max(tokens - steps, 1), tokens))
+        for part in zip(*(x.tensor_split(cuts, dim=1) for x in inputs), strict=True):
+            out, state = self._rule(part, initial_state=state, return_state=True)
+            outs.append(out)
+            states.append(state)
+        cache.update_recurrent_state(states, self.layer_idx)
+        return torch.cat(outs, dim=1)
+
+    def _convolve(
+        self: Any, mixed: Tensor, cache: Any, resumes: bool, kwargs: dict[str, Any]
+    ) -> Tensor:
+        """The causal convolution and its activation, from and to [batch, tokens, channels]."""
+        tokens, index = mixed.shape[1], self.layer_idx
+        weight, bias, activation = self.conv1d.weight.squeeze(1), self.conv1d.bias, self.activation
+        if resumes and tokens == 1 and not cache.layers[index].record_past:
+            history = cache.layers[index].conv_states[0]
+            if hasattr(cache, "increase_count"):  # Newer caches count the tokens that they saw.
+                cache.increase_count(index, 0)
+            if self._has_step_kernel(mixed, history):
+                out = torch.empty_like(mixed)
+                decoder.causal_conv_step(mixed[:, 0], weight, history, out[:, 0])
+                return out
+            mixed = stock.causal_conv1d_update(mixed.mT, history, weight, bias, activation)
         else:
-            mixed = causal_conv1d_fn(mixed, weight, bias, activation=self.activation)
+            mixed = mixed.mT
+            if cache is not None:
+                mixed = cache.update_conv_state(
+                    mixed, index, conv_kernel_size=self.conv_kernel_size
+                )
+            mixed = stock.causal_conv1d_fn(mixed, weight, bias, activation=activation, **kwargs)
         # One transposition here lets the rule read q, k and v in place.
-        return mixed.transpose(1, 2).contiguous()
+        return mixed[..., -tokens:].mT.contiguous()
 
     def _has_step_kernel(self: Any, mixed: Tensor, history: Tensor) -> bool:
         if torch.is_grad_enabled() or torch.compiler.is_compiling() or not keeps_dtype(mixed):
             return False
         fits = history.dtype == mixed.dtype and history.shape[-1] == self.conv_kernel_size
         is_plain = self.conv1d.bias is None and self.activation in SILU
+        is_plain = is_plain and mixed.dtype in FUSED_DTYPES.get()
         return bool(fits and is_plain and not _native.hopper_obstacle(mixed.device))
 
-    def _convolve_documents(self: Any, mixed: Tensor, offsets: Tensor) -> Tensor:
+    def _convolve_documents(self: Any, mixed: Tensor, offsets: Tensor, places: Tensor) -> Tensor:
         """`_convolve` with enough zeros between documents that none reaches the next."""
         tokens, gap = mixed.shape[1], self.conv_kernel_size - 1
-        rows = torch.arange(tokens, device=mixed.device)
-        rows = rows + gap * document_indices(offsets.to(mixed.device), tokens)
+        rows = torch.arange(tokens, device=mixed.device) + gap * (places == 0).cumsum(0)
         spaced = mixed.new_zeros(1, tokens + gap * offsets.shape[0], mixed.shape[2])
-        result: Tensor = self._convolve(spaced.index_copy(1, rows, mixed), None, False)
+        result: Tensor = self._convolve(spaced.index_copy(1, rows, mixed), None, False, {})
         return result.index_select(1, rows)
 
 
@@ -135,69 +138,47 @@ class TextModel(Replacement):
 
     replaces = "Qwen3_5TextModel"
     change = "packed documents"
-    needs = ("config", "embed_tokens")
-    knows = ("layers", "norm", "rotary_emb")
+    needs = ("config",)
 
-    def forward(
-        self: Any,
-        input_ids: Tensor | None = None,
-        attention_mask: Any = None,
-        position_ids: Tensor | None = None,
-        past_key_values: Any = None,
-        inputs_embeds: Tensor | None = None,
-        use_cache: bool | None = None,
-        **kwargs: Any,
-    ) -> Any:
-        tokens = inputs_embeds if input_ids is None else input_ids
-        offsets = kwargs.get("cu_seq_lens_q")
-        if offsets is None and attention_mask is None and past_key_values is None:
-            offsets = _offsets_from_positions(position_ids, tokens)
-        if offsets is not None and tokens is not None:
-            if past_key_values is not None:
-                raise ValueError("past_key_values must be None with cu_seq_lens_q, got a cache")
-            if inputs_embeds is None:
-                input_ids, inputs_embeds = None, self.embed_tokens(input_ids)
-            attention_mask = self._document_masks(inputs_embeds, attention_mask, offsets)
-            use_cache = False  # One cache row cannot hold several documents' states.
-            batch, length = tokens.shape[:2]
-            kwargs |= {OFFSETS: offsets, POSITIONS: document_positions(offsets, batch * length)}
-            kwargs |= varlen_keywords(offsets, batch, length)
-        return super().forward(
-            input_ids=input_ids,
-            attention_mask=attention_mask,
-            position_ids=position_ids,
-            past_key_values=past_key_values,
-            inputs_embeds=inputs_embeds,
-            use_cache=use_cache,
-            **kwargs,
-        )
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        inputs = dict(**dict(zip(_ARGUMENTS[: len(args)], args, strict=True)), **kwargs)
+        documents = _documents.find_documents(inputs, self.training)
+        mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
+        if inputs.get("cu_seq_lens_q") is not None:  # All that they say is in `documents`.
+            inputs = _documents.without_offsets(inputs)
+        if documents is not None:
+            inputs |= self._packed_inputs(documents, mask, inputs.get("is_causal"))
+        elif mask is None and positions is not None and cache_in(inputs) is None:
+            # With no mask, the stock code would start a document where a position jumps ahead.
+            x = _documents.tokens_in(inputs)
+            if x is not None:
+                inputs["attention_mask"] = x.new_ones(x.shape[:2], dtype=torch.bool)
+        return super().forward(**inputs)
 
-    def _document_masks(self: Any, embeddings: Tensor, mask: Any, offsets: Tensor) -> Any:
-        if isinstance(mask, dict):
-            return mask
-        if mask is None and self.config._attn_implementation == "hopkern":
-            return {"full_attention": None, "linear_attention": None}  # The offsets are enough.
-        batch, tokens = embeddings.shape[:2]
-        documents = document_indices(offsets.to(embeddings.device), batch * tokens)
-        same_document = packed_sequence_mask_function(documents.view(batch, tokens))
-        arguments = (self.config, embeddings, mask, None)
-        full = create_causal_mask(*arguments, and_mask_function=same_document)
-        if isinstance(full, Tensor) and full.ndim == 2:
-            # Given a padding mask, transformers' flash-attn path ignores the offsets.
-            raise ValueError("attention_mask must hide nothing with cu_seq_lens_q and flash-attn")
-        linear = create_recurrent_attention_mask(*arguments)
-        return {"full_attention": full, "linear_attention": linear}
+    def _packed_inputs(self: Any, documents: Any, mask: Any, causal: bool | None) -> dict[str, Any]:
+        full, keywords = mask.get("full_attention") if isinstance(mask, dict) else mask, {}
+        if full is None or _documents.padding_in(full) is not None:  # Else it is the caller's own.
+            causal = getattr(self.config, "is_causal", True) if causal is None else causal
+            full, keywords = _documents.attention_inputs(self.config, documents, causal, self.dtype)
+        masks = {"full_attention": full, "linear_attention": documents.keep}
+        # One row of a cache cannot hold several documents' states.
+        inputs = {"attention_mask": masks, "use_cache": False}
+        return inputs | keywords | _documents.recurrent_keywords(documents)
 
 
-def _offsets_from_positions(position_ids: Tensor | None, tokens: Tensor | None) -> Tensor | None:
-    if position_ids is None or tokens is None:
-        return None
-    if position_ids.ndim == 3:
-        # Of multimodal positions, only the text row, the first of four, counts tokens.
-        if position_ids.shape[0] != 4:
-            return None
-        position_ids = position_ids[0]
-    return document_offsets(position_ids.expand(tokens.shape[:2]))
+class VisionModel(Replacement):
+    """Older versions hand the text's offsets to the vision tower too."""
+
+    replaces = "Qwen3_5VisionModel"
+    change = TextModel.change
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return super().forward(*args, **_documents.without_offsets(kwargs))
 
 
-REPLACEMENTS = (GatedDeltaNet, TextModel, DecoderLayer, CausalLM)
+FAMILY = Family(
+    (GatedDeltaNet, TextModel, VisionModel, DecoderLayer, CausalLM),
+    _qwen3_5_trial.build,
+    _qwen3_5_trial.run,
+    _qwen3_5_trial.on_cpu,
+)

@@ -3,14 +3,33 @@
 A module is patched by moving it to a subclass of its own class. Its parameters, children and
 hooks stay where they are, other instances are unaffected, and PyTorch's compiler sees a plain
 method.
+
+A pickle of a patched model names `_allocate` and each `Replacement`, so none of them may move.
 """
 
 import functools
 import inspect
-from types import MethodType
-from typing import Any, ClassVar, SupportsIndex
+import warnings
+from typing import Any, ClassVar, NamedTuple, SupportsIndex
 
+import torch
 from torch import nn
+
+from hopkern._backend import FallbackWarning
+from hopkern.models import _wrappers
+
+
+class Obstacle(NamedTuple):
+    """Why a module runs its stock code."""
+
+    cause: str  # a clause, or if there is a part, its predicate
+    part: nn.Module | None = None
+
+    def describe(self, owner: nn.Module) -> str:
+        if self.part is None:
+            return self.cause
+        name = next((name for name, each in owner.named_modules() if each is self.part), "")
+        return f"{name or type(self.part).__name__} {self.cause}"
 
 
 class Replacement(nn.Module):
@@ -22,10 +41,26 @@ class Replacement(nn.Module):
     change: ClassVar[str]
     #: Attributes of the module that this forward pass reads.
     needs: ClassVar[tuple[str, ...]] = ()
-    #: Other attributes that the stock forward pass may read without doing anything that ours omits.
-    knows: ClassVar[tuple[str, ...]] = ()
-    #: Classes of submodules that this forward pass may compute without calling, and their `needs`.
-    inlines: ClassVar[dict[type, tuple[str, ...]]] = {}
+    #: Whether `patch` may go on without it, where other code has replaced the forward pass.
+    is_optional: ClassVar[bool] = False
+
+    # The module's name, and the causes that its model has warned of. Older pickles have neither.
+    _hopkern: tuple[str, set[str]] = ("", set())
+
+    def obstacle(self) -> Obstacle | None:
+        """What would keep a training call on the stock code, as the module stands."""
+        return None
+
+    def fall_back(self, obstacle: Obstacle) -> None:
+        """Warns, once for each cause in a model."""
+        if torch.compiler.is_compiling():  # A warning would break the graph.
+            return
+        name, warned = self._hopkern
+        if obstacle.cause not in warned:
+            subject = f"the {self.change} of {name or type(self).__name__}"
+            message = f"hopkern: {subject} is not in use, because {obstacle.describe(self)}"
+            warnings.warn(message, FallbackWarning, stacklevel=2)
+            warned.add(obstacle.cause)
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         # The patched class has no importable name, so a copy is rebuilt from its two bases.
@@ -33,10 +68,20 @@ class Replacement(nn.Module):
 
 
 @functools.cache
-def _patched_class(replacement: type, stock: type) -> type[Replacement]:
+def _patched_class(replacement: Any, stock: Any) -> type[Replacement]:
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        # A wrapper may hold on to this function after `unpatch`.
+        owner = replacement if isinstance(self, replacement) else stock
+        return owner.forward(self, *args, **kwargs)
+
+    # Trainer and `generate` choose their arguments by it. With `functools.wraps`, accelerate's
+    # `unwrap_model` would strip this function too.
+    forward.__signature__ = inspect.signature(stock.forward)  # type: ignore[attr-defined]
+    forward.__doc__ = stock.forward.__doc__
     # transformers, accelerate and FSDP look classes up by name, so the name is kept.
     names = {"__module__": stock.__module__, "__qualname__": stock.__qualname__}
-    return type(stock.__name__, (replacement, stock), names)
+    members = {"forward": forward, "_hopkern_stock": stock}
+    return type(stock.__name__, (replacement, stock), names | members)
 
 
 def _allocate(replacement: type, stock: type) -> Replacement:
@@ -44,67 +89,45 @@ def _allocate(replacement: type, stock: type) -> Replacement:
 
 
 def forward_owner(module: nn.Module) -> type[nn.Module]:
-    """The class that defines the module's forward pass."""
-    return next(base for base in type(module).__mro__ if "forward" in vars(base))
+    """The class that defines the module's forward pass.
+
+    That is never a subclass that FSDP2 or a parametrization made, although transformers gives each
+    subclass of a layer a `forward`.
+    """
+    owners = [base for base in type(module).__mro__ if "forward" in vars(base)]
+    return next((base for base in owners if not base.__module__.startswith("torch.")), owners[0])
 
 
 def stock_class(module: nn.Module) -> type:
     """The class that the module has when it is not patched."""
-    kind = type(module)
-    return kind.__bases__[1] if isinstance(module, Replacement) and can_revert(module) else kind
-
-
-def misfit(module: nn.Module, replacement: type[Replacement]) -> str | None:
-    """Why `replacement` would not compute what the module does, or None if it fits."""
-    if reason := _unknown_code(module, replacement.needs, replacement.knows):
-        return reason
-    for name, part in module.named_modules() if replacement.inlines else ():
-        needs = replacement.inlines.get(type(part))
-        if needs and (reason := _unknown_code(part, needs, ())):
-            return f"in {name}, {reason}"
-    stock = inspect.unwrap(type(module).forward)
-    theirs = list(inspect.signature(stock).parameters)
-    ours = list(inspect.signature(replacement.forward).parameters)
-    if theirs != ours[: len(theirs)]:
-        return f"its forward pass takes ({', '.join(theirs[1:])}), not ({', '.join(ours[1:])})"
-    return None
-
-
-def _unknown_code(module: nn.Module, needs: tuple[str, ...], knows: tuple[str, ...]) -> str | None:
-    if missing := [name for name in needs if not hasattr(module, name)]:
-        return f"it has no attribute {missing[0]!r}"
-    stock = inspect.unwrap(type(module).forward)
-    state = {*vars(module), *module._modules, *module._parameters, *module._buffers}
-    known = {"training", *needs, *knows}
-    if unknown := sorted(state.intersection(stock.__code__.co_names) - known):
-        return f"its forward pass uses {unknown[0]!r}, which hopkern's does not"
-    return None
-
-
-def is_overridden(module: nn.Module) -> bool:
-    """Whether the instance has been given a forward pass that is not its class's."""
-    forward = vars(module).get("_old_forward", vars(module).get("forward"))
-    return forward is not None and getattr(forward, "__func__", None) is not type(module).forward
-
-
-def _move(module: nn.Module, target: type[nn.Module]) -> None:
-    previous = type(module).forward
-    module.__class__ = target
-    # accelerate's device hooks keep the bound method on the instance.
-    for name in ("forward", "_old_forward"):
-        if getattr(vars(module).get(name), "__func__", None) is previous:
-            vars(module)[name] = MethodType(target.forward, module)
-
-
-def apply(module: nn.Module, replacement: type[Replacement]) -> None:
-    bases: tuple[type, type] = (replacement, type(module))
-    _move(module, _patched_class(*bases))
+    stock: type = vars(type(module)).get("_hopkern_stock", type(module))
+    return stock
 
 
 def can_revert(module: Replacement) -> bool:
     """False once another library, such as FSDP2, has subclassed the patched class."""
-    return Replacement in type(module).__bases__[0].__bases__
+    return "_hopkern_stock" in vars(type(module))
+
+
+def is_overridden(module: nn.Module, replacement: type[Replacement]) -> bool:
+    """Whether other code has given the instance a forward pass that would not reach ours."""
+    return _wrappers.is_overridden(module, _forwards(replacement, type(module)))
+
+
+def apply(module: nn.Module, replacement: type[Replacement], name: str, warned: set[str]) -> None:
+    bases: tuple[type, type] = (replacement, type(module))
+    module.__class__ = _patched_class(*bases)
+    vars(module)["_hopkern"] = name, warned
+    _wrappers.rebind_methods(module, _forwards(*bases))
+    _wrappers.rebind_decorator(module, _forwards(*bases))
 
 
 def revert(module: Replacement) -> None:
-    _move(module, type(module).__bases__[1])
+    replacement, stock = type(module).__bases__
+    module.__class__ = stock
+    vars(module).pop("_hopkern", None)
+    _wrappers.rebind_methods(module, _forwards(replacement, stock))
+
+
+def _forwards(replacement: type, stock: Any) -> tuple[_wrappers.Forward, ...]:
+    return stock.forward, _patched_class(replacement, stock).forward

@@ -112,7 +112,8 @@ def attention_block(module: Any, x: Tensor, pos: Tensor | None, attn_mask: Tenso
     del qkv  # The output projection then reuses its memory.
     result = _apply_linear(children["proj"], out)
     drop = children["proj_drop"]
-    return drop(result) if drop.training else result
+    is_idle = type(drop) is nn.Dropout and not drop.training and not is_intercepted(drop)
+    return result if is_idle else drop(result)
 
 
 def project(
@@ -137,6 +138,7 @@ def _split_heads(
         return q, k, v
     # Depth Anything 3's class, which has this name too, reads the positions on the host.
     is_known = rope is None or type(rope).__name__ == RotaryPositionEmbedding2D.__name__
+    is_known = is_known and (rope is None or not is_intercepted(rope))
     if is_known and q_norm is not None and k_norm is not None:
         base = 1.0 if rope is None else rope.base_frequency
         return *qk_norm_rope(q, k, q_norm, k_norm, None if rope is None else pos, base), v

@@ -1,0 +1,72 @@
+"""transformers' Qwen3.5: the tiny model and inputs that tell whether a version fits."""
+
+import inspect
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, suppress
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from transformers.models.qwen3_5 import modeling_qwen3_5 as stock
+from transformers.models.qwen3_5.configuration_qwen3_5 import Qwen3_5TextConfig
+
+from hopkern.models._replacement import Replacement
+from hopkern.models._transformers import CACHE, tiny_config
+
+_SIZES = {
+    "vocab_size": 32,
+    "pad_token_id": None,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "layer_types": ["linear_attention", "full_attention"],
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 16,
+}
+# transformers binds these to fla and causal-conv1d, which need a GPU, if those are installed.
+_KERNELS = (
+    *("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"),
+    *("causal_conv1d_fn", "causal_conv1d_update"),
+)
+
+
+def on_cpu() -> AbstractContextManager[Any]:
+    plain = {name: inspect.unwrap(getattr(stock, name)) for name in _KERNELS}
+    return mock.patch.dict(vars(stock), plain)
+
+
+def build(modules: Sequence[Any]) -> nn.Module:
+    configs = (getattr(part, "config", None) for each in modules for part in each.modules())
+    config = next((each for each in configs if isinstance(each, Qwen3_5TextConfig)), None)
+    return stock.Qwen3_5ForCausalLM(tiny_config(config or Qwen3_5TextConfig(), **_SIZES))
+
+
+def run(model: Any) -> list[Tensor]:
+    ids, positions = torch.randint(32, (2, 6)), torch.arange(6).expand(2, 6)
+    model.training = True  # The loss is fused in training alone. The layers' dropout stays off.
+    padded = model(ids, attention_mask=positions > 0, labels=ids.where(positions > 1, -100))
+    model.training = False
+    outputs = [padded.loss, padded.logits[:, 1:]]
+    if isinstance(model, Replacement):  # Packed documents give what they give apart.
+        ids, positions = ids.view(1, 12), positions.reshape(1, 12)
+    outputs.append(model(ids, position_ids=positions, use_cache=False).logits.view(2, 6, -1))
+    return outputs + _generate(model, ids.view(2, 6))
+
+
+@torch.no_grad()
+def _generate(model: Any, ids: Tensor) -> list[Tensor]:
+    """A prompt, a token, and three that could be rolled back. Also what the cache then holds."""
+    first = model(ids[:, :2], use_cache=True)
+    cache = first[CACHE]
+    outputs = [first.logits, model(ids[:, 2:3], **{CACHE: cache}).logits]
+    with suppress(TypeError):  # Older versions keep no states.
+        cache.activate_past_recording(recurrent_states_to_keep=2)
+    outputs.append(model(ids[:, 3:], **{CACHE: cache}).logits)
+    held = tree_leaves([vars(layer) for layer in cache.layers])
+    return outputs + [x for x in held if isinstance(x, Tensor)]
