@@ -1,3 +1,5 @@
+from types import MethodType
+
 import pytest
 import torch
 from torch import nn
@@ -108,3 +110,62 @@ def test_bad_arguments_change_nothing():
     with pytest.raises(TypeError, match="alpha_init_value must be a number, got None"):
         convert_norms(model, alpha_init_value=None)
     assert type(model[0]) is nn.LayerNorm
+
+
+def test_hooks_attributes_and_references_stay():
+    norm = nn.LayerNorm(4, eps=0.25)
+    model, x = nn.Sequential(norm), torch.randn(3, 4)
+    handle = norm.register_forward_hook(lambda _, args, y: y + 1)
+    convert_norms(model)
+    assert model[0].eps == 0.25
+    torch.testing.assert_close(model(x), torch.tanh(x / 2) + 1)
+    handle.remove()
+    torch.testing.assert_close(norm(x), torch.tanh(x / 2))
+
+
+def test_a_bare_norm_is_not_changed():
+    norm = nn.LayerNorm(4)
+    assert convert_norms(norm).weight is norm.weight
+    assert type(norm) is nn.LayerNorm
+
+
+class OffsetRMSNorm(nn.RMSNorm):
+    def forward(self, x):
+        return nn.functional.rms_norm(x, self.normalized_shape, 1 + self.weight)
+
+
+def test_tied_weights_stay_tied():
+    model = nn.Sequential(OffsetRMSNorm(8), OffsetRMSNorm(8))
+    model[1].weight = model[0].weight
+    convert_norms(model)
+    assert model[0].weight is model[1].weight
+    assert (model[0].weight == 2).all()
+
+
+class Parent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inlined, self.called = nn.LayerNorm(8), nn.LayerNorm(8)
+
+    def forward(self, x):
+        x = nn.functional.layer_norm(x, (8,), self.inlined.weight, eps=self.inlined.eps)
+        return self.called(x.to(self.called.weight.dtype)) + self.called.eps
+
+
+def test_leaves_a_norm_that_its_parent_computes():
+    model = Parent()
+    with pytest.warns(UserWarning, match=r"never called: inlined \(LayerNorm\)$"):
+        convert_norms(model)
+    assert norms_of(model) == [model.called]
+    model(torch.randn(2, 8)).sum().backward()
+    assert model.called.alpha.grad != 0
+
+
+def test_a_forward_pass_on_the_instance_is_judged_and_replaced():
+    model, x = nn.Sequential(nn.RMSNorm(8), nn.RMSNorm(8), nn.RMSNorm(8)), torch.randn(2, 8)
+    model[0].forward = MethodType(lambda self, x: nn.RMSNorm.forward(self, x), model[0])
+    model[1].forward = MethodType(lambda self, x: nn.RMSNorm.forward(self, x).relu(), model[1])
+    model[2].forward = torch.relu
+    with pytest.warns(UserWarning, match=r"1 \(RMSNorm\), 2 \(RMSNorm\)"):
+        convert_norms(model)
+    torch.testing.assert_close(model[0](x), torch.tanh(x / 2))

@@ -44,7 +44,7 @@ def test_from_linear_divides_by_amax_over_448(scheme):
             scale = fp32_quotient(weights.abs().max(), torch.tensor(448.0))
             assert scales[i, j] == scale
             expected = round_to_fp8(fp32_quotient(weights, scale).nan_to_num())
-            assert torch.equal(layer.weight[part].double(), expected)
+            assert torch.equal(layer.weight_codes[part].double(), expected)
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
@@ -119,15 +119,17 @@ def test_bad_checkpoint_names_the_key_and_changes_nothing(key, value, message, s
     "convert",
     [lambda m: m.to(torch.bfloat16), lambda m: m.half(), lambda m: m.type(torch.float16)],
 )
-def test_dtype_conversions_touch_only_the_bias(scheme, convert):
+def test_dtype_conversions_keep_the_codes_and_scales(scheme, convert):
     model = nn.Sequential(FP8Linear.from_linear(nn.Linear(K, N), scheme=scheme, input_scale=0.1))
     before = copy.deepcopy(dict(model.named_buffers()))
     convert(model)
     assert model[0].bias.element_size() == 2
+    assert model[0].weight.dtype == model[0].bias.dtype
     assert all(same_bits(model.get_buffer(name), buffer) for name, buffer in before.items())
     model.to("meta", torch.float32)
     assert model[0].weight.is_meta
-    assert model[0].weight.dtype == FP8
+    assert model[0].weight.dtype == torch.float32
+    assert model.state_dict()["0.weight"].dtype == FP8
 
 
 def test_layer_that_was_never_loaded_gives_nan(device):

@@ -1,14 +1,18 @@
 import copy
 import math
+from unittest import mock
 
 import pytest
 import safetensors.torch
 import torch
+from peft import LoraConfig, get_peft_model
 from torch import nn
+from torch.nn.utils import prune
 
 import hopkern
 from checks import relative_error
-from hopkern.nn import FP8Linear
+from hopkern.nn import FP8Linear, _fp8_linear, _quantize
+from models.tiny_qwen import qwen
 from ops.fp8_linear.oracle import SCHEMES, fp32_quotient, same_bits
 
 
@@ -110,3 +114,137 @@ def test_needs_a_model_that_holds_layers():
         hopkern.quantize(nn.Linear(2, 2))
     with pytest.raises(TypeError, match=r"model must be an nn\.Module"):
         hopkern.quantize("model")
+
+
+def test_the_report_says_what_was_left_and_why():
+    parametrized = nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))
+    model = nn.ModuleDict(
+        {
+            "plain": nn.Linear(4, 16),
+            "router": nn.Linear(4, 4),
+            "parametrized": parametrized,
+            "wide": nn.Linear(4, 4, dtype=torch.float64),
+            "attention": nn.MultiheadAttention(4, 2),
+            "embedding": nn.Embedding(3, 4),
+            "head": nn.Linear(4, 3),
+        }
+    )
+    model["head"].weight = model["embedding"].weight
+    report = hopkern.quantize(model, skip="router")
+    assert report == ["plain"]
+    assert report.left == {
+        "router": "is in skip",
+        "parametrized": "is parametrized",
+        "parametrized.parametrizations.weight": "is not an nn.Linear",
+        "wide": "has a weight that is not a bf16, fp16 or fp32 matrix",
+        "attention": "is not an nn.Linear",
+        "attention.out_proj": "is a subclass of nn.Linear",
+        "embedding": "is not an nn.Linear",
+        "head": "is tied to another module",
+    }
+    assert report.share == 64 / 192
+    assert "FP8: plain, 33% of the weights\nleft, since it is in skip: router" in str(report)
+
+
+def test_hooks_stay_and_can_be_removed():
+    model, x = mlp().eval(), batch()
+    layer = model[3]
+    handles = [
+        layer.register_forward_pre_hook(lambda _, args: args[0] * 0),
+        layer.register_forward_hook(lambda module, _, y: y + 1 if module is layer else y),
+    ]
+    hopkern.quantize(model)
+    assert (model(x) == 1).all()
+    for handle in handles:
+        handle.remove()
+    assert model(x).std() > 0.1
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
+@pytest.mark.parametrize("whole_model", [False, True])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        nn.utils.weight_norm,
+        nn.utils.spectral_norm,
+        lambda layer: prune.l1_unstructured(prune.l1_unstructured(layer, "weight", 0.5), "bias", 8),
+        lambda layer: prune.l1_unstructured(nn.utils.weight_norm(layer), "weight_v", 0.1),
+    ],
+    ids=["weight_norm", "spectral_norm", "pruned", "both"],
+)
+@torch.no_grad()
+def test_a_weight_that_a_hook_computes_is_not_stale(wrap, whole_model):
+    trained, model = (nn.Sequential(wrap(nn.Linear(32, 16))).eval() for _ in range(2))
+    model.load_state_dict(trained.state_dict())
+    x = torch.randn(8, 32)
+    if whole_model:
+        hopkern.quantize(model)
+    else:
+        model = FP8Linear.from_linear(model[0])
+    trained(x)  # With two hooks, stock's first call is one step behind.
+    assert relative_error(model(x), trained(x)) < 0.06
+
+
+def test_a_failure_at_the_last_layer_changes_none(monkeypatch):
+    def fail_on_the_last(weight, scheme):
+        if len(weight) == 15:
+            raise torch.OutOfMemoryError
+        return quantize_weight(weight, scheme)
+
+    model, quantize_weight = mlp(), _quantize.quantize_weight
+    monkeypatch.setattr(_quantize, "quantize_weight", fail_on_the_last)
+    with pytest.raises(torch.OutOfMemoryError):
+        hopkern.quantize(model)
+    assert type(model[0]) is nn.Linear
+    assert model[0].bias.requires_grad
+
+
+def test_a_model_on_the_meta_device_takes_a_checkpoint():
+    model, empty, x = mlp().eval(), mlp("meta").eval(), batch()
+    hopkern.quantize(model, scheme="block")
+    hopkern.quantize(empty)
+    assert empty.load_state_dict({}, strict=False).missing_keys[:2] == ["0.bias", "0.weight"]
+    empty.load_state_dict(model.state_dict(), assign=True)
+    assert not any(parameter.is_meta for parameter in empty.parameters())
+    assert same_bits(empty(x), model(x))
+
+
+@pytest.mark.parametrize("first", [False, True])
+def test_accelerates_device_hooks_call_the_fp8_layer(first):
+    hooks = pytest.importorskip("accelerate.hooks")
+    model, x = mlp().eval(), batch()
+    plain = copy.deepcopy(model)
+    steps = [
+        lambda: hooks.attach_align_device_hook(model, execution_device="cpu"),
+        lambda: hopkern.quantize(model, calibration=[x * 2]),
+    ]
+    for step in steps[:: 1 if first else -1]:
+        step()
+    hopkern.quantize(plain, calibration=[x * 2])
+    assert same_bits(model(x), plain(x))
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.usefixtures("plain_pytorch_rule")
+@torch.no_grad()
+def test_patch_and_quantize_in_either_order(device, order, lora):
+    model, ids = qwen().to(device, torch.bfloat16), torch.randint(90, (1, 16), device=device)
+    if lora:
+        config = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+        model = get_peft_model(model, config).eval()
+    stock = model(ids, labels=ids)
+    calls = []
+
+    def quantize(model):
+        for name in hopkern.quantize(model, calibration=[ids]):
+            assert model.get_submodule(name).input_scale is not None
+            calls.append(model.get_submodule(name).weight_codes)
+
+    for step in (hopkern.patch, quantize)[::order]:
+        step(model)
+    with mock.patch.object(_fp8_linear, "fp8_linear", wraps=hopkern.fp8_linear) as operator:
+        found = model(ids, labels=ids)
+    assert {id(call.args[1]) for call in operator.call_args_list} == set(map(id, calls))
+    assert relative_error(found.logits, stock.logits) < 0.3
+    assert relative_error(found.loss, stock.loss) < 0.05

@@ -1,6 +1,7 @@
 """Converts a model's linear layers to FP8."""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
@@ -8,8 +9,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from hopkern.nn._fp8_linear import FP8Linear, check_scheme
-from hopkern.reference.fp8_linear import scale_for
+from hopkern.nn._fp8_linear import FP8Linear, become_fp8, check_scheme
+from hopkern.nn._in_place import disable_fast_paths
+from hopkern.nn._reparametrized import current_tensors, make_permanent, recomputed_names
+from hopkern.reference.fp8_linear import quantize_weight, scale_for
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class QuantizeReport(list[str]):
+    """The names of the layers that `quantize` converted."""
+
+    #: Each other module that holds a matrix, and why it was not converted.
+    left: dict[str, str]
+    #: The part of the model's matrix elements that is in FP8.
+    share: float
+
+    def __repr__(self) -> str:
+        return "\n".join([f"FP8: {_some(self)}, {self.share:.0%} of the weights", *_why(self.left)])
 
 
 def quantize(
@@ -18,55 +35,114 @@ def quantize(
     scheme: str = "channel",
     calibration: Iterable[Any] | None = None,
     skip: str | Iterable[str] = (),
-) -> list[str]:
-    """Replaces `model`'s `nn.Linear` layers with `FP8Linear`, in place, and returns their names.
+) -> QuantizeReport:
+    """Turns `model`'s `nn.Linear` layers into `FP8Linear`, in place, and returns their names.
 
     Weights get one scale per "tensor", per "channel" or per 128x128 "block". Input scales are found
     at each call, or fixed now from `calibration`: batches that are a tensor, a tuple of arguments
     or a mapping of keywords for `model`. `skip` holds patterns such as "lm_head" or "*.mlp.*".
-    Subclasses of `nn.Linear`, and layers that share their weight with another, stay as they are.
+    Print the result, or read its `left`, to see what was not converted and why.
     """
     check_scheme(scheme)
-    layers = _convertible_layers(model, [skip] if isinstance(skip, str) else list(skip))
+    layers, left = _choose(model, [skip] if isinstance(skip, str) else list(skip))
     scales = {} if calibration is None else _calibrate(model, layers, calibration)
-    converted = {
-        layer: FP8Linear.from_linear(layer, scheme=scheme, input_scale=scales.get(layer))
-        for layer in dict.fromkeys(layers.values())
-    }
-    for name, layer in layers.items():
-        model.set_submodule(name, converted[layer])
-    _disable_fast_paths(model)
-    return list(layers)
+    # All that can fail comes before the first change.
+    quantized = {}
+    for layer in dict.fromkeys(layers.values()):
+        weight, _ = current_tensors(layer)
+        quantized[layer] = *quantize_weight(weight.detach(), scheme), weight.dtype
+    for layer, (codes, scale, dtype) in quantized.items():
+        make_permanent(layer)
+        become_fp8(layer, codes, scale, scales.get(layer), dtype)
+    disable_fast_paths(model)
+
+    report = QuantizeReport(layers)
+    in_fp8 = sum(m.weight_codes.numel() for m in model.modules() if isinstance(m, FP8Linear))
+    others = sum(matrix.numel() for matrix in filter(_is_matrix, model.parameters()))
+    report.left, report.share = left, in_fp8 / max(in_fp8 + others, 1)
+    return report
 
 
-def _convertible_layers(model: nn.Module, skip: list[str]) -> dict[str, nn.Linear]:
+def _is_matrix(parameter: nn.Parameter) -> bool:
+    return not nn.parameter.is_lazy(parameter) and parameter.dim() > 1
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def _why(left: dict[str, str]) -> list[str]:
+    groups = defaultdict(list)
+    for name, reason in left.items():
+        groups[reason].append(name or "model")
+    return [f"left, since it {reason}: {_some(names)}" for reason, names in groups.items()]
+
+
+def _choose(model: nn.Module, skip: list[str]) -> tuple[dict[str, nn.Linear], dict[str, str]]:
+    """The layers to convert, and the reason for each other module with a matrix."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
     if isinstance(model, nn.Linear):
         raise ValueError("model must hold layers, got one nn.Linear: use FP8Linear.from_linear")
     modules = dict(model.named_modules(remove_duplicate=False))
-    excluded: set[nn.Module] = set()
+    reasons = dict.fromkeys(_tied(model), "is tied to another module")
+    for name, module in modules.items():
+        reasons |= dict.fromkeys(saved_with_adapter(name, module), "is saved with an adapter")
     for pattern in skip:
         matches = [module for name, module in modules.items() if fnmatchcase(name, pattern)]
         if not matches:
             raise ValueError(f"each pattern in skip must match a module's name, got {pattern!r}")
-        excluded.update(child for module in matches for child in module.modules())
+        reasons |= {child: "is in skip" for module in matches for child in module.modules()}
 
-    owners: dict[int, nn.Module] = {}
-    for module in model.modules():
-        for parameter in module.parameters(recurse=False):
-            owner = owners.setdefault(id(parameter), module)
-            if owner is not module:
-                excluded.update((owner, module))
-
-    layers = {
-        name: module
-        for name, module in modules.items()
-        if type(module) is nn.Linear and module not in excluded
-    }
+    layers, left = {}, {}
+    for name, module in modules.items():
+        if isinstance(module, nn.Linear) and not isinstance(module, FP8Linear):
+            if reason := reasons.get(module) or _obstacle(module):
+                left[name] = reason
+            else:
+                layers[name] = module
+        elif any(map(_is_matrix, module.parameters(recurse=False))):
+            left[name] = "is not an nn.Linear"
     if not layers:
-        raise ValueError("model must have an nn.Linear that is neither skipped nor tied, got none")
-    return layers
+        message = "model must have an nn.Linear that is neither skipped nor tied, got none"
+        raise ValueError("\n".join([message, *_why(left)]))
+    return layers, left
+
+
+def _tied(model: nn.Module) -> list[nn.Module]:
+    held = {module: set(module.parameters(recurse=False)) for module in model.modules()}
+    holders = Counter(parameter for parameters in held.values() for parameter in parameters)
+    # transformers ties these again whenever it loads or resizes the model.
+    declared = getattr(model, "all_tied_weights_keys", {})
+    names = {*declared, *declared.values()}
+    holders.update(p for name, p in model.named_parameters(remove_duplicate=False) if name in names)
+    return [module for module in held if any(holders[p] > 1 for p in held[module])]
+
+
+def saved_with_adapter(name: str, module: Any) -> list[nn.Module]:
+    """If `module` is one of PEFT's wrappers, its parts that an adapter's file may hold."""
+    parts = getattr(type(module), "adapter_layer_names", None)
+    if not isinstance(parts, tuple):
+        return []
+    whole = name.endswith("lm_head") or "modules_to_save" in parts
+    children = [child for part, child in module.named_children() if whole or part in parts]
+    return [layer for child in children for layer in child.modules()]
+
+
+def _obstacle(layer: nn.Linear) -> str | None:
+    if nn.utils.parametrize.is_parametrized(layer):
+        return "is parametrized"
+    if type(layer) is not nn.Linear:
+        return "is a subclass of nn.Linear"
+    if getattr(getattr(layer, "_hf_hook", None), "offload", False):
+        return "is offloaded"
+    if "weight" not in layer._parameters and "weight" not in recomputed_names(layer):
+        return "has a weight that is not a parameter"
+    if type(layer.weight) not in (nn.Parameter, Tensor):
+        return f"has a weight of type {type(layer.weight).__name__}"
+    if layer.weight.dtype not in _DTYPES or layer.weight.dim() != 2:
+        return "has a weight that is not a bf16, fp16 or fp32 matrix"
+    return None
 
 
 def _calibrate(
@@ -111,12 +187,3 @@ def _call(model: nn.Module, batch: Any) -> None:
         model(*batch)
     else:
         model(batch)
-
-
-def _disable_fast_paths(model: nn.Module) -> None:
-    """PyTorch's encoder has fast paths that read its linear layers' weights directly."""
-    for module in model.modules():
-        if isinstance(module, nn.TransformerEncoderLayer):
-            module.activation_relu_or_gelu = 0
-        elif isinstance(module, nn.TransformerEncoder):
-            module.use_nested_tensor = False
