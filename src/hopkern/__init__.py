@@ -5,6 +5,8 @@ The public interface is what this module, `hopkern.nn` and the modules of `hopke
 
 from hopkern import compat, nn
 from hopkern._backend import FallbackWarning, backend
+from hopkern.integrations import dynamo as _dynamo
+from hopkern.integrations import peft as _peft
 from hopkern.integrations.transformers import register_on_import as _register_on_import
 from hopkern.models import patch, unpatch
 from hopkern.nn._quantize import quantize
@@ -35,3 +37,5 @@ __all__ = [
 ]
 
 _register_on_import()
+_dynamo.register_on_import()
+_peft.register_on_import()

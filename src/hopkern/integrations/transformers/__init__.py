@@ -10,6 +10,8 @@ _PARTS = (
     "hopkern.integrations.transformers.attention",
     "hopkern.integrations.transformers.admission",
     "hopkern.integrations.transformers.paged",
+    "hopkern.integrations.transformers.loading",
+    "hopkern.integrations.transformers.saving",
 )
 
 

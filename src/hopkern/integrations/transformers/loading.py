@@ -1,0 +1,180 @@
+"""`from_pretrained` for the checkpoints that `saving` writes. Other "fp8" ones stay transformers'.
+
+The tensors in the files say which modules were converted, so a checkpoint also loads into another
+class of its family, or into one of its parts.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_utils import load_state_dict
+from transformers.quantizers import auto
+from transformers.quantizers.base import HfQuantizer
+from transformers.utils import quantization_config
+
+from hopkern.integrations.transformers import description
+from hopkern.integrations.transformers.saving import convert_key
+from hopkern.nn import Derf, DyT, FP8Linear
+from hopkern.nn._convert_norms import become, find_form
+from hopkern.nn._fp8_linear import become_fp8
+from hopkern.nn._in_place import disable_fast_paths
+from hopkern.reference.fp8_linear import FP8, weight_scheme
+
+_ADDED = ("weight_scale_inv", "activation_scale", "alpha", "shift")
+_StockConfig: Any = auto.AUTO_QUANTIZATION_CONFIG_MAPPING["fp8"]
+
+
+def register() -> None:
+    auto.AUTO_QUANTIZATION_CONFIG_MAPPING["fp8"] = FineGrainedFP8Config
+    auto.AUTO_QUANTIZER_MAPPING["hopkern"] = _Loader
+
+
+class FineGrainedFP8Config(quantization_config.FineGrainedFP8Config):
+    """Has the name of transformers' class, so that one with `dequantize=True` may be passed."""
+
+    def __init__(self, saved: dict[str, Any]) -> None:
+        self.saved, self.dequantize = saved, False
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
+        if "hopkern" not in config_dict:
+            return _StockConfig.from_dict(config_dict, *args, **kwargs)
+        if config_dict["hopkern"]["format"] > description.FORMAT:
+            raise ValueError("this checkpoint was saved by a newer hopkern: upgrade to load it")
+        return cls(config_dict)
+
+    @property
+    def quant_method(self) -> Any:  # type: ignore[override]
+        if not self.dequantize:
+            return "hopkern"
+        if self.saved["activation_scheme"] == description.NEEDS_HOPKERN:
+            raise ValueError("transformers cannot dequantize this checkpoint: load it as it is")
+        vars(self).update(vars(_StockConfig.from_dict(dict(self.saved))))
+        return "fp8"
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(self.saved)
+
+
+class _Loader(HfQuantizer):
+    """Makes room for the saved tensors, and leaves a model that knows of no quantizer."""
+
+    quantization_config: Any
+
+    def __init__(self, quantization_config: Any, **kwargs: Any) -> None:
+        # So each tensor gets the dtype of its place in the model, as in a plain load.
+        super().__init__(quantization_config, pre_quantized=False)
+        self.dtypes: dict[nn.Linear, torch.dtype] = {}
+
+    def preprocess_model(self, model: Any, dtype: Any = None, **kwargs: Any) -> None:
+        if not kwargs["checkpoint_files"]:
+            raise ValueError("a model that hopkern saved must be loaded from its files")
+        self.model, self.files = model, kwargs["checkpoint_files"]
+
+    def update_weight_conversions(self, weight_conversions: list[Any], *args: Any) -> list[Any]:
+        """The first moment at which we can tell each saved key's place in the model."""
+        model = self.model
+        for name, saved in _saved_tensors(model, self.files, weight_conversions).items():
+            module = model.get_submodule(name)
+            if "weight" in saved and saved["weight"].dtype == FP8:
+                self._expect_fp8(name, module, saved)
+            elif "alpha" in saved and not hasattr(module, "alpha"):
+                _expect_dyt(model, name, module, saved)
+        self.shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
+        return weight_conversions
+
+    def _expect_fp8(self, name: str, layer: nn.Module, saved: dict[str, Tensor]) -> None:
+        if layer in self.dtypes:
+            return
+        scale = saved.get("weight_scale_inv")
+        if not isinstance(layer, nn.Linear) or scale is None:
+            raise ValueError(f"cannot load {name}: an FP8 weight needs an nn.Linear and a scale")
+        if weight_scheme(*saved["weight"].shape, scale.shape) is None:  # type: ignore[call-arg]
+            raise ValueError(f"cannot load {name}: its scales of {list(scale.shape)} do not fit it")
+        if isinstance(layer, FP8Linear):
+            layer._become_linear()
+        self.dtypes[layer] = layer.weight.dtype
+        layer.weight = nn.Parameter(torch.empty_like(layer.weight, dtype=FP8))
+        for part in ("weight_scale_inv", "activation_scale"):
+            layer.register_buffer(part, saved[part].float() if part in saved else None)
+        self.model.all_tied_weights_keys.pop(f"{name}.weight", None)
+
+    def postprocess_model(self, model: Any, **kwargs: Any) -> Any:
+        # Beside a quantizer, transformers 5.17 takes a tensor of any shape.
+        for key, tensor in model.state_dict().items():
+            if tensor.shape != self.shapes.get(key, tensor.shape):
+                shapes = f"{list(tensor.shape)}, where the model has {list(self.shapes[key])}"
+                raise ValueError(f"cannot load {key}: it is {shapes}. Resize it after loading")
+        for layer, dtype in self.dtypes.items():
+            _finish_fp8(layer, dtype)
+        for norm in model.modules():
+            if isinstance(norm, DyT | Derf) and "weight" in norm._buffers:
+                nn.init.ones_(norm.weight)
+        disable_fast_paths(model)
+
+        saved = self.quantization_config.saved
+        wanted, found = saved["hopkern"]["modules"], description.count_converted(model)
+        if saved["hopkern"]["model"] == type(model).__name__ and found != wanted:
+            raise ValueError(f"the checkpoint's model had {wanted}, but loading gave {found}")
+        description.describe(model, saved)
+        del model.hf_quantizer
+        return model
+
+    def is_serializable(self) -> bool:
+        return True
+
+    @property
+    def is_trainable(self) -> bool:
+        return False
+
+
+def _saved_tensors(
+    model: Any, files: list[str], conversions: list[Any]
+) -> dict[str, dict[str, Tensor]]:
+    """Each module's tensors in the files, on the meta device."""
+    names = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    places = dict.fromkeys(
+        [*model.state_dict(), *(f"{n}.{p}" for n in names for p in _ADDED)], True
+    )
+    places |= {f"{name}.{part}": True for name in names for part in ("weight", "bias")}
+    found: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for file in files:
+        for key, tensor in load_state_dict(file, map_location="meta").items():
+            place, pattern = convert_key(key, conversions, model.base_model_prefix, places)
+            if place not in places and key in places:
+                place, pattern = key, None
+            if place in places:
+                if pattern is not None and tensor.dtype == FP8:
+                    raise ValueError(f"cannot load {key}: transformers would rearrange its codes")
+                name, _, part = place.rpartition(".")
+                found[name][part] = tensor
+    return found
+
+
+def _expect_dyt(model: Any, name: str, norm: nn.Module, saved: dict[str, Tensor]) -> None:
+    form = find_form(norm)
+    if form is None:
+        raise ValueError(f"cannot load {name}: it was DyT or Derf, and is not a plain norm here")
+    tied = model.all_tied_weights_keys
+    has = {part: part in saved or f"{name}.{part}" in tied for part in ("weight", "bias")}
+    dtype = next(norm.parameters(), model).dtype
+    into = Derf if "shift" in saved else DyT
+    new = into(form.shape, form.channels_last, bias=has["bias"], device="meta", dtype=dtype)
+    if not has["weight"]:
+        new.weight = nn.Buffer(new._parameters.pop("weight").data, persistent=False)  # type: ignore
+    become(norm, new)
+
+
+def _finish_fp8(layer: Any, dtype: torch.dtype) -> None:
+    codes, scale, input_scale = layer.weight.data, layer.weight_scale_inv, layer.activation_scale
+    if codes.is_meta and getattr(getattr(layer, "_hf_hook", None), "offload", False):
+        raise ValueError(
+            "FP8 layers cannot be offloaded: give the model more memory, or load it with "
+            "quantization_config=FineGrainedFP8Config(dequantize=True)"
+        )
+    del layer.weight_scale_inv, layer.activation_scale
+    # A layer that the model keeps in fp32 gets its codes widened, which is exact.
+    dtype = dtype if codes.dtype == FP8 else codes.dtype
+    become_fp8(layer, codes.to(FP8), scale, input_scale, dtype)

@@ -1,0 +1,142 @@
+"""`save_pretrained` for a model with FP8 layers, DyT or Derf, in transformers' "fp8" format.
+
+`save_pretrained` is wrapped, since nothing else tells a model that a layer inside was converted.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+    revert_weight_conversion,
+)
+from transformers.modeling_utils import PreTrainedModel
+
+from hopkern.integrations.transformers.description import (
+    FORMAT,
+    NEEDS_HOPKERN,
+    count_converted,
+    describe,
+)
+from hopkern.nn import Derf, DyT, FP8Linear
+from hopkern.nn._fp8_linear import dequantize_entry
+from hopkern.reference.fp8_linear import BLOCK, FP8
+
+
+def register() -> None:
+    stock = PreTrainedModel.save_pretrained
+
+    @functools.wraps(stock)
+    def save_pretrained(*args: Any, **kwargs: Any) -> Any:
+        call = inspect.signature(stock).bind(*args, **kwargs)
+        with ExitStack() as stack:
+            _prepare(call.arguments["self"], call.arguments, stack)
+            return stock(*call.args, **call.kwargs)
+
+    PreTrainedModel.save_pretrained = save_pretrained  # type: ignore[method-assign]
+
+
+def _prepare(model: Any, arguments: dict[str, Any], stack: ExitStack) -> None:
+    """Changes the config and `arguments`, and has `stack` undo what else this save needs."""
+    if getattr(model, "_hf_peft_config_loaded", False):  # Only the adapter is written.
+        return
+    counts = count_converted(model)
+    if not counts:
+        describe(model, None)
+        return
+    modules = dict(model.named_modules(remove_duplicate=False))
+    layers = {name: module for name, module in modules.items() if isinstance(module, FP8Linear)}
+    norms = [name for name, module in modules.items() if isinstance(module, DyT | Derf)]
+
+    rewrite: Callable[[dict[str, Any]], None]
+    if getattr(model, "hf_quantizer", None) is not None and not norms:
+        # A checkpoint has one format, and the rest of this model is in another library's.
+        rewrite = functools.partial(_dequantize, layers)
+    else:
+        rewrite = functools.partial(_rename, layers, norms)
+        original = arguments.get("save_original_format", True) and _can_revert(model, layers)
+        arguments["save_original_format"] = original
+        readable = not norms and all(map(_has_even_blocks, layers.values()))
+        readable = readable and (original or _keeps_names(model, layers))
+        static = all(layer.input_scale is not None for layer in layers.values())
+        blocks = all(layer.weight_scale is None for layer in layers.values())
+        linears = [name for name, module in modules.items() if isinstance(module, nn.Linear)]
+        description = {
+            "quant_method": "fp8",
+            "activation_scheme": "static" if static else "dynamic",
+            "weight_block_size": [BLOCK, BLOCK] if blocks else None,
+            "modules_to_not_convert": [name for name in linears if name not in layers],
+            # transformers' own FP8 layers give bare codes to a parent that reads their weight.
+            "dequantize": True,
+            "hopkern": {"format": FORMAT, "model": type(model).__name__, "modules": counts},
+        }
+        describe(model, description | ({} if readable else {"activation_scheme": NEEDS_HOPKERN}))
+
+    if arguments.get("state_dict") is not None:
+        arguments["state_dict"] = dict(arguments["state_dict"])
+        rewrite(arguments["state_dict"])
+    stack.enter_context(model.register_state_dict_post_hook(lambda _, state, *rest: rewrite(state)))
+
+
+def _rename(layers: dict[str, FP8Linear], norms: list[str], state: dict[str, Any]) -> None:
+    """Copies each small tensor, since a module that is used twice may not have two keys to it."""
+    for name, layer in layers.items():
+        for ours, theirs in (
+            ("weight_scale_inv", "weight_scale_inv"),
+            ("weight_scale", "weight_scale_inv"),
+            ("input_scale", "activation_scale"),
+        ):
+            if (scale := state.pop(f"{name}.{ours}", None)) is not None:
+                is_column = scale.shape == (layer.out_features,)
+                state[f"{name}.{theirs}"] = (scale[:, None] if is_column else scale).clone()
+    for key in state.keys() & {f"{name}.{part}" for name in norms for part in ("alpha", "shift")}:
+        state[key] = state[key].clone()
+
+
+def _dequantize(layers: dict[str, FP8Linear], state: dict[str, Any]) -> None:
+    for name, layer in layers.items():
+        dequantize_entry(layer, name, state)
+
+
+def _has_even_blocks(layer: FP8Linear) -> bool:
+    """transformers divides a weight evenly among its scales: 192 rows as 96 + 96, not 128 + 64."""
+    sizes = layer.out_features, layer.in_features
+    return layer.weight_scale is not None or all(n < BLOCK or n % BLOCK == 0 for n in sizes)
+
+
+def _can_revert(model: Any, layers: dict[str, FP8Linear]) -> bool:
+    """Whether the original checkpoint's names keep each weight whole, and beside its scales."""
+    parts = ("weight", "weight_scale_inv", "activation_scale")
+    marks = {f"{name}.{part}": torch.empty(0, dtype=FP8) for name in layers for part in parts}
+    try:
+        names = {id(mark): key for key, mark in revert_weight_conversion(model, marks).items()}
+        for name in layers:
+            weight, *scales = (names[id(marks[f"{name}.{part}"])] for part in parts)
+            stem = weight.removesuffix("weight")
+            if not weight.endswith(".weight") or scales != [stem + part for part in parts[1:]]:
+                return False
+    except Exception:  # A conversion took a mark, to join or split it, and may fail in any way.
+        return False
+    return True
+
+
+def _keeps_names(model: Any, layers: dict[str, FP8Linear]) -> bool:
+    """Whether transformers leaves these names alone. If it does not, it loses their scales."""
+    conversions = get_model_conversion_mapping(model)
+    keys = [f"{name}.{part}" for name in layers for part in ("weight", "weight_scale_inv")]
+    return all(convert_key(key, conversions) == (key, None) for key in keys)
+
+
+def convert_key(key: str, conversions: list[Any], *context: Any) -> tuple[str, str | None]:
+    """A saved key's name in the model, and the pattern by which its tensor is reshaped, if any."""
+    renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+    converters = [each for each in conversions if isinstance(each, WeightConverter)]
+    return rename_source_key(key, renamings, converters, *context)
