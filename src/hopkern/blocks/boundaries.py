@@ -94,12 +94,17 @@ def find_boundaries(
     return Boundaries(batch, tokens, device, offsets, keep, runs if kept == spanned else None)
 
 
+def is_traced(x: Tensor) -> bool:
+    """Whether x only stands for a tensor of a later run, as under a compiler."""
+    is_recorded = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+    return bool(is_recorded) or type(x) is not Tensor
+
+
 def can_read(x: Tensor) -> bool:
     """Whether the host may look at x's values, and branch on them."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+    if is_traced(x) or x.is_meta:
         return False
-    is_captured = x.is_cuda and torch.cuda.is_current_stream_capturing()
-    return type(x) is Tensor and not x.is_meta and not is_captured
+    return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def _checked(offsets: Tensor, count: int) -> Tensor:

@@ -24,7 +24,6 @@ _KEYWORDS = {
 }
 # By each of these, a class says that its attention is what its keywords describe.
 _CLAIMS = ("_supports_sdpa", "_supports_flash_attn", "_supports_flex_attn")
-_UNUSED = "its code never calls transformers' attention interface"
 
 
 def register() -> None:
@@ -49,11 +48,14 @@ def register() -> None:
     PreTrainedModel.set_attn_implementation = set_implementation  # type: ignore[method-assign]
 
 
-def _check(model: Any, must_call: bool) -> None:
+def _check(model: Any, must_call: bool, is_built: bool = False) -> None:
     """A part of a model, such as a convolutional backbone, need not call us if another does."""
     reason = _obstacle(type(model))
     if reason is None and must_call and not _calls_us(type(model), model.config):
-        reason = _UNUSED
+        reason = "its code never calls transformers' attention interface"
+    is_switched = is_built and model.config._attn_implementation != _NAME
+    if reason is None and must_call and is_switched and not model._can_set_attn_implementation():
+        reason = "transformers cannot switch it once it is built, so name it in from_pretrained"
     if reason is not None:
         instead = "sdpa" if model._supports_sdpa else "eager"
         raise ValueError(
@@ -69,7 +71,7 @@ def _check_request(model: Any, request: Any, models: list[Any]) -> None:
     chosen = [x for x in models if request == _NAME or id(x.config) in named]
     parts: set[int] = set()
     for each in chosen:  # Outermost first.
-        _check(each, must_call=id(each) not in parts)
+        _check(each, must_call=id(each) not in parts, is_built=True)
         parts |= {id(x) for x in each.modules()}
 
 

@@ -56,14 +56,19 @@ def attention_forward(
         return paged.attend_paged(module, query, key, value, options, kwargs), None
 
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if not q.shape[0] == k.shape[0] == v.shape[0]:  # As a Q-Former's queries, shared by a batch.
+        batch = max(x.shape[0] for x in (q, k, v))
+        q, k, v = (x.expand(batch, -1, -1, -1) for x in (q, k, v))
     pattern = pattern_of(attention_mask)
     if attention_mask is None and q.shape[1] > 1 and _is_causal(module, is_causal):
         pattern = _unmasked_causal(q, k, kwargs.get("sliding_window"))
+    fits = pattern is not None and pattern.shape == (*q.shape[:2], k.shape[1])
+    if pattern is not None and pattern.is_open and not fits:
+        pattern = attention_mask = None
     if pattern is None:
         return attend(q, k, v, _with_bias(attention_mask, position_bias), dropout, **options), None
 
     boundaries = _boundaries(module, pattern, q.device, kwargs)
-    fits = pattern.shape == (*q.shape[:2], k.shape[1])
     is_unread = pattern.starts is not None and not can_read(pattern.starts)
     if pattern.dense is not None or position_bias is not None or is_unread or not fits:
         mask = _within_documents(pattern.visible().to(q.device), boundaries)

@@ -5,7 +5,7 @@ needs only their descriptions, but a model's own code may read them on the way.
 """
 
 from collections.abc import Callable
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -27,9 +27,10 @@ class Source(Protocol):
         """What to return for `result`, which was computed from the values."""
 
 
-def defer(source: Source, shape: tuple[int, ...], like: Tensor) -> Tensor:
-    """A tensor of `like`'s dtype and device, which stands for `source.read()`."""
-    deferred = like.new_empty(()).expand(shape).as_subclass(Deferred)
+def defer(source: Source, shape: tuple[int, ...], scalar: Tensor) -> Tensor:
+    """A tensor that stands for `source.read()`. `scalar` is its dtype, device and only memory."""
+    deferred = scalar.expand(shape).as_subclass(Deferred)
+    deferred.scalar = scalar
     return with_source(deferred, source)
 
 
@@ -50,6 +51,8 @@ def plain(x: Any) -> Any:
 
 
 class Deferred(Tensor):
+    scalar: Tensor | None = None  # None if it holds its values after all.
+
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -70,14 +73,12 @@ class Deferred(Tensor):
 
 
 def _unchanged(x: Deferred, func: Any, args: Any, kwargs: Any) -> Tensor | None:
-    """The result, still deferred, if `func` at most moves x to another device."""
+    """The result, still deferred, if `func` at most moves x to another device or precision."""
     if func is Tensor.__getitem__:
         parts = args[0] if isinstance(args[0], tuple) else args
         if all(part is Ellipsis or isinstance(part, slice) for part in parts):
             return x if torch.empty(x.shape, device="meta")[args[0]].shape == x.shape else None
-    if func not in _MOVES or x.requires_grad:
+    if func not in _MOVES or x.scalar is None:
         return None
-    like = cast(
-        Tensor, func(torch.empty(0, dtype=x.dtype, device=x.device), *plain(args), **kwargs)
-    )
-    return defer(source_of(x), x.shape, like) if like.dtype == x.dtype else None
+    scalar = func(x.scalar, *plain(args), **kwargs)
+    return defer(source_of(x), x.shape, scalar) if scalar.is_floating_point() else None

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import masking_utils as masking
 
-from hopkern.blocks.boundaries import Boundaries, can_read
+from hopkern.blocks.boundaries import Boundaries, can_read, is_traced
 from hopkern.integrations.transformers.deferred import Deferred, defer, source_of, with_source
 
 MaskFunction = Callable[..., Any]  # (batch, head, query, key) -> whether the key is visible
@@ -34,6 +34,7 @@ class Pattern:
     starts: Tensor | None = None  # [batch, queries], true where a document or a chunk starts
     filled: int | Tensor | None = None  # The keys in use, of which the queries are the last.
     dense: Tensor | None = None  # A 4-D mask, bool or additive, in the place of all the above.
+    is_open: bool = False  # Whether "eager" has no mask here, so that its shape may be any.
     values: Tensor | None = None  # The additive mask, once a model has read it.
     boundaries: dict[object, Boundaries] = field(default_factory=dict)
 
@@ -70,7 +71,7 @@ class Pattern:
         """A mask that a model makes from ours stays known as ours, unlike a caller's."""
         if result.ndim != 4 or result.shape[2:] != self.shape[1:]:
             return result
-        pattern = replace(self, dense=result, values=result, boundaries={})
+        pattern = replace(self, dense=result, values=result, is_open=False, boundaries={})
         return with_source(result.as_subclass(Deferred), pattern)
 
 
@@ -99,16 +100,17 @@ def make_mask(
     **options: Any,
 ) -> Tensor | None:
     """For `AttentionMaskInterface`."""
-    is_open = mask_function is masking.bidirectional_mask_function and attention_mask is None
-    if (
-        is_open
-        and options.get("allow_is_bidirectional_skip")
-        and not is_text(options.get("config"))
-    ):
+    is_open = mask_function is masking.bidirectional_mask_function
+    is_open = is_open and bool(options.get("allow_is_bidirectional_skip"))
+    if is_open and attention_mask is not None:
+        is_whole = attention_mask.shape[1] >= kv_offset + kv_length
+        is_open = is_whole and can_read(attention_mask) and bool(attention_mask.all())
+    if is_open and not (is_text(options.get("config")) and q_length == kv_length):
         return None  # Text keeps its mask, by which packed documents know their self-attention.
-    like = torch.empty(0, dtype=dtype, device=device)
+    like = torch.full((), torch.nan, dtype=dtype, device=device)
     is_decoder = "allow_is_bidirectional_skip" not in options
     blank = Pattern((batch_size, q_length, kv_length), dtype, like.device, is_decoder)
+    blank.is_open = is_open
 
     # One query's mask is small. A static cache's must not change its form from step to step.
     is_step = q_length == 1 and not options.get("allow_is_causal_skip")
@@ -124,7 +126,7 @@ def make_mask(
         pattern = (
             replace(blank, keep=dense[:, 0, 0]) if q_length == 1 else replace(blank, dense=dense)
         )
-    if can_read(like):
+    if not is_traced(like):
         return defer(pattern, (batch_size, 1, q_length, kv_length), like)
     return with_source(
         pattern.additive(), pattern

@@ -33,7 +33,7 @@ class _Slots:
 
     def deferred(self) -> Tensor:
         _, heads, size = self.cache.shape
-        return defer(self, (1, heads, self.indices.shape[0], size), self.cache)
+        return defer(self, (1, heads, self.indices.shape[0], size), self.cache[0, 0, 0])
 
 
 def attend_paged(

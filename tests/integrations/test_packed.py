@@ -1,0 +1,88 @@
+"""Packed documents see neither each other, nor do their offsets reach what is not their text."""
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText
+
+from integrations.tiny import SIZES, assert_same, decoders, packing, pair, prompts
+
+pytestmark = pytest.mark.usefixtures("no_gradients")
+VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "image_size": 16}
+VISION |= {"num_attention_heads": 2, "patch_size": 4}
+
+
+@pytest.fixture
+def no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def row():
+    return prompts(0)["input_ids"][:1]
+
+
+@pytest.mark.parametrize("hidden", [[], [0, 1], [19], [7, 8], [12]], ids=str)
+@pytest.mark.parametrize("marks", ["offsets", "positions"])
+@pytest.mark.parametrize("name", ["llama", "mistral", "doge"])  # Doge makes a mask from ours.
+def test_beside_padding_and_windows(name, marks, hidden):
+    config = AutoConfig.for_model(name, **SIZES, num_key_value_heads=1, sliding_window=6)
+    (ours, eager), ids, keep = pair(config), row(), torch.ones(1, 20, dtype=torch.bool)
+    keep[:, hidden] = False
+    packed = packing(8, 12)
+    if marks == "positions":
+        counts = torch.cat([part.cumsum(1) for part in keep.split([8, 12], 1)], 1)
+        packed = {"position_ids": (counts - 1).clamp(min=0)}
+    found = ours(ids, attention_mask=keep if hidden else None, **packed).logits
+    own = {"attention_mask": keep[:, 8:], "position_ids": packed["position_ids"][:, 8:]}
+    assert_same(found[:, 8:][keep[:, 8:]], eager(ids[:, 8:], **own).logits[keep[:, 8:]])
+
+
+def test_a_gap_in_the_positions_cuts_where_stock_does():
+    positions, ids = torch.cat([torch.arange(8), torch.arange(50, 62)])[None], row()
+    for use_cache in (False, True):
+        models = decoders("llama")
+        assert_same(*(m(ids, position_ids=positions, use_cache=use_cache).logits for m in models))
+
+
+def test_in_an_encoder():
+    (ours, eager), ids = pair(AutoConfig.for_model("bert", **SIZES), AutoModel), row()
+    assert_same(ours(ids, **packing(8, 12))[0][:, 8:], eager(ids[:, 8:])[0])
+
+
+def test_cross_attention_sees_all_of_its_context():
+    config = AutoConfig.for_model("bert", **SIZES, is_decoder=True, add_cross_attention=True)
+    (ours, eager), ids = pair(config), row()
+    context = {"encoder_hidden_states": torch.randn(1, 20, 128)}  # As long as the text.
+    found = ours(ids, **context, **packing(8, 12)).logits
+    assert_same(found[:, 8:], eager(ids[:, 8:], **context).logits)
+
+
+@pytest.mark.parametrize("name", ["llava", "gemma3"])  # Gemma's image tokens see each other.
+def test_with_images(name):
+    text = SIZES | {"num_key_value_heads": 1, "head_dim": 64, "sliding_window": 6}
+    options = {"text_config": text, "vision_config": dict(VISION), "image_token_index": 1}
+    config = AutoConfig.for_model(name, **options, mm_tokens_per_image=16)
+    ours, eager = pair(config, AutoModelForImageTextToText)
+    ids, images = torch.cat([row(), row()], 1), torch.randn(2, 3, 16, 16)
+    ids[:, 2:18] = ids[:, 22:38] = 1
+
+    def inputs(ids, images):
+        kinds = {"token_type_ids": (ids == 1).long()} if name == "gemma3" else {}
+        return {"input_ids": ids, "pixel_values": images, **kinds}
+
+    found = ours(**inputs(ids, images), attention_mask=torch.ones_like(ids), **packing(20, 20))
+    assert_same(found.logits[:, 20:], eager(**inputs(ids[:, 20:], images[1:])).logits)
+
+
+def test_an_encoder_decoder_says_that_it_cannot():
+    config = AutoConfig.for_model("t5", **SIZES)
+    offsets, ids = packing(8, 12)["cu_seq_lens_q"], row()
+    with pytest.raises(ValueError, match="encoder-decoder cannot keep packed documents apart"):
+        pair(config, AutoModel)[0](ids, decoder_input_ids=ids, cu_seq_lens_q=offsets)
+
+
+def test_they_cannot_continue_a_cache():
+    model = decoders("llama")[0]
+    cache = model(row()).past_key_values
+    with pytest.raises(ValueError, match="cannot continue a cache"):
+        model(row(), past_key_values=cache, **packing(8, 12))
