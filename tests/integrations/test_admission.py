@@ -68,7 +68,7 @@ def test_unknown_code_with_plain_attention_is_served(remote):
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"lookup": "eager_attention"}, "never calls"),
+        ({"lookup": "eager_attention"}, "none of its layers calls"),
         ({"scores": "scores.tanh()"}, "not plain softmax attention"),
         ({"scores": "scores * module.gain"}, "not plain softmax attention"),
         ({"keyword": "decay=0.9"}, "takes `decay`"),
@@ -125,6 +125,16 @@ def test_a_refused_switch_changes_no_part(request_):
         model.set_attn_implementation(request_)
     configs = [part.config for part in model.modules() if hasattr(part, "config")]
     assert {config._attn_implementation for config in configs} == {"eager"}
+
+
+def test_a_configuration_with_no_attention_layer_is_refused():
+    def build(attends):
+        config = AutoConfig.for_model("patchtsmixer", self_attn=attends)
+        return AutoModel.from_config(config, attn_implementation="hopkern")
+
+    assert build(attends=True)
+    with pytest.raises(ValueError, match="none of its layers calls"):
+        build(attends=False)
 
 
 def test_a_part_with_no_attention_is_refused_only_by_itself():

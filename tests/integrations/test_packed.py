@@ -44,8 +44,9 @@ def test_a_gap_in_the_positions_cuts_where_stock_does():
         assert_same(*(m(ids, position_ids=positions, use_cache=use_cache).logits for m in models))
 
 
-def test_in_an_encoder():
-    (ours, eager), ids = pair(AutoConfig.for_model("bert", **SIZES), AutoModel), row()
+@pytest.mark.parametrize("name", ["bert", "layoutlm"])  # LayoutLM makes its own mask.
+def test_in_an_encoder(name):
+    (ours, eager), ids = pair(AutoConfig.for_model(name, **SIZES), AutoModel), row()
     assert_same(ours(ids, **packing(8, 12))[0][:, 8:], eager(ids[:, 8:])[0])
 
 

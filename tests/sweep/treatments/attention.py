@@ -1,6 +1,7 @@
 """`attn_implementation="hopkern"`: equal to "eager", or to "sdpa" where those two differ."""
 
-from functools import cache
+import copy
+from functools import cache, partial
 from unittest import mock
 
 import torch
@@ -30,7 +31,7 @@ def check(subject):
         return subject.build("sdpa")
 
     def references(name):
-        if name == "packed":
+        if name.startswith("packed"):
             yield from _packed_references(subject)
             return
         yield subject.expected[name]
@@ -43,9 +44,17 @@ def check(subject):
         calls.append(None)
         return ours(*args, **kwargs)
 
+    if "packed" in subject.cases:  # Beside a mask, transformers itself ignores the positions.
+        subject = copy.copy(subject)
+        subject.cases = subject.cases | {"packed and masked": partial(_masked, subject.inputs)}
     with mock.patch.dict(AttentionInterface._global_mapping, hopkern=counted):
         verdict = compare(subject, model, references=references)
     return verdict if calls else Verdict("wrong", "it accepts the name and never calls hopkern")
+
+
+def _masked(inputs, model):
+    packed = cases.packed(inputs)
+    return cases.outputs(model(**packed, attention_mask=torch.ones_like(packed["input_ids"])))[:1]
 
 
 def _packed_references(subject):

@@ -1,8 +1,9 @@
 """Refuses `attn_implementation="hopkern"` for a model that it would not serve exactly.
 
-transformers accepts any registered name for any model, and has no hook to object. So two methods of
-`PreTrainedModel` are wrapped: `get_correct_attn_implementation`, which a model calls before it
-builds its layers, and `set_attn_implementation`, which skips that call for some models.
+transformers accepts any registered name for any model, and has no hook to object. So three methods
+of `PreTrainedModel` are wrapped: `get_correct_attn_implementation`, which a model calls before it
+builds its layers; `post_init`, when it is known which layers those are; and
+`set_attn_implementation`, which for some models calls neither.
 """
 
 import inspect
@@ -24,38 +25,45 @@ _KEYWORDS = {
 }
 # By each of these, a class says that its attention is what its keywords describe.
 _CLAIMS = ("_supports_sdpa", "_supports_flash_attn", "_supports_flex_attn")
+_UNUSED = "none of its layers calls transformers' attention interface"
 
 
 def register() -> None:
     from transformers import PreTrainedModel
 
-    get_stock = PreTrainedModel.get_correct_attn_implementation
-    set_stock = PreTrainedModel.set_attn_implementation
+    stock_get = PreTrainedModel.get_correct_attn_implementation
+    stock_post_init = PreTrainedModel.post_init
+    stock_set = PreTrainedModel.set_attn_implementation
 
-    @wraps(get_stock)
+    # A part of a model, such as a convolutional backbone, need not call us if another part does.
+    @wraps(stock_get)
     def get_correct(self: Any, requested_attention: Any, is_init_check: bool = False) -> Any:
         if requested_attention == _NAME and is_init_check:
-            _check(self, must_call=not _is_part_of_another())
-        return get_stock(self, requested_attention, is_init_check)
+            _refuse(self, _obstacle(type(self)))
+            if not _may_call_us(type(self)) and not _is_part_of_another():
+                _refuse(self, _UNUSED)
+        return stock_get(self, requested_attention, is_init_check)
 
-    @wraps(set_stock)
+    @wraps(stock_post_init)
+    def post_init(self: Any) -> None:
+        is_ours = self.config._attn_implementation == _NAME
+        # A base class's constructor may end before a subclass has built the layers.
+        if is_ours and not _is_part_of_another(or_a_subclass=True) and not _calls_us(self):
+            _refuse(self, _UNUSED)
+        stock_post_init(self)
+
+    @wraps(stock_set)
     def set_implementation(self: Any, attn_implementation: Any, *args: Any, **kwargs: Any) -> None:
         models = [x for x in self.modules() if isinstance(x, PreTrainedModel)]
-        _check_request(self, attn_implementation, models)
-        set_stock(self, attn_implementation, *args, **kwargs)
+        _check_switch(models, attn_implementation)
+        stock_set(self, attn_implementation, *args, **kwargs)
 
     PreTrainedModel.get_correct_attn_implementation = get_correct  # type: ignore[method-assign]
+    PreTrainedModel.post_init = post_init  # type: ignore[method-assign]
     PreTrainedModel.set_attn_implementation = set_implementation  # type: ignore[method-assign]
 
 
-def _check(model: Any, must_call: bool, is_built: bool = False) -> None:
-    """A part of a model, such as a convolutional backbone, need not call us if another does."""
-    reason = _obstacle(type(model))
-    if reason is None and must_call and not _calls_us(type(model), model.config):
-        reason = "its code never calls transformers' attention interface"
-    is_switched = is_built and model.config._attn_implementation != _NAME
-    if reason is None and must_call and is_switched and not model._can_set_attn_implementation():
-        reason = "transformers cannot switch it once it is built, so name it in from_pretrained"
+def _refuse(model: Any, reason: str | None) -> None:
     if reason is not None:
         instead = "sdpa" if model._supports_sdpa else "eager"
         raise ValueError(
@@ -65,52 +73,54 @@ def _check(model: Any, must_call: bool, is_built: bool = False) -> None:
         )
 
 
-def _check_request(model: Any, request: Any, models: list[Any]) -> None:
-    """Before anything changes. `models` are `model` and those inside it."""
-    named = [id(config) for config in _named_configs(model.config, request)]
-    chosen = [x for x in models if request == _NAME or id(x.config) in named]
+def _check_switch(models: list[Any], request: Any) -> None:
+    """Before anything changes. `models` are a model and those inside it, outermost first."""
+    named = [id(config) for config in _named_configs(models[0].config, request)]
     parts: set[int] = set()
-    for each in chosen:  # Outermost first.
-        _check(each, must_call=id(each) not in parts, is_built=True)
-        parts |= {id(x) for x in each.modules()}
+    for model in (x for x in models if request == _NAME or id(x.config) in named):
+        _refuse(model, _obstacle(type(model)))
+        if id(model) in parts or model.config._attn_implementation == _NAME:
+            continue
+        parts |= {id(x) for x in model.modules()}
+        if not _calls_us(model):
+            _refuse(model, _UNUSED)
+        if not model._can_set_attn_implementation():
+            _refuse(model, "transformers can set its attention only as it builds it")
 
 
 def _named_configs(config: Any, request: Any) -> Iterator[Any]:
     if (request.get("") if isinstance(request, dict) else request) == _NAME:
         yield config
-    for key, part in _sub_configs(config).items():
-        yield from _named_configs(part, request.get(key) if isinstance(request, dict) else request)
+    for key in config.sub_configs:
+        if (part := getattr(config, key, None)) is not None:
+            yield from _named_configs(
+                part, request.get(key) if isinstance(request, dict) else request
+            )
 
 
-def _sub_configs(config: Any) -> dict[str, Any]:
-    parts = {key: getattr(config, key, None) for key in config.sub_configs}
-    return {key: part for key, part in parts.items() if part is not None}
-
-
-def _is_part_of_another() -> bool:
-    """Whether a model that has been checked is building this one. Only the stack knows."""
+def _is_part_of_another(or_a_subclass: bool = False) -> bool:
+    """Whether another constructor, of a model on hopkern, is at work. Only the stack knows."""
     from transformers import PreTrainedModel
 
-    frame, builders = inspect.currentframe(), set()
+    frame, builders = inspect.currentframe(), []
     while frame is not None:
         owner = frame.f_locals.get("self") if frame.f_code.co_name == "__init__" else None
-        if isinstance(owner, PreTrainedModel) and hasattr(owner, "config"):
-            builders |= {id(owner)} if owner.config._attn_implementation == _NAME else set()
+        is_model = isinstance(owner, PreTrainedModel) and hasattr(owner, "config")
+        if is_model and owner.config._attn_implementation == _NAME:
+            builders.append(id(owner))
         frame = frame.f_back
-    return len(builders) > 1
+    return len(builders if or_a_subclass else set(builders)) > 1
 
 
-def _calls_us(model_class: type, config: Any, seen: frozenset[type] = frozenset()) -> bool:
-    from transformers import MODEL_MAPPING
-
+def _may_call_us(model_class: type, seen: frozenset[type] = frozenset()) -> bool:
     found, seen = survey(model_class), seen | {model_class}
-    if found.calls_interface or any(_calls_us(x, config, seen) for x in found.parts - seen):
-        return True
-    for part in _sub_configs(config).values() if found.builds_parts else ():
-        known = MODEL_MAPPING.get(type(part), None)
-        if not isinstance(known, type) or _calls_us(known, part):
-            return True
-    return False
+    in_parts = (_may_call_us(part, seen) for part in found.parts - seen)
+    return found.calls_interface or found.builds_parts or any(in_parts)
+
+
+def _calls_us(model: Any) -> bool:
+    classes = {type(module) for module in model.modules()}
+    return any(survey(each, with_children=False).calls_interface for each in classes)
 
 
 def _obstacle(model_class: type) -> str | None:

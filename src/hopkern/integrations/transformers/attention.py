@@ -1,5 +1,6 @@
 """`attn_implementation="hopkern"`: the function that transformers' attention layers call."""
 
+import sys
 import warnings
 from typing import Any
 
@@ -62,6 +63,8 @@ def attention_forward(
     pattern = pattern_of(attention_mask)
     if attention_mask is None and q.shape[1] > 1 and _is_causal(module, is_causal):
         pattern = _unmasked_causal(q, k, kwargs.get("sliding_window"))
+    if pattern is None and attention_mask is not None and "cu_seq_lens_q" in kwargs:
+        pattern = _models_own(module, q, k, attention_mask, _is_causal(module, is_causal))
     fits = pattern is not None and pattern.shape == (*q.shape[:2], k.shape[1])
     if pattern is not None and pattern.is_open and not fits:
         pattern = attention_mask = None
@@ -90,6 +93,16 @@ def _unmasked_causal(q: Tensor, k: Tensor, window: int | None) -> Pattern:
     (batch, queries), keys = q.shape[:2], k.shape[1]
     bounds, filled = (window - 1 if window else None, None), queries if queries < keys else None
     return Pattern((batch, queries, keys), q.dtype, q.device, True, True, bounds, filled=filled)
+
+
+def _models_own(
+    module: nn.Module, q: Tensor, k: Tensor, mask: Tensor, is_causal: bool
+) -> Pattern | None:
+    """A mask that we did not make is the caller's, unless this model makes all of its own."""
+    names = vars(sys.modules[type(module).__module__])
+    if "create_causal_mask" in names or "create_bidirectional_mask" in names:
+        return None
+    return Pattern((q.shape[0], q.shape[1], k.shape[1]), q.dtype, q.device, is_causal, dense=mask)
 
 
 def _boundaries(
@@ -141,7 +154,8 @@ def _packing(
         if offsets is None and fits and can_read(positions):
             return None, positions.expand(3, -1, -1)
         return offsets, None
-    if offsets is None or queries != keys or getattr(module, "is_decoder", False):
+    is_cross = getattr(module, "is_decoder", False) or "Cross" in type(module).__name__
+    if offsets is None or queries != keys or is_cross:
         return None, None
     if getattr(config, "is_encoder_decoder", False) or hasattr(config, "num_decoder_layers"):
         if len(offsets) > batch + 1 and can_read(offsets) and offsets[-1] == batch * keys:

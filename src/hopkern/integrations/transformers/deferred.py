@@ -4,17 +4,25 @@ transformers hands masks and cached keys from function to function as whole tens
 needs only their descriptions, but a model's own code may read them on the way.
 """
 
+import inspect
+import re
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
-_PROPERTIES = ("shape", "ndim", "dtype", "device", "layout", "is_cuda", "requires_grad", "grad_fn")
+# What says nothing of the values. The compiler asks for most of it.
+_PROPERTIES = [
+    x
+    for name, x in inspect.getmembers(Tensor, inspect.isgetsetdescriptor)
+    if name not in ("T", "mT", "H", "mH", "data", "real", "imag")
+]
+_METHODS = r"_?is_(?!nonzero)\w+|size|dim|numel|stride|storage_offset|untyped_storage|data_ptr"
 _METADATA = (
-    *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
-    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point, torch.is_floating_point),
-    Tensor.requires_grad.__set__,  # type: ignore[attr-defined]
+    *(access for x in _PROPERTIES for access in (x.__get__, x.__set__)),
+    *(getattr(Tensor, name) for name in dir(Tensor) if re.fullmatch(_METHODS, name)),
+    torch.is_floating_point,
 )
 _MOVES = (Tensor.to, Tensor.detach, Tensor.contiguous)  # as by offloading and checkpointing
 
@@ -59,7 +67,8 @@ class Deferred(Tensor):
     ) -> Any:
         kwargs = kwargs or {}
         if func in _METADATA:
-            return super().__torch_function__(func, types, args, kwargs)
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(*args, **kwargs)
         first = args[0] if args else None
         if isinstance(first, Deferred) and not torch.compiler.is_compiling():
             same = _unchanged(first, func, args[1:], kwargs)

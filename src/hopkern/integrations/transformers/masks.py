@@ -69,7 +69,7 @@ class Pattern:
 
     def derived(self, result: Tensor) -> Tensor:
         """A mask that a model makes from ours stays known as ours, unlike a caller's."""
-        if result.ndim != 4 or result.shape[2:] != self.shape[1:]:
+        if result.ndim < 4 or result.shape[-2:] != self.shape[1:]:
             return result
         pattern = replace(self, dense=result, values=result, is_open=False, boundaries={})
         return with_source(result.as_subclass(Deferred), pattern)

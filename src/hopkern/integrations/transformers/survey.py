@@ -15,6 +15,8 @@ from typing import Any
 
 from torch import nn
 
+Nodes = list[ast.AST]  # All of a function's.
+
 _BUILDERS = {"from_config", "_from_config", "from_pretrained", "load_backbone"}
 
 
@@ -31,15 +33,15 @@ class Survey:
 
 
 @cache
-def survey(model_class: type) -> Survey:
+def survey(model_class: type, with_children: bool = True) -> Survey:
+    """`with_children`, of the modules that the class may build too."""
     from transformers import AttentionInterface, PreTrainedModel
 
     found, seen, waiting = Survey(), {model_class}, list(_methods(model_class))
     while waiting:
         function = waiting.pop()
-        tree = _parse(function)
-        used = _used(tree, function)
-        found.builds_parts |= any(_last_name(node) in _BUILDERS for node in ast.walk(tree))
+        tree, used = _parse(function), _used(function)
+        found.builds_parts |= any(_last_name(node) in _BUILDERS for node in tree)
         if any(isinstance(each, AttentionInterface) for each in used):
             found.calls_interface = True
             found.keywords |= _interface_keywords(tree)
@@ -53,7 +55,7 @@ def survey(model_class: type) -> Survey:
             if inspect.isfunction(each):  # Another library's would lead to all of that library.
                 waiting += [each] if _package(each) in (_package(function), "transformers") else []
             elif not issubclass(each, PreTrainedModel):
-                waiting += _methods(each)
+                waiting += _methods(each) if with_children else []
             elif not issubclass(model_class, each):
                 found.parts.add(each)
     return found
@@ -81,16 +83,17 @@ def _methods(cls: type) -> Iterator[Any]:
 
 
 @cache
-def _parse(function: Callable[..., Any]) -> ast.AST:
+def _parse(function: Callable[..., Any]) -> Nodes:
     try:
         source = inspect.getsource(function)
     except OSError:
         source = ""
     # Unlike removing the indent, this survives strings that run over several lines.
-    return ast.parse("if True:\n" + source if source[:1].isspace() else source)
+    return list(ast.walk(ast.parse("if True:\n" + source if source[:1].isspace() else source)))
 
 
-def _used(tree: ast.AST, function: Callable[..., Any]) -> list[Any]:
+@cache
+def _used(function: Callable[..., Any]) -> list[Any]:
     """The objects outside the function that it names."""
     inner = inspect.unwrap(function)
     if not inspect.isfunction(inner):
@@ -102,14 +105,14 @@ def _used(tree: ast.AST, function: Callable[..., Any]) -> list[Any]:
             return vars(owner).get(node.attr)
         return scope.get(node.id) if isinstance(node, ast.Name) else None
 
-    return [x for x in map(resolve, ast.walk(tree)) if x is not None]
+    return [x for x in map(resolve, _parse(function)) if x is not None]
 
 
 def _last_name(node: ast.AST) -> str:
     return str(getattr(node, "attr", getattr(node, "id", "")))
 
 
-def _interface_keywords(tree: ast.AST) -> set[str]:
+def _interface_keywords(tree: Nodes) -> set[str]:
     """Of the calls of whatever is looked up by the implementation's name."""
 
     def is_lookup(node: ast.AST) -> bool:
@@ -117,19 +120,19 @@ def _interface_keywords(tree: ast.AST) -> set[str]:
         is_named = any("attn_implementation" in _last_name(key) for key in keys if key is not node)
         return is_named or _last_name(node) in ("get_interface", "ALL_ATTENTION_FUNCTIONS")
 
-    names, nodes = set(), list(ast.walk(tree))
-    for node in nodes:
+    names = set()
+    for node in tree:
         if isinstance(node, ast.Assign | ast.AnnAssign) and any(map(is_lookup, ast.walk(node))):
             targets = node.targets if isinstance(node, ast.Assign) else [node.target]
             names |= {_last_name(target) for target in targets} - {""}
-    calls = [x for x in nodes if isinstance(x, ast.Call)]
+    calls = [x for x in tree if isinstance(x, ast.Call)]
     calls = [x for x in calls if _last_name(x.func) in names or is_lookup(x.func)]
     return {keyword.arg for call in calls for keyword in call.keywords if keyword.arg}
 
 
-def _names_tested(tree: ast.AST) -> set[object]:
+def _names_tested(tree: Nodes) -> set[object]:
     """The implementations that have a branch. `!=` is left out: it sends us down the other one."""
-    tests = [x for x in ast.walk(tree) if isinstance(x, ast.Compare)]
+    tests = [x for x in tree if isinstance(x, ast.Compare)]
     tests = [x for x in tests if "attn_implementation" in _last_name(x.left)]
     tests = [x for x in tests if not isinstance(x.ops[0], ast.NotEq)]
     names = {y.value for x in tests for y in ast.walk(x) if isinstance(y, ast.Constant)}
