@@ -87,9 +87,9 @@ def attention_inputs(
 ) -> tuple[Any, dict[str, Any]]:
     """The mask and the keywords that keep the model's attention within the documents."""
     name = config._attn_implementation or "eager"
-    if name == "sdpa":
+    if name in ("sdpa", "hopkern"):
         return DocumentMask(documents, causal), {}
-    if "flash" in name or (name == "hopkern" and documents.keep is None):
+    if "flash" in name:
         offsets, tokens = _around_padding(documents).int(), documents.tokens
         return None, dict(zip(_VARLEN_KEYWORDS, (offsets, offsets, tokens, tokens), strict=True))
     shape = documents.batch, documents.tokens

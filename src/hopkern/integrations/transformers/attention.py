@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from hopkern.blocks.boundaries import Boundaries, can_read, find_boundaries
 from hopkern.blocks.bounded_attention import attend_within
+from hopkern.blocks.document_mask import DocumentMask
 from hopkern.integrations.transformers import paged
 from hopkern.integrations.transformers.masks import Pattern, is_text, make_mask, pattern_of
 from hopkern.ops.attention.like_pytorch import attend
@@ -60,6 +61,8 @@ def attention_forward(
     if not q.shape[0] == k.shape[0] == v.shape[0]:  # As a Q-Former's queries, shared by a batch.
         batch = max(x.shape[0] for x in (q, k, v))
         q, k, v = (x.expand(batch, -1, -1, -1) for x in (q, k, v))
+    if isinstance(attention_mask, DocumentMask):  # A patched model has found its documents.
+        return attention_mask.attend(q, k, v, scaling, dropout), None
     pattern = pattern_of(attention_mask)
     if attention_mask is None and q.shape[1] > 1 and _is_causal(module, is_causal):
         pattern = _unmasked_causal(q, k, kwargs.get("sliding_window"))
