@@ -6,10 +6,14 @@ from contextlib import suppress
 
 import torch
 
+from sweep.tiny_config import WIDTH
+
 BATCH, TOKENS = 2, 24
 
 
 def candidates(model):
+    if (known := _known(model.config)) is not None:
+        yield known
     names = set(inspect.signature(model.forward).parameters)
     text = [{"input_ids": tokens()}] if "input_ids" in names else []
     if hasattr(model.config, "num_codebooks"):
@@ -32,6 +36,51 @@ def candidates(model):
             yield media | decoder
     for each in text:
         yield each | decoder
+
+
+def _known(config):
+    """Inputs that no rule would guess."""
+    ids, image = tokens(), torch.randn(BATCH, 3, 64, 64)
+    boxes, ones = torch.randint(50, (BATCH, TOKENS, 4)).sort().values, torch.ones_like(ids)
+    match config.model_type:
+        case "bros":
+            return {"input_ids": ids, "bbox": boxes / 50}
+        case "udop":
+            return {"input_ids": ids, "bbox": boxes / 50, "decoder_input_ids": tokens()}
+        case "pix2struct":
+            patches = torch.cat([boxes[..., :2], torch.randn(BATCH, TOKENS, WIDTH)], 2)
+            return {"flattened_patches": patches, "decoder_input_ids": tokens()}
+        case "blip_2_qformer":
+            states = torch.randn(2, BATCH, TOKENS, WIDTH)
+            return {"query_embeds": states[0], "encoder_hidden_states": states[1]}
+        case "idefics":
+            size = config.vision_config.image_size
+            images = {"pixel_values": torch.randn(BATCH, 1, 3, size, size)}
+            return {"input_ids": ids, "image_attention_mask": ones[..., None], **images}
+        case "kosmos-2":
+            places = (torch.arange(TOKENS) - 10).expand(BATCH, -1)
+            places = (places >= 0) & (places < config.latent_query_num)
+            image = torch.randn(BATCH, 3, *[config.vision_config.image_size] * 2)
+            return {"input_ids": ids, "pixel_values": image, "image_embeds_position_mask": places}
+        case "mllama":
+            tiles, size = config.vision_config.max_num_tiles, config.vision_config.image_size
+            return {
+                "input_ids": ids,
+                "pixel_values": torch.randn(BATCH, 1, tiles, 3, size, size),
+                "aspect_ratio_ids": ones[:, :1],
+                "aspect_ratio_mask": ones[:, None, :tiles],
+                "cross_attention_mask": ones[:, :, None, None].repeat(1, 1, 1, tiles),
+            }
+        case "siglip2":
+            patches = {
+                "pixel_values": image.view(BATCH, 16, -1),
+                "pixel_attention_mask": ones[:, :16],
+            }
+            return {"input_ids": ids, "spatial_shapes": 4 * ones[:, :2], **patches}
+        case "dia":
+            codes = torch.randint(10, 28, (BATCH, TOKENS, config.decoder_config.num_channels))
+            return {"input_ids": ids, "decoder_input_ids": codes}
+    return None
 
 
 def tokens():

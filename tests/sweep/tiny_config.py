@@ -31,7 +31,8 @@ _SIZES = {
     r"mamba_d_ssm": 2 * WIDTH,
     r"\w*(hidden|intermediate|embed|embedding|ffn|mlp|projection|proj|ff|inner|output|feedforward)"
     r"_(size|dim)\w*|\w*(d_model|d_ff|d_inner|d_embed|n_embd|n_inner|_width)|dff|dim|emb_dim"
-    r"|width|conv_dim|tdnn_dim|cross_attention_dim|vision_dim|codebook_dim": WIDTH,
+    r"|width|decoder_in_channels|base_channels"
+    r"|conv_dim|tdnn_dim|cross_attention_dim|vision_dim|codebook_dim": WIDTH,
 }
 
 
@@ -47,18 +48,30 @@ _UNSET = {
 _MULTIMODAL_ROPE = r"(qwen2.*_(vl|omni)|glm4v|glm_image|glm_ocr|paddleocr_vl|ernie4_5_vl).*_text"
 # By model type: what the rules get wrong.
 _EXCEPTIONS = {
+    "bamba": {"attn_layer_indices": [1]},
     "blip-2": {"image_token_index": VOCABULARY - 1},
-    "instructblip": {"image_token_index": VOCABULARY - 1},
     "chameleon": {"vocabulary_map": {"<image>": VOCABULARY - 1}},
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 8.0}},
+    "emu3": {"vocabulary_map": {"<image>": VOCABULARY - 1}},
     "esm": {"pad_token_id": 1, "position_embedding_type": "rotary"},
     "gemma3": {"mm_tokens_per_image": 4},
     "glm5_next_text": {"index_kpool": 4},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
+    "hrm_text": {"num_layers_per_stack": None, "H_cycles": 1, "L_cycles": 1},
+    "instructblip": {"image_token_index": VOCABULARY - 1},
+    "kosmos-2": {"latent_query_num": 4},
+    "layoutlmv3": {"coordinate_size": 12, "shape_size": 8, "input_size": 64},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "lilt": {"hidden_size": 96},
     "mamba2": {"num_heads": 2 * HEADS},
     "mimi": {"upsample_groups": WIDTH},
     "mistral4": {"head_dim": 2 * WIDTH // HEADS},
+    "owlv2_text_model": {"max_position_embeddings": 32},
+    "owlvit_text_model": {"max_position_embeddings": 32},
     "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
+    "sam3_lite_text_text_model": {"num_hidden_layers": 3},  # The outer two have no attention.
+    "step3p5": {"sliding_window": WINDOW},
     "t5": {"decoder_start_token_id": 0},
     "videoprism_vision_model": {"image_size": 36},
     "xmod": {"default_language": "en_XX"},
@@ -104,6 +117,8 @@ def _fewer_layers(fields):
             fields[name] = [min(n, 2) if type(n) is int else n for n in old]
         if not (_DEPTH.fullmatch(name) and type(old) is int and old > 2) or "feat_extract" in name:
             continue
+        if name == "num_layers" and "depths" in fields:  # It counts the stages.
+            continue
         lists = {k: v for k, v in fields.items() if isinstance(v, list | tuple) and len(v) == old}
         lists = {
             k: v for k, v in lists.items() if re.search("layer|block|type|ratio|pattern|size", k)
@@ -131,6 +146,8 @@ def _fewer_layers(fields):
 
 
 def _narrower(fields):
+    if "depths" in fields and "window_size" in fields:  # Swin's widths follow from its heads.
+        return
     fields |= {name: size for name, size in _UNSET.items() if fields.get(name, 0) is None}
     is_grouped = fields.get("num_key_value_heads") != fields.get("num_attention_heads")
     for name, old in fields.items():

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from hopkern.integrations.transformers.attention import attention_forward
-from hopkern.integrations.transformers.survey import survey
+from hopkern.integrations.transformers.survey import claims_fused_attention, survey
 
 _NAME = "hopkern"
 _KEYWORDS = {
@@ -23,8 +23,6 @@ _KEYWORDS = {
     *("sliding_window", "position_ids", "cu_seq_lens_q", "cu_seq_lens_k", "output_attentions"),
     *("max_length_q", "max_length_k", "deterministic", "use_cache", "cache_position"),  # hints
 }
-# By each of these, a class says that its attention is what its keywords describe.
-_CLAIMS = ("_supports_sdpa", "_supports_flash_attn", "_supports_flex_attn")
 _UNUSED = "none of its layers calls transformers' attention interface"
 
 
@@ -129,7 +127,7 @@ def _obstacle(model_class: type) -> str | None:
         return f"{min(found.branches)} works only with transformers' own implementations"
     if unknown := found.keywords - _KEYWORDS:
         return f"its attention takes `{min(unknown)}`, and hopkern's does not"
-    if not any(getattr(model_class, claim, False) for claim in _CLAIMS):
+    if not claims_fused_attention(model_class):
         for function in found.eager_functions:
             if not _is_plain_attention(function):
                 return f"its {function.__name__} is not plain softmax attention"

@@ -1,6 +1,5 @@
 """`attn_implementation="hopkern"`: the function that transformers' attention layers call."""
 
-import sys
 import warnings
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from hopkern.blocks.boundaries import Boundaries, can_read, find_boundaries
 from hopkern.blocks.bounded_attention import attend_within
 from hopkern.blocks.document_mask import DocumentMask
-from hopkern.integrations.transformers import paged
+from hopkern.integrations.transformers import paged, survey
 from hopkern.integrations.transformers.masks import Pattern, is_text, make_mask, pattern_of
 from hopkern.ops.attention.like_pytorch import attend
 
@@ -88,7 +87,9 @@ def attention_forward(
 
 
 def _is_causal(module: nn.Module, is_causal: bool | None) -> bool:
-    return bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
+    if is_causal is not None:
+        return bool(is_causal)
+    return bool(getattr(module, "is_causal", False)) and survey.heeds_is_causal(type(module))
 
 
 def _unmasked_causal(q: Tensor, k: Tensor, window: int | None) -> Pattern:
@@ -102,8 +103,7 @@ def _models_own(
     module: nn.Module, q: Tensor, k: Tensor, mask: Tensor, is_causal: bool
 ) -> Pattern | None:
     """A mask that we did not make is the caller's, unless this model makes all of its own."""
-    names = vars(sys.modules[type(module).__module__])
-    if "create_causal_mask" in names or "create_bidirectional_mask" in names:
+    if survey.uses_our_masks(type(module)):
         return None
     return Pattern((q.shape[0], q.shape[1], k.shape[1]), q.dtype, q.device, is_causal, dense=mask)
 

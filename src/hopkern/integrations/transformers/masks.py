@@ -5,6 +5,7 @@ linear in the length. Only a mask with more than causality, a window, documents 
 written out.
 """
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -133,7 +134,12 @@ def make_mask(
     )  # A compiler drops the values if none reads them.
 
 
-def _parse(pattern: Pattern, function: MaskFunction, options: dict[str, Any]) -> Pattern | None:
+def _parse(
+    pattern: Pattern,
+    function: MaskFunction,
+    options: dict[str, Any],
+    positions: Tensor | None = None,
+) -> Pattern | None:
     """`pattern` within `function`, or None unless that is made of parts that we know."""
     if function is masking.bidirectional_mask_function:
         return pattern
@@ -141,28 +147,37 @@ def _parse(pattern: Pattern, function: MaskFunction, options: dict[str, Any]) ->
         return replace(pattern, causal=True)
     if torch.compiler.is_dynamo_compiling():
         return _parse_traced(pattern, options)
-    code, (batch, queries, keys) = getattr(function, "__code__", None), pattern.shape
-    held = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
-    if code is masking.and_masks().__code__:
+    maker, held = _closure(function)
+    if maker == "and_masks":
         found: Pattern | None = pattern
-        for part in held[0]:
-            found = found and _parse(found, part, options)
+        for part in held["mask_functions"]:
+            found = found and _parse(found, part, options, positions)
         return found
-    if pattern.window == (None, None) and code is masking.sliding_window_overlay(0).__code__:
-        return replace(pattern, window=(held[0] - 1, None))
-    two_sided = masking.sliding_window_bidirectional_overlay(0).__code__
-    if pattern.window == (None, None) and code is two_sided:
-        return replace(pattern, window=(held[0], held[0]))
-    runs = masking.packed_sequence_mask_function(None), masking.chunked_overlay(0, None)
-    # In a model's own overlay, a document's tokens need not be consecutive.
-    is_stock = not options.get("use_vmap")
-    if is_stock and queries == keys and any(code is each.__code__ for each in runs):
+    if maker == "sliding_window_overlay" and pattern.window == (None, None):
+        return replace(pattern, window=(held["sliding_window"] - 1, None))
+    if maker == "sliding_window_bidirectional_overlay" and pattern.window == (None, None):
+        return replace(pattern, window=(held["sliding_window"],) * 2)
+    batch, queries, keys = pattern.shape
+    if options.get("use_vmap") or queries != keys:
+        return None  # In a model's own overlay, a document's tokens need not be consecutive.
+    if maker == "remap_positions_for_packed_sequence":  # In a document, they rise as tokens do.
+        return _parse(pattern, held["mask_function"], options, held["position_ids"])
+    if maker in ("packed_sequence_mask_function", "chunked_overlay"):
         rows, tokens = (torch.arange(n, device=pattern.device) for n in (batch, keys))
-        starts = pad(~function(rows[:, None], 0, tokens[1:], tokens[:-1]), (1, 0))
+        tokens = tokens if positions is None else positions
+        starts = pad(~function(rows[:, None], 0, tokens[..., 1:], tokens[..., :-1]), (1, 0))
         return replace(
             pattern, starts=starts if pattern.starts is None else starts | pattern.starts
         )
     return None
+
+
+def _closure(function: MaskFunction) -> tuple[str, dict[str, Any]]:
+    """Which of transformers' functions made this one, and from what."""
+    if not inspect.isfunction(function) or function.__module__ != masking.__name__:
+        return "", {}
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return function.__qualname__.partition(".")[0], {name: x.cell_contents for name, x in cells}
 
 
 def _parse_traced(pattern: Pattern, options: dict[str, Any]) -> Pattern | None:

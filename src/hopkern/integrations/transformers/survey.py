@@ -6,6 +6,7 @@ holds for remote code, and for one model among several in a file.
 
 import ast
 import inspect
+import sys
 from collections import ChainMap
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from types import ModuleType
 from typing import Any
 
 from torch import nn
+from torch.compiler import assume_constant_result
 
 Nodes = list[ast.AST]  # All of a function's.
 
@@ -59,6 +61,32 @@ def survey(model_class: type, with_children: bool = True) -> Survey:
             elif not issubclass(model_class, each):
                 found.parts.add(each)
     return found
+
+
+def claims_fused_attention(model_class: type) -> bool:
+    """Whether it says that its attention is what the keywords of the call describe."""
+    flags = ("_supports_sdpa", "_supports_flash_attn", "_supports_flex_attn")
+    return any(getattr(model_class, flag, False) for flag in flags)
+
+
+@assume_constant_result
+def uses_our_masks(layer_class: type) -> bool:
+    """Whether the models in this layer's file have transformers make their masks."""
+    names = _names_beside(layer_class)
+    return "create_causal_mask" in names or "create_bidirectional_mask" in names
+
+
+@assume_constant_result
+def heeds_is_causal(layer_class: type) -> bool:
+    """If only "eager" has ever run the layer, nothing has read its `is_causal`, which may be wrong."""
+    classes = (x for x in _names_beside(layer_class).values() if isinstance(x, type))
+    return not uses_our_masks(layer_class) or any(map(claims_fused_attention, classes))
+
+
+def _names_beside(layer_class: type) -> dict[str, Any]:
+    """The globals of its file. Patches and FSDP give a layer a subclass elsewhere."""
+    owners = [x for x in layer_class.__mro__ if _is_models_own(x) and x.__module__ in sys.modules]
+    return vars(sys.modules[owners[0].__module__]) if owners else {}
 
 
 def _is_models_own(x: Any) -> bool:
