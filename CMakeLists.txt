@@ -45,16 +45,23 @@ function(glob_per_operator result pattern)
   set(${result} ${files} PARENT_SCOPE)
 endfunction()
 
+# Moves the files that match `regex` from one list to another.
+macro(take from to regex)
+  set(${to} ${${from}})
+  list(FILTER ${to} INCLUDE REGEX "${regex}")
+  list(FILTER ${from} EXCLUDE REGEX "${regex}")
+endmacro()
+
 # An object library, so that the C++ tests can reach what the shared one hides.
-file(GLOB core CONFIGURE_DEPENDS csrc/core/*.cpp csrc/cpu/*.cpp)
-file(GLOB simd CONFIGURE_DEPENDS csrc/cpu/simd/*.cpp)
-glob_per_operator(host "csrc/ops/<op>/*.cpp")
-glob_per_operator(hopper_host "csrc/ops/<op>/hopper*.cpp")
+file(GLOB core CONFIGURE_DEPENDS csrc/core/*.cpp csrc/arch/cpu/*.cpp)
+file(GLOB simd CONFIGURE_DEPENDS csrc/arch/cpu/simd/*.cpp)
+glob_per_operator(sources "csrc/ops/<op>/*.cpp")
 glob_per_operator(kernels "csrc/ops/<op>/*.cu")
-glob_per_operator(cpu_kernels "csrc/ops/<op>/cpu*.cpp")
-list(REMOVE_ITEM host ${hopper_host} ${cpu_kernels} "")
-list(APPEND kernels ${PROJECT_SOURCE_DIR}/csrc/sm90/copy.cu)
-add_library(hopkern_objects OBJECT ${core} ${host} csrc/sm90/device.cpp)
+take(sources bindings "/binding.cpp$")
+take(sources cpu_kernels "/cpu/[^/]+$")
+take(sources gpu_host "/(gpu|sm90)/run.cpp$")  # the rest, plans too, needs no CUDA
+list(APPEND kernels ${PROJECT_SOURCE_DIR}/csrc/gpu/copy.cu)
+add_library(hopkern_objects OBJECT ${core} ${sources} csrc/gpu/device.cpp)
 target_include_directories(hopkern_objects PUBLIC include csrc)
 target_compile_definitions(hopkern_objects PUBLIC
   HOPKERN_VERSION="${PROJECT_VERSION}"
@@ -63,7 +70,7 @@ target_compile_definitions(hopkern_objects PUBLIC
   HOPKERN_WITH_CPU=$<NOT:$<STREQUAL:${hopkern_cuda_version},emulated>>
   HOPKERN_WITH_CUDA=$<BOOL:${hopkern_cuda_version}>)
 if(hopkern_cuda_version)
-  target_sources(hopkern_objects PRIVATE csrc/sm90/call.cpp ${hopper_host})
+  target_sources(hopkern_objects PRIVATE csrc/gpu/call.cpp ${gpu_host})
   add_kernels(hopkern_objects ${kernels})
 endif()
 if(NOT hopkern_cuda_version STREQUAL "emulated")
@@ -80,23 +87,19 @@ target_link_options(hopkern PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefi
 include(cmake/Install.cmake)
 
 if(HOPKERN_PYTHON)
-  find_python_package(tvm_ffi apache-tvm-ffi)
-  glob_per_operator(bindings "csrc/binding/<op>.cpp")
-  list(FILTER bindings EXCLUDE REGEX shortcut.cpp)
-  add_library(hopkern_binding MODULE csrc/binding/arguments.cpp csrc/binding/info.cpp ${bindings})
+  find_package(Python REQUIRED COMPONENTS Interpreter Development.SABIModule)
+  find_python_package(tvm_ffi apache-tvm-ffi)  # for its copy of dlpack.h
+  file(GLOB binding CONFIGURE_DEPENDS csrc/binding/*.cpp)
+  add_library(hopkern_binding MODULE ${binding} ${bindings})
   target_include_directories(hopkern_binding PRIVATE csrc)
   target_include_directories(hopkern_binding SYSTEM PRIVATE ${tvm_ffi_DIR}/include)
+  target_compile_definitions(hopkern_binding PRIVATE
+    $<TARGET_PROPERTY:hopkern_objects,INTERFACE_COMPILE_DEFINITIONS>)
   # GCC would clear each Tensor with `rep stos`, which is slow to start.
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
     target_compile_options(hopkern_binding PRIVATE -mstringop-strategy=libcall)
   endif()
-  find_package(Python QUIET COMPONENTS Interpreter Development.Module)
-  if(Python_Development.Module_FOUND)  # without Python's headers, each call is a little slower
-    target_sources(hopkern_binding PRIVATE csrc/binding/shortcut.cpp)
-    target_include_directories(hopkern_binding SYSTEM PRIVATE ${Python_INCLUDE_DIRS})
-  endif()
-  # libtvm_ffi.so is not linked: `import tvm_ffi` has loaded it, with global symbols.
-  target_link_libraries(hopkern_binding PRIVATE hopkern ${CMAKE_DL_LIBS})
+  target_link_libraries(hopkern_binding PRIVATE hopkern Python::SABIModule)
   set_target_properties(hopkern_binding PROPERTIES INSTALL_RPATH $ORIGIN BUILD_RPATH_USE_ORIGIN ON)
   if(SKBUILD)
     install(TARGETS hopkern_binding)

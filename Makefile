@@ -16,12 +16,12 @@ CUDA ?= $(if $(and $(HAS_GPU),$(HAS_NVCC)),1,0)
 
 BUILD := build/$(if $(filter 1,$(CUDA)),cuda,cpu)
 BIN := $(abspath $(VENV))/bin
+HEADERS := $(abspath $(VENV))/headers
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 export PATH := $(BIN):$(PATH)
 
 .PHONY: bench test stress sweep install emulator sanitize other-cpus dist test-dist test-wheel docs lint format clean
 
-# The peers come first: they choose the version of tvm-ffi that the library is built against.
 bench: $(if $(HAS_GPU),$(VENV)/.peers) install
 	$(BIN)/hopkern bench $(ARGS)
 
@@ -44,7 +44,8 @@ sweep: install $(VENV)/.test
 
 TOOLS := $(VENV)/.build $(if $(filter 1,$(CUDA)),$(VENV)/.headers)
 SETTINGS := -Cbuild-dir=$(BUILD) -Ccmake.define.HOPKERN_CUDA=$(CUDA) -Ccmake.define.HOPKERN_TESTS=ON \
-  -Ccmake.define.HOPKERN_STRICT=$(STRICT) -Ccmake.define.HOPKERN_DEBUG=$(DEBUG)
+  -Ccmake.define.HOPKERN_STRICT=$(STRICT) -Ccmake.define.HOPKERN_DEBUG=$(DEBUG) \
+  -Ccmake.define.cutlass_library_DIR=$(HEADERS)/cutlass_library
 
 install: $(TOOLS)
 	@echo "Building hopkern in $(BUILD)$(if $(filter 1,$(CUDA)), (a few minutes the first time),, without the Hopper kernels)"
@@ -101,6 +102,7 @@ lint: install emulator $(VENV)/.test $(VENV)/.lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	find csrc tests -name '*.cpp' -not -path 'tests/emulator/*' | $(TIDY) $(BUILD)
 	find tests/emulator -name '*.cpp' | $(TIDY) build/emulator
@@ -119,8 +121,13 @@ $(VENV)/.pip:
 	@$(PIP) 'pip>=25.1'
 	@touch $@
 
+# Only its headers are used. Outside the environment, pip does not miss its dependencies.
+$(VENV)/.headers: pyproject.toml $(VENV)/.pip
+	@$(PIP) --group headers --no-deps --upgrade --target $(HEADERS)
+	@touch $@
+
 # A dependency group of pyproject.toml, on the PyTorch that the project is tested with.
 $(VENV)/.%: pyproject.toml $(VENV)/.pip
 	@echo "Installing the $* packages into $(VENV)"
-	@$(PIP) --group $* $(if $(filter headers,$*),--no-deps,'torch==2.11.*')
+	@$(PIP) --group $* 'torch==2.11.*'
 	@touch $@

@@ -1,5 +1,5 @@
 # Defines add_cpu_kernels(target sources...), which compiles the sources once for each instruction
-# set. csrc/cpu/isa.cpp chooses among them at run time, and must test for the features named here.
+# set. csrc/arch/cpu/isa.cpp chooses among them at run time, and must test for the features named here.
 
 set(hopkern_isas kBaseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -22,7 +22,8 @@ function(add_cpu_kernels target)
   foreach(isa IN LISTS hopkern_isas)
     add_library(hopkern_${isa} STATIC ${ARGN})
     target_include_directories(hopkern_${isa} PRIVATE include csrc)
-    target_compile_definitions(hopkern_${isa} PRIVATE HOPKERN_ISA=${isa} HOPKERN_WITH_CPU=1)
+    target_compile_definitions(hopkern_${isa} PRIVATE HOPKERN_ISA=${isa} HOPKERN_WITH_CPU=1
+      HOPKERN_WITH_CUDA=$<BOOL:${hopkern_cuda_version}>)
     target_compile_options(hopkern_${isa} PRIVATE ${flags_${isa}} -ffp-contract=fast -fno-math-errno)
     if(NOT HOPKERN_SANITIZE)  # the kernels are unrolled by hand, and -O3 only slows the build
       target_compile_options(hopkern_${isa} PRIVATE $<$<CONFIG:Release>:-O2>)

@@ -2,7 +2,7 @@
 # prefix is the Python package's folder.
 
 if(SKBUILD)
-  set(CMAKE_INSTALL_LIBDIR lib)  # where _native.py looks, also on systems that prefer lib64
+  set(CMAKE_INSTALL_LIBDIR lib)  # where _runtime/library.py looks, also on systems that prefer lib64
 endif()
 include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)

@@ -37,7 +37,7 @@ function(add_kernels target)
   endif()
 
   find_python_package(cutlass_library nvidia-cutlass)
-  target_sources(${target} PRIVATE csrc/sm90/runtime.cpp)
+  target_sources(${target} PRIVATE csrc/gpu/runtime.cpp csrc/arch/sm90/tensor_map.cpp)
   target_include_directories(${target} SYSTEM PRIVATE ${cutlass_library_DIR}/source/include)
   target_link_libraries(${target} PUBLIC CUDA::cudart_static)
   set(options --expt-relaxed-constexpr -Xcompiler=-Wno-psabi

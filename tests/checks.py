@@ -4,14 +4,14 @@ import math
 
 import torch
 
-from hopkern import _native
+from hopkern._runtime import library
 
 ISAS = ("baseline", "avx2", "avx512")
 
 
 def available_isas():
     """The CPU kernels' instruction sets, up to the one that they would choose here."""
-    return ISAS[: ISAS.index(_native.cpu_isa()) + 1]
+    return ISAS[: ISAS.index(library.cpu_isa()) + 1]
 
 
 def relative_error(result, exact):

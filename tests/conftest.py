@@ -15,10 +15,10 @@ from hypothesis import HealthCheck, settings
 
 import hopkern
 from checks import available_isas
-from hopkern import _native
+from hopkern._runtime import library
 
-EMULATED = _native.build().cuda == "emulated"
-HAS_HOPPER = not EMULATED and not _native.hopper_obstacle(torch.device("cuda"))
+EMULATED = library.build().cuda == "emulated"
+HAS_HOPPER = not EMULATED and not library.hopper_obstacle(torch.device("cuda"))
 
 settings.register_profile(
     "hopkern",

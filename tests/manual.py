@@ -1,4 +1,4 @@
-"""Reads the README and the pages under docs/."""
+"""Reads the pages at the top of the project and under docs/."""
 
 import shlex
 
@@ -6,7 +6,11 @@ from markdown_it import MarkdownIt
 
 from programs import ROOT
 
-PAGES = ["README.md", *sorted(str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md"))]
+PAGES = [
+    str(page.relative_to(ROOT))
+    for each in ("*.md", "docs/*.md")
+    for page in sorted(ROOT.glob(each))
+]
 
 
 def tokens(page):

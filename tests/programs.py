@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from hopkern import _native
+from hopkern._runtime import library
 
 ROOT = Path(__file__).parents[1]
 COMPILER = os.environ.get("CXX", "c++")
@@ -27,7 +27,7 @@ def run(*command, **options):
 
 def build_with_hopkern(source, program):
     """Links C++ source to the library that Python has loaded."""
-    folder = _native.library_path().parent
+    folder = library.library_path().parent
     link = (f"-L{folder}", f"-Wl,-rpath,{folder}", "-lhopkern", "-o", program)
     run(COMPILER, "-std=c++20", f"-I{ROOT / 'include'}", "-xc++", "-", *link, input=source)
     return program

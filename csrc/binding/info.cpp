@@ -1,45 +1,46 @@
-// Each query returns lines of tab-separated fields.
+// Facts about the build. A device is a GPU's index, or None for the CPU.
 #include "hopkern/info.h"
-
-#include "binding/arguments.h"
-#include "sm90/launched.h"
+#include "binding/entry.h"
+#include "gpu/launched.h"
 
 namespace hopkern::binding {
 namespace {
 
-// A GPU's index, or None for the CPU.
-Device read_device(Arguments& in) {
-  const std::optional<int64_t> index = in.optional_integer("device");
-  return index ? Device{DeviceType::kCuda, static_cast<int>(*index)} : Device{};
+Device device_of(Arguments arguments) {
+  if (arguments.empty() || arguments[0] == Py_None) return {};
+  return {DeviceType::kCuda, static_cast<int>(PyLong_AsLong(arguments[0]))};
+}
+
+template <class Item, class Convert>
+PyObject* list_of(const std::vector<Item>& items, Convert convert) {
+  Owned list(checked(PyList_New(0)));
+  for (const Item& item : items) PyList_Append(list.get(), Owned(checked(convert(item))).get());
+  return list.release();
 }
 
 }  // namespace
 
-HOPKERN_QUERY(build_info) {
-  const BuildInfo build = build_info();
-  return build.version + '\t' + build.compiler + '\t' + build.cuda;
+HOPKERN_FUNCTION(build_info) {
+  const auto [version, compiler, cuda] = build_info();
+  return Py_BuildValue("sss", version.c_str(), compiler.c_str(), cuda.c_str());
 }
 
-HOPKERN_QUERY(cpu_isa) { return cpu_isa(); }
+HOPKERN_FUNCTION(cpu_isa) { return PyUnicode_FromString(cpu_isa().c_str()); }
 
-HOPKERN_QUERY(hopper_obstacle) { return hopper_obstacle(read_device(in)); }
-
-HOPKERN_QUERY(kernel_info) {
-  std::string lines;
-  for (const KernelInfo& kernel : kernel_info(read_device(in))) {
-    lines += kernel.name;
-    for (const int number : {kernel.registers, kernel.shared_bytes, kernel.spill_bytes}) {
-      lines += '\t' + std::to_string(number);
-    }
-    lines += '\n';
-  }
-  return lines;
+HOPKERN_FUNCTION(hopper_obstacle) {
+  return PyUnicode_FromString(hopper_obstacle(device_of(arguments)).c_str());
 }
 
-HOPKERN_QUERY(launched_kernels) {
-  std::string lines;
-  for (const std::string& name : sm90::launched_kernels(read_device(in))) lines += name + '\n';
-  return lines;
+HOPKERN_FUNCTION(kernel_info) {
+  return list_of(kernel_info(device_of(arguments)), [](const KernelInfo& kernel) {
+    return Py_BuildValue("siii", kernel.name.c_str(), kernel.registers, kernel.shared_bytes,
+                         kernel.spill_bytes);
+  });
+}
+
+HOPKERN_FUNCTION(launched_kernels) {
+  return list_of(gpu::launched_kernels(device_of(arguments)),
+                 [](const std::string& name) { return PyUnicode_FromString(name.c_str()); });
 }
 
 }  // namespace hopkern::binding

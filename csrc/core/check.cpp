@@ -69,9 +69,40 @@ void check_device(const char* name, const Tensor& tensor, Device device) {
   HOPKERN_REQUIRE(tensor.device == device, name, " must be on ", device, ", got ", tensor.device);
 }
 
-void check_writable(const char* name, const Tensor& tensor) {
-  HOPKERN_REQUIRE(!is_broadcast(tensor), name,
-                  " must have memory for each element, got a broadcast view");
+void check_floating(const char* name, const Tensor& tensor, Device device) {
+  check_dtype(name, tensor, {DType::kBFloat16, DType::kFloat16, DType::kFloat32, DType::kFloat64});
+  check_device(name, tensor, device);
+}
+
+void check_indices(const char* name, const Tensor& tensor, Device device) {
+  check_dtype(name, tensor, {DType::kInt32, DType::kInt64});
+  check_device(name, tensor, device);
+}
+
+void check_like(const char* name, const Tensor& tensor, const Tensor& like) {
+  check_dtype(name, tensor, {like.dtype});
+  check_same_shape(name, tensor, like);
+  check_device(name, tensor, like.device);
+}
+
+void check_writable(std::initializer_list<Output> outputs, std::initializer_list<Operand> inputs,
+                    std::initializer_list<Operand> in_place) {
+  for (const Output& output : outputs) {
+    if (output.operand.tensor == nullptr) continue;
+    const Tensor& tensor = *output.operand.tensor;
+    HOPKERN_REQUIRE(!is_broadcast(tensor), output.name,
+                    " must have memory for each element, got a broadcast view");
+    const auto check_apart = [&](Operand other) {
+      HOPKERN_REQUIRE(other.tensor == nullptr || !may_overlap(tensor, *other.tensor), output.name,
+                      " must have memory of its own, got another argument's");
+    };
+    for (const Operand input : inputs) check_apart(input);
+    for (const Operand input : in_place) {
+      if (input.tensor != nullptr && !is_same_view(tensor, *input.tensor)) check_apart(input);
+    }
+    for (const Output* other = outputs.begin(); other != &output; ++other)
+      check_apart(other->operand);
+  }
 }
 
 bool index_checks_requested() {

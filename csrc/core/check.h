@@ -2,6 +2,7 @@
 #pragma once
 
 #include <initializer_list>
+#include <optional>
 #include <ostream>
 #include <span>
 #include <sstream>
@@ -28,11 +29,16 @@ std::ostream& operator<<(std::ostream& out, DType dtype);
 std::ostream& operator<<(std::ostream& out, Device device);
 std::ostream& operator<<(std::ostream& out, Shape shape);
 
-template <class Error, class... Parts>
-[[noreturn, gnu::cold, gnu::noinline]] void fail(const Parts&... parts) {
+template <class... Parts>
+[[gnu::cold, gnu::noinline]] std::string text(const Parts&... parts) {
   std::ostringstream message;
   (message << ... << parts);
-  throw Error(message.str());
+  return message.str();
+}
+
+template <class Error, class... Parts>
+[[noreturn, gnu::cold, gnu::noinline]] void fail(const Parts&... parts) {
+  throw Error(text(parts...));
 }
 
 // Throws ValueError. The message's parts are evaluated only then.
@@ -45,8 +51,30 @@ void check_shape(const char* name, const Tensor& tensor, std::initializer_list<i
 void check_device(const char* name, const Tensor& tensor, Device device);
 void check_same_shape(const char* name, const Tensor& tensor, const Tensor& like);
 
-// An output must not be a broadcast view.
-void check_writable(const char* name, const Tensor& tensor);
+// Any floating dtype of 16 bits or more, and int32 or int64.
+void check_floating(const char* name, const Tensor& tensor, Device device);
+void check_indices(const char* name, const Tensor& tensor, Device device);
+
+// The dtype, shape and device of `like`.
+void check_like(const char* name, const Tensor& tensor, const Tensor& like);
+
+// An argument that may be absent.
+struct Operand {
+  Operand(const Tensor& tensor) : tensor(&tensor) {}
+  Operand(const std::optional<Tensor>& given) : tensor(given ? &*given : nullptr) {}
+
+  const Tensor* tensor;
+};
+
+struct Output {
+  const char* name;
+  Operand operand;
+};
+
+// Outputs need memory of their own for each element. But one may be the very same view as one of
+// `in_place`, the inputs that the kernels read an element of before they write it.
+void check_writable(std::initializer_list<Output> outputs, std::initializer_list<Operand> inputs,
+                    std::initializer_list<Operand> in_place = {});
 
 // Whether HOPKERN_CHECK=1 asks for index data on the GPU to be checked, at the cost of a sync.
 bool index_checks_requested();

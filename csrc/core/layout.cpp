@@ -1,10 +1,53 @@
 #include "core/layout.h"
 
 #include <algorithm>
+#include <cstdlib>
+#include <limits>
 
 #include "core/check.h"
 
 namespace hopkern {
+namespace {
+
+// A view's lowest address, and how far past it the dimensions with steps below `period` bytes
+// reach. The size is negative if there are no elements, or if another step is no multiple of the
+// period.
+struct Span {
+  intptr_t begin;
+  int64_t size;
+};
+
+Span span_of(const Tensor& tensor, int64_t period = std::numeric_limits<int64_t>::max()) {
+  const int element = size_of(tensor.dtype);
+  Span span{reinterpret_cast<intptr_t>(tensor.data), element};
+  for (int dim = 0; dim < tensor.rank; ++dim) {
+    const int64_t steps = tensor.shape[dim] - 1;
+    const int64_t step = tensor.strides[dim] * element;
+    if (steps < 0) return {0, -1};
+    if (step < 0) span.begin += steps * step;
+    if (std::abs(step) < period) {
+      span.size += steps * std::abs(step);
+    } else if (steps > 0 && step % period != 0) {
+      return {0, -1};
+    }
+  }
+  return span;
+}
+
+// Whether, with addresses taken modulo one of a's steps, the two lie apart.
+bool interleave(const Tensor& a, const Tensor& b) {
+  for (int dim = 0; dim < a.rank; ++dim) {
+    const int64_t period = std::abs(a.strides[dim]) * size_of(a.dtype);
+    if (period == 0) continue;
+    const Span first = span_of(a, period), second = span_of(b, period);
+    if (first.size < 0 || second.size < 0) continue;
+    const int64_t gap = ((second.begin - first.begin) % period + period) % period;
+    if (first.size <= gap && gap + second.size <= period) return true;
+  }
+  return false;
+}
+
+}  // namespace
 
 Tensor Tensor::contiguous(void* data, DType dtype, Device device,
                           std::initializer_list<int64_t> shape) {
@@ -95,6 +138,24 @@ bool is_broadcast(const Tensor& tensor) {
     if (tensor.shape[dim] > 1 && tensor.strides[dim] == 0) return tensor.numel() > 0;
   }
   return false;
+}
+
+bool is_same_view(const Tensor& a, const Tensor& b) {
+  if (a.data != b.data || a.dtype != b.dtype || a.rank != b.rank) return false;
+  for (int dim = 0; dim < a.rank; ++dim) {
+    if (a.shape[dim] != b.shape[dim] || (a.shape[dim] > 1 && a.strides[dim] != b.strides[dim])) {
+      return false;
+    }
+  }
+  return true;
+}
+
+bool may_overlap(const Tensor& a, const Tensor& b) {
+  const Span first = span_of(a), second = span_of(b);
+  if (first.size < 0 || second.size < 0 || a.device != b.device) return false;
+  if (first.begin + first.size <= second.begin || second.begin + second.size <= first.begin)
+    return false;
+  return !interleave(a, b) && !interleave(b, a);
 }
 
 }  // namespace hopkern

@@ -24,4 +24,10 @@ Tensor unsqueeze(const Tensor& tensor, int dim);
 // Whether two elements of the view certainly share an address, as after expand().
 bool is_broadcast(const Tensor& tensor);
 
+bool is_same_view(const Tensor& a, const Tensor& b);
+
+// False if the two certainly share no byte: they lie apart, or interleave as columns of one matrix
+// do.
+HOPKERN_API bool may_overlap(const Tensor& a, const Tensor& b);
+
 }  // namespace hopkern

@@ -57,7 +57,7 @@ struct AttentionArgs {
   Tensor q;                   // [B, Tq, H, D] or [tokens, H, D]
   std::optional<Tensor> k;    // [B, Tk, Hkv, D] or [tokens, Hkv, D]. Needed unless there is a cache
   std::optional<Tensor> v;    // the same, with Dv. May be a view of k
-  Tensor out;                 // q's shape, with Dv. Rows outside every sequence are left untouched
+  Tensor out;                 // q's shape, with Dv
   std::optional<Tensor> lse;  // fp32, out's shape less its last dimension. Natural log
   Sequences q_rows;
   Sequences k_rows;
@@ -77,6 +77,10 @@ struct AttentionArgs {
   std::optional<PackedMask> packed_mask;
   bool skip_cached = false;  // hides the cached keys. Positions stay as they are
   bool skip_new = false;     // hides the new keys
+
+  // Packed rows outside every sequence get zeros in `out` and -inf in `lse`. Else they are left
+  // alone.
+  bool clear_unused_rows = false;
 };
 
 HOPKERN_API void attention(const Context& context, const AttentionArgs& args);

@@ -4,7 +4,7 @@ The public interface is what this module, `hopkern.nn` and the modules of `hopke
 """
 
 from hopkern import compat, nn
-from hopkern._backend import FallbackWarning, backend
+from hopkern._runtime.backend import FallbackWarning, backend
 from hopkern.integrations import dynamo as _dynamo
 from hopkern.integrations import peft as _peft
 from hopkern.integrations.transformers import register_on_import as _register_on_import

@@ -3,7 +3,6 @@
 import io
 import sys
 
-from hopkern import _native
 from hopkern.bench.commands import app
 from hopkern.bench.results import BenchError
 
@@ -13,10 +12,6 @@ _BAD_USAGE = 2
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # an ASCII terminal has no µ
-    try:
-        _native.library_path()
-    except ImportError as error:
-        _stop(str(error))
     try:
         app(prog_name="hopkern")
     except BenchError as error:

@@ -6,7 +6,8 @@ import sys
 import pytest
 
 from bench import fakes
-from hopkern import _cli, _native
+from hopkern import _cli
+from hopkern._runtime import library
 from hopkern.bench import files, peers, sweep
 
 
@@ -20,8 +21,8 @@ def hopkern(monkeypatch, capsys, tmp_path):
             _cli.main()
         return stop.value.code, "".join(capsys.readouterr())
 
-    _native.build()  # the library's folder may be relative
-    monkeypatch.setenv("HOPKERN_BUILD_DIR", str(_native.library_path().parent))
+    library.build()  # the library's folder may be relative
+    monkeypatch.setenv("HOPKERN_BUILD_DIR", str(library.library_path().parent))
     monkeypatch.chdir(tmp_path)
     return run
 
@@ -115,7 +116,7 @@ def test_info_says_what_serves_each_operator(hopkern):
     code, output = hopkern("info", "--device", "cpu")
     assert code == 0
     assert "cannot run, because" in output
-    assert f"CPU kernels {_native.cpu_isa()}" in " ".join(output.split())
+    assert f"CPU kernels {library.cpu_isa()}" in " ".join(output.split())
     assert output.split().count("cpu") == 8
 
 

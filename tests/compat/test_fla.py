@@ -52,10 +52,17 @@ def test_positional_order(device):
 @ENTRIES
 def test_keywords_without_effect_are_ignored(device, entry):
     tokens, _ = tokens_of(device)
-    unused = {"A_log": torch.ones(2), "head_first": False, "use_cache": True, "chunk_size": 32}
+    unused = {"A_log": torch.ones(2), "head_first": False, "use_graph": True, "chunk_size": 32}
     out, state = entry(**tokens, **unused)
     assert state is None
     assert torch.equal(out, ours(**tokens)[0])
+
+
+@ENTRIES
+@pytest.mark.parametrize("name", ["use_qk_l2norm", "offsets", "use_cache"])
+def test_other_keywords_are_refused(entry, name):
+    with pytest.raises(TypeError, match=f"{name} is not a keyword"):
+        entry(**tokens_of("cpu")[0], **{name: True})
 
 
 def test_the_recurrent_entry_needs_no_gates(device):

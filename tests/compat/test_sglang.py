@@ -188,7 +188,7 @@ def test_context_attention_scale(device):
         ({"sm_scale": math.nan}, ValueError, "sm_scale must be finite"),
         ({"xai_temperature_len": 1}, ValueError, "xai_temperature_len must be at least 2, got 1"),
         ({"lse_extend": torch.ones(3)}, ValueError, r"lse_extend must have shape \[43, 2\]"),
-        ({"scales": ("1", 1.0)}, TypeError, "k_scale must be a number, got a str"),
+        ({"scales": ("1", 1.0)}, TypeError, "k_scale must be a number, got str"),
     ],
 )
 def test_errors_use_sglangs_names(options, error, message):

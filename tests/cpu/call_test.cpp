@@ -1,4 +1,4 @@
-#include "cpu/call.h"
+#include "arch/cpu/call.h"
 
 #include <gtest/gtest.h>
 

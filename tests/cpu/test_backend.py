@@ -10,7 +10,8 @@ import torch
 
 import hopkern
 from checks import available_isas
-from hopkern import _native
+from hopkern._runtime import library
+from hopkern._runtime.backend import warned
 
 
 def dyt(dtype=torch.float32, device="cpu"):
@@ -19,7 +20,7 @@ def dyt(dtype=torch.float32, device="cpu"):
 
 
 def test_cpu_tensors_take_the_kernels_by_default():
-    _native._warned.clear()
+    warned.clear()
     with warnings.catch_warnings(action="error"):
         found = dyt()
     with hopkern.backend("cpu"):
@@ -27,7 +28,7 @@ def test_cpu_tensors_take_the_kernels_by_default():
 
 
 def test_float64_falls_back_unless_forbidden():
-    _native._warned.clear()
+    warned.clear()
     with pytest.warns(hopkern.FallbackWarning, match="no kernel takes float64"):
         dyt(torch.float64)
     with hopkern.backend("cpu"), pytest.raises(RuntimeError, match="on the cpu back end: no kern"):
@@ -48,7 +49,7 @@ def test_the_hopper_kernels_never_stand_in_for_the_cpu():
 def test_choosing_an_instruction_set(monkeypatch):
     for isa in available_isas():
         monkeypatch.setenv("HOPKERN_CPU_ISA", isa)
-        assert _native.cpu_isa() == isa
+        assert library.cpu_isa() == isa
     monkeypatch.setenv("HOPKERN_CPU_ISA", "sve")
     with pytest.raises(ValueError, match=r'HOPKERN_CPU_ISA must be baseline.* got "sve"'):
         dyt()

@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import manual
 from examples.hub import download
-from hopkern import _native
+from hopkern._runtime import library
 from hopkern.bench.commands import app
 from models.tiny_qwen import qwen
 from programs import ROOT, build_with_hopkern, run
@@ -70,7 +70,7 @@ def saved_run(tmp_path_factory):
 @pytest.mark.parametrize("command", calls_of("hopkern"))
 def test_hopkern(command, saved_run, tmp_path, monkeypatch):
     arguments = shlex.split(command)[1:]
-    if "--kernels" in arguments and _native.hopper_obstacle(torch.device("cuda")):
+    if "--kernels" in arguments and library.hopper_obstacle(torch.device("cuda")):
         pytest.skip("needs a Hopper GPU")
     if arguments[0] == "bench":  # plans the rows. Timing them all would take an hour
         arguments.append("--list")

@@ -89,7 +89,7 @@ struct Machine {
 };
 
 Machine machine;
-alignas(1024) std::array<std::array<unsigned char, sm90::kMaxSharedBytes>, kMaxCluster> shared;
+alignas(1024) std::array<std::array<unsigned char, gpu::kMaxSharedBytes>, kMaxCluster> shared;
 
 Block& block() { return machine.blocks[machine.current->rank]; }
 Warp& warp() { return block().warps[machine.current->index / kLanes]; }
@@ -161,7 +161,7 @@ bool run_warp(int first) {
                         std::to_string(thread.index / kLanes) + ": " + thread.reason;
     const auto offset =
         reinterpret_cast<const unsigned char*>(thread.word) - shared[thread.rank].data();
-    if (offset >= 0 && offset < sm90::kMaxSharedBytes)
+    if (offset >= 0 && offset < gpu::kMaxSharedBytes)
       place += " at offset " + std::to_string(offset);
     ++sleepers[place];
   }
@@ -217,7 +217,7 @@ void meet(Meeting& meeting, int expected, int live, bool wait, const char* reaso
 
 }  // namespace
 
-void run_grid(Entry entry, const void* params, const sm90::LaunchShape& shape) {
+void run_grid(Entry entry, const void* params, const gpu::LaunchShape& shape) {
   const std::lock_guard lock(machine.mutex);
   while (machine.threads.size() < static_cast<size_t>(shape.cluster) * shape.threads) make_fiber();
   machine.entry = entry;
@@ -258,7 +258,7 @@ unsigned char* shared_at(int rank, uint32_t address, size_t bytes) {
 
 uint32_t shared_address(const void* pointer) {
   const auto offset = static_cast<const unsigned char*>(pointer) - shared[cluster_rank()].data();
-  if (offset < 0 || offset > sm90::kMaxSharedBytes) crash("not a pointer to shared memory");
+  if (offset < 0 || offset > gpu::kMaxSharedBytes) crash("not a pointer to shared memory");
   return kSharedBase + offset;
 }
 

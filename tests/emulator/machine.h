@@ -15,7 +15,8 @@
 #include <utility>
 #include <vector>
 
-#include "sm90/runtime.h"
+#include "arch/sm90/tensor_map.h"
+#include "gpu/runtime.h"
 
 // The running thread's.
 inline uint3 threadIdx;
@@ -70,7 +71,7 @@ struct InFlight {
 };
 
 using Entry = void (*)(const void* params);
-void run_grid(Entry entry, const void* params, const sm90::LaunchShape& shape);
+void run_grid(Entry entry, const void* params, const gpu::LaunchShape& shape);
 
 [[noreturn]] void crash(const std::string& problem);
 

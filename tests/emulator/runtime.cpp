@@ -1,18 +1,16 @@
-// Stands in for csrc/sm90/runtime.cpp, and refuses what the driver would refuse.
-#include "sm90/runtime.h"
-
-#include <dlfcn.h>
+// Stands in for csrc/gpu/runtime.cpp and csrc/arch/sm90/tensor_map.cpp,
+// and refuses what the driver would refuse.
+#include "gpu/runtime.h"
 
 #include <algorithm>
 #include <cstdlib>
 #include <cstring>
-#include <sstream>
 
 #include "core/arithmetic.h"
 #include "core/check.h"
 #include "machine.h"
 
-namespace hopkern::sm90 {
+namespace hopkern {
 namespace {
 
 void demand(bool condition, const char* rule) {
@@ -20,6 +18,8 @@ void demand(bool condition, const char* rule) {
 }
 
 }  // namespace
+
+namespace gpu {
 
 std::string obstacle(Device device) {
   return device.type == DeviceType::kCpu ? "" : "the emulator needs tensors on the CPU";
@@ -62,15 +62,13 @@ void launch_kernel(const Kernel& kernel, Device /*device*/, void* /*stream*/,
                      exact);
 }
 
-// `addr2line -Cfe libhopkern.so` turns the name into the kernel's own.
 KernelInfo describe(const Kernel& kernel) {
-  Dl_info library{};
-  dladdr(kernel.entry, &library);
-  std::ostringstream name;
-  name << std::showbase << std::hex
-       << static_cast<const char*>(kernel.entry) - static_cast<const char*>(library.dli_fbase);
-  return {.name = name.str(), .shared_bytes = kernel.max_shared_bytes};
+  return {.name = kernel.name(), .shared_bytes = kernel.max_shared_bytes};
 }
+
+}  // namespace gpu
+
+namespace sm90 {
 
 TensorMap encode(const TensorMapShape& shape) {
   static_assert(sizeof(TensorMapShape) <= sizeof(TensorMap));
@@ -92,4 +90,5 @@ TensorMap encode(const TensorMapShape& shape) {
   return map;
 }
 
-}  // namespace hopkern::sm90
+}  // namespace sm90
+}  // namespace hopkern

@@ -34,7 +34,7 @@ def test_the_benchmark_runs(kind, wheel, sdist, tmp_path):
     settings = ["--no-deps", "--ignore-installed", "-Ccmake.define.HOPKERN_CUDA=OFF"]
     run(programs / "python", "-m", "pip", "install", *settings, source, **options)
 
-    query = "from hopkern import _native; print(_native.library_path())"
+    query = "from hopkern._runtime import library; print(library.library_path())"
     assert Path(run(programs / "python", "-c", query, **options).strip()).is_relative_to(tmp_path)
     assert "CPU kernels" in run(programs / "hopkern", "info", **options)
     run(programs / "hopkern", "bench", "vit", "fp8", "dyt", "--out", "run", **options)

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 import hopkern
-from hopkern import _native
+from hopkern._runtime import library
 from models.tiny_qwen import packing, qwen, recording_blocks, tokens, with_lora
 
 
@@ -157,7 +157,7 @@ def main(device_type, folder):
         torch.cuda.set_device(device)
     backend = "nccl" if device_type == "cuda" else "gloo"
     distributed.init_process_group(backend, timeout=timedelta(minutes=5))
-    has_kernels = device_type == "cuda" or _native.build().cuda == "emulated"
+    has_kernels = device_type == "cuda" or library.build().cuda == "emulated"
     with hopkern.backend("hopper" if has_kernels else "reference"):
         results = {name: train(case, device) for name, case in CASES.items()}
     torch.save(results, Path(folder, f"{distributed.get_rank()}.pt"))

@@ -11,7 +11,7 @@ from transformers import (
 
 import hopkern
 from hopkern.models._transformers import CACHE
-from hopkern.ops import decoder
+from hopkern.ops.conv import causal_conv_step
 from models.compare import assert_as_close_as_stock, variants
 from models.tiny_qwen import multimodal_qwen, qwen, tokens, with_lora
 
@@ -76,7 +76,7 @@ def test_decoding_takes_the_convolutions_step(device):
     model, ids = qwen().to(device, torch.bfloat16), tokens(2, 5, device=device)
     hopkern.patch(model)
     cache = model(ids[:, :4], use_cache=True).past_key_values
-    with mock.patch.object(decoder, "causal_conv_step", wraps=decoder.causal_conv_step) as step:
+    with mock.patch.object(causal_conv_step, "run", wraps=causal_conv_step.run) as step:
         model(ids[:, 4:], past_key_values=cache)
     assert step.call_count == 2
 

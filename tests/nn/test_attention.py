@@ -5,7 +5,7 @@ import hopkern
 from checks import assert_accurate
 from hopkern.nn import Attention, RotaryPositionEmbedding2D
 from ops.attention.oracle import Sequence, formula
-from ops.layers.oracle import normalized, turned
+from ops.layer_oracle import normalized, turned
 
 
 def build(device, dtype=torch.float16, **options):

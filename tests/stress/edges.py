@@ -8,18 +8,18 @@ import sys
 import torch
 
 import hopkern
-from hopkern import _native
+from hopkern._runtime import library
 from stress.operators import OPERATORS
 from stress.placement import Placed
 
 
 def unreached_kernels(device):
-    launched = _native.function("launched_kernels")(device.index).splitlines()
-    return sorted({kernel.name for kernel in _native.kernels(device)} - set(launched))
+    launched = library.binding.launched_kernels(device.index)
+    return sorted({kernel.name for kernel in library.kernels(device)} - set(launched))
 
 
 def main(names):
-    emulated = _native.build().cuda == "emulated"
+    emulated = library.build().cuda == "emulated"
     device = torch.device("cpu" if emulated else "cuda:0")
     with hopkern.backend("hopper"):
         for operator in map(OPERATORS.get, names or OPERATORS):

@@ -9,10 +9,6 @@
 namespace hopkern::attn {
 namespace {
 
-void check_floating(const char* name, const Tensor& tensor) {
-  check_dtype(name, tensor, {DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64});
-}
-
 void check_matches(const char* name, const Tensor& tensor, const Tensor& like) {
   check_dtype(name, tensor, {like.dtype});
   check_device(name, tensor, like.device);
@@ -32,8 +28,7 @@ void check_lse(const char* name, const Tensor& lse, Tensor out) {
 }
 
 void check_index_tensor(const char* name, const Tensor& tensor, int rank, Device device) {
-  check_dtype(name, tensor, {DType::kInt32, DType::kInt64});
-  check_device(name, tensor, device);
+  check_indices(name, tensor, device);
   check_rank(name, tensor, rank);
 }
 
@@ -63,7 +58,7 @@ void check_packed_rows(const char* starts, const char* lengths, const Sequences&
 int64_t check_queries(const AttentionArgs& args) {
   const Tensor& q = args.q;
   const Sequences& rows = args.q_rows;
-  check_floating("q", q);
+  check_floating("q", q, q.device);
   const bool packed = rows.starts || rows.lengths;
   HOPKERN_REQUIRE(q.rank == (packed ? 3 : 4), "q must have shape [",
                   packed ? "tokens" : "batch, tokens", ", heads, head size], got ", shape_of(q));
@@ -150,17 +145,12 @@ void check_cache(const AttentionArgs& args, const KvCache& cache, int64_t batch)
   check_cache_scale("cache.v_scale", cache.v_scale, q.device);
 }
 
-// Returns the values' head size.
-int64_t check_keys(const AttentionArgs& args, int64_t batch) {
+void check_keys(const AttentionArgs& args, int64_t batch) {
   HOPKERN_REQUIRE(args.k.has_value() == args.v.has_value(), args.k ? "v" : "k",
                   " must be given, because keys and values come together, got none");
   if (args.k && args.v) check_new_keys(args, *args.k, *args.v, batch);
-  if (args.cache) {
-    check_cache(args, *args.cache, batch);
-    return args.cache->v.size(-1);
-  }
-  if (!args.v) fail<ValueError>("k must be given where there is no cache, got none");
-  return args.v->size(-1);
+  if (args.cache) return check_cache(args, *args.cache, batch);
+  HOPKERN_REQUIRE(args.k, "k must be given where there is no cache, got none");
 }
 
 void check_scores(const AttentionArgs& args) {
@@ -213,51 +203,40 @@ void check_visibility(const AttentionArgs& args, int64_t batch) {
   if (args.packed_mask) check_packed_mask(*args.packed_mask, batch, args.q.device);
 }
 
-// Views of one buffer may interleave, so only the certain case is refused.
-bool starts_at_an_input(const AttentionArgs& args) {
-  const void* out = args.out.data;
-  const auto is_out = [out](const std::optional<Tensor>& input) {
-    return input && input->data == out && input->numel() > 0;
-  };
-  return args.out.numel() > 0 && out != nullptr &&
-         (out == args.q.data || is_out(args.k) || is_out(args.v) ||
-          (args.cache && (is_out(args.cache->k) || is_out(args.cache->v))));
-}
-
-void check_outputs(const AttentionArgs& args, int64_t value_size) {
-  check_matches("out", args.out, args.q);
-  check_same_shape("out", args.out, with_last_size(args.q, value_size));
-  check_writable("out", args.out);
-  HOPKERN_REQUIRE(!starts_at_an_input(args), "out must have memory of its own, got an input's");
-  if (args.lse) {
-    check_lse("lse", *args.lse, args.out);
-    check_writable("lse", *args.lse);
-  }
-}
-
 }  // namespace
 
-void check_arguments(const AttentionArgs& args) {
+void check_inputs(const AttentionArgs& args) {
   const int64_t batch = check_queries(args);
-  const int64_t value_size = check_keys(args, batch);
+  check_keys(args, batch);
   check_scores(args);
   check_visibility(args, batch);
-  check_outputs(args, value_size);
 }
 
-void check_merge(const PartialAttention& a, const PartialAttention& b,
-                 const PartialAttention& merged) {
-  check_floating("a.out", a.out);
+void check_outputs(const AttentionArgs& args) {
+  const int64_t value_size = args.v ? args.v->size(-1) : args.cache ? args.cache->v.size(-1) : 0;
+  check_like("out", args.out, with_last_size(args.q, value_size));
+  if (args.lse) check_lse("lse", *args.lse, args.out);
+  const auto check_apart = [&](std::initializer_list<Operand> inputs) {
+    check_writable({{"out", args.out}, {"lse", args.lse}}, inputs);
+  };
+  check_apart({args.q, args.k, args.v, args.sinks, args.mask});
+  if (args.cache) check_apart({args.cache->k, args.cache->v});
+}
+
+void check_merge_inputs(const PartialAttention& a, const PartialAttention& b) {
+  check_floating("a.out", a.out, a.out.device);
   HOPKERN_REQUIRE(a.out.rank > 0, "a.out must have at least one dimension, got none");
   check_lse("a.lse", a.lse, a.out);
-  check_matches("b.out", b.out, a.out);
-  check_same_shape("b.out", b.out, a.out);
+  check_like("b.out", b.out, a.out);
   check_lse("b.lse", b.lse, a.out);
-  check_matches("merged.out", merged.out, a.out);
-  check_same_shape("merged.out", merged.out, a.out);
-  check_writable("merged.out", merged.out);
+}
+
+void check_merge_outputs(const PartialAttention& a, const PartialAttention& b,
+                         const PartialAttention& merged) {
+  check_like("merged.out", merged.out, a.out);
   check_lse("merged.lse", merged.lse, a.out);
-  check_writable("merged.lse", merged.lse);
+  check_writable({{"merged.out", merged.out}, {"merged.lse", merged.lse}}, {},
+                 {a.out, a.lse, b.out, b.lse});
 }
 
 }  // namespace hopkern::attn

@@ -7,12 +7,21 @@
 namespace hopkern::attn {
 
 // Shapes, dtypes, devices and options.
-void check_arguments(const AttentionArgs& args);
+void check_inputs(const AttentionArgs& args);
 
-// The values of offsets, lengths and indices, where the host may read them. Call it second.
+// These two follow it. The values of offsets, lengths and indices, where the host may read them.
 void check_index_data(const Context& context, const AttentionArgs& args);
+void check_outputs(const AttentionArgs& args);
 
-void check_merge(const PartialAttention& a, const PartialAttention& b,
-                 const PartialAttention& merged);
+HOPKERN_API void check_merge_inputs(const PartialAttention& a, const PartialAttention& b);
+void check_merge_outputs(const PartialAttention& a, const PartialAttention& b,
+                         const PartialAttention& merged);
 
 }  // namespace hopkern::attn
+
+namespace hopkern {
+
+// What attention() checks of all but `out` and `lse`. The binding asks this for a call on PyTorch.
+HOPKERN_API void check_attention_inputs(const Context& context, const AttentionArgs& args);
+
+}  // namespace hopkern

@@ -6,9 +6,9 @@
 
 #include "core/arithmetic.h"
 #include "core/check.h"
+#include "gpu/device.h"
 #include "ops/attention/checks.h"
 #include "ops/attention/geometry.h"
-#include "sm90/device.h"
 
 namespace hopkern::attn {
 namespace {
@@ -22,7 +22,7 @@ struct Span {
 using Spans = std::vector<Span>;  // one for each sequence
 
 Values read(const Context& context, const Tensor& tensor) {
-  return sm90::indices_to_check(context, tensor).value_or(Values{});
+  return gpu::indices_to_check(context, tensor).value_or(Values{});
 }
 
 void check_between(const char* name, int64_t index, int64_t value, int64_t low, int64_t high) {
@@ -111,7 +111,7 @@ const Tensor* some_index_tensor(const AttentionArgs& args) {
 
 void check_index_data(const Context& context, const AttentionArgs& args) {
   const Tensor* probe = some_index_tensor(args);
-  if (probe == nullptr || !sm90::indices_to_check(context, *probe)) return;
+  if (probe == nullptr || !gpu::indices_to_check(context, *probe)) return;
 
   const int64_t batch = count_sequences(args);
   const Spans queries = checked_spans(context, "q_rows.starts", "q_rows.lengths", args.q_rows,

@@ -4,43 +4,31 @@
 #include <vector>
 
 #include "core/check.h"
+#include "core/dispatch.h"
+#include "gpu/device.h"
 #include "hopkern/delta_rule.h"
-#include "ops/delta_rule/cpu.h"
-#include "ops/delta_rule/hopper.h"
-#include "sm90/device.h"
+#include "ops/delta_rule/entries.h"
 
 namespace hopkern {
 namespace {
 
 void check_floats(const char* name, const Tensor& tensor, std::initializer_list<int64_t> shape,
                   Device device) {
-  check_dtype(name, tensor, {DType::kBFloat16, DType::kFloat16, DType::kFloat32, DType::kFloat64});
+  check_floating(name, tensor, device);
   check_shape(name, tensor, shape);
-  check_device(name, tensor, device);
-}
-
-void check_like(const char* name, const Tensor& tensor, const Tensor& like) {
-  check_dtype(name, tensor, {like.dtype});
-  check_same_shape(name, tensor, like);
-  check_device(name, tensor, like.device);
-}
-
-void check_output(const char* name, const Tensor& tensor, const Tensor& like) {
-  check_like(name, tensor, like);
-  check_writable(name, tensor);
 }
 
 void check_optional_output(const char* name, const std::optional<Tensor>& tensor,
                            const std::optional<Tensor>& like) {
   HOPKERN_REQUIRE(tensor.has_value() == like.has_value(), name,
                   " must be given if and only if its input is, got ", tensor ? "one" : "none");
-  if (tensor && like) check_output(name, *tensor, *like);
+  if (tensor && like) check_like(name, *tensor, *like);
 }
 
-void check_indices(const char* name, const Tensor& tensor, int64_t count, Device device) {
-  check_dtype(name, tensor, {DType::kInt32, DType::kInt64});
-  check_shape(name, tensor, {count});
-  check_device(name, tensor, device);
+void check_apart(std::initializer_list<Output> outputs, const DeltaRuleInputs& inputs,
+                 Operand another) {
+  const auto& [q, k, v, g, beta, a_log, dt_bias, initial_state] = inputs;
+  check_writable(outputs, {q, k, v, g, beta, a_log, dt_bias, another});
 }
 
 void check_tokens(const DeltaRuleInputs& inputs) {
@@ -61,10 +49,11 @@ void check_tokens(const DeltaRuleInputs& inputs) {
 }
 
 void check_offsets(const Context& context, const Tensor& offsets, const Tensor& q) {
-  check_indices("cu_seqlens", offsets, kAnySize, q.device);
+  check_indices("cu_seqlens", offsets, q.device);
+  check_shape("cu_seqlens", offsets, {kAnySize});
   HOPKERN_REQUIRE(offsets.size(0) > 0, "cu_seqlens must have at least one entry, got none");
   HOPKERN_REQUIRE(q.size(0) == 1, "q must have a batch size of 1 with cu_seqlens, got ", q.size(0));
-  const auto values = sm90::indices_to_check(context, offsets);
+  const auto values = gpu::indices_to_check(context, offsets);
   if (!values) return;
   const auto fall = std::ranges::adjacent_find(*values, std::greater<>());
   HOPKERN_REQUIRE(fall == values->end(), "cu_seqlens must not decrease, got ", fall[0], " before ",
@@ -95,7 +84,7 @@ void check_state(const char* name, const std::optional<Tensor>& state, int64_t r
 }
 
 void check_pool_rows(const Context& context, const Tensor& state_indices, int64_t rows) {
-  auto values = sm90::indices_to_check(context, state_indices);
+  auto values = gpu::indices_to_check(context, state_indices);
   if (!values) return;
   std::erase_if(*values, [](int64_t index) { return index < 0; });
   std::ranges::sort(*values);
@@ -114,16 +103,10 @@ void gated_delta_rule(const Context& context, const DeltaRuleInputs& inputs,
   check_call(context, inputs, options);
   const int64_t sequences = delta::count_sequences(inputs, options);
   check_state("initial_state", inputs.initial_state, sequences, inputs, options);
-  check_output("out", out, inputs.v);
+  check_like("out", out, inputs.v);
   check_state("final_state", final_state, sequences, inputs, options);
-  if (final_state) check_writable("final_state", *final_state);
-
-  const auto on_cpu = [&](auto isa) {
-    delta::forward_cpu(isa, context, inputs, options, out, final_state, std::nullopt);
-  };
-  if (cpu::run(context, inputs.q, on_cpu)) return;
-  sm90::require(context, inputs.q.device);
-  if constexpr (sm90::kBuilt) delta::forward_hopper(context, inputs, options, out, final_state);
+  check_apart({{"out", out}, {"final_state", final_state}}, inputs, inputs.initial_state);
+  dispatch(context, inputs.q, delta::Forward{inputs, options, out, final_state});
 }
 
 void gated_delta_rule_backward(const Context& context, const DeltaRuleInputs& inputs,
@@ -135,23 +118,25 @@ void gated_delta_rule_backward(const Context& context, const DeltaRuleInputs& in
   check_state("initial_state", inputs.initial_state, sequences, inputs, options);
   check_like("grad_out", grad_out, inputs.v);
   check_state("grad_final_state", grad_final_state, sequences, inputs, options);
-  check_output("grads.q", grads.q, inputs.q);
-  check_output("grads.k", grads.k, inputs.k);
-  check_output("grads.v", grads.v, inputs.v);
-  check_output("grads.g", grads.g, inputs.g);
-  check_output("grads.beta", grads.beta, inputs.beta);
+  check_like("grads.q", grads.q, inputs.q);
+  check_like("grads.k", grads.k, inputs.k);
+  check_like("grads.v", grads.v, inputs.v);
+  check_like("grads.g", grads.g, inputs.g);
+  check_like("grads.beta", grads.beta, inputs.beta);
   check_optional_output("grads.a_log", grads.a_log, inputs.a_log);
   check_optional_output("grads.dt_bias", grads.dt_bias, inputs.dt_bias);
   check_optional_output("grads.initial_state", grads.initial_state, inputs.initial_state);
-
-  const auto on_cpu = [&](auto isa) {
-    delta::backward_cpu(isa, context, inputs, options, grad_out, grad_final_state, grads);
-  };
-  if (cpu::run(context, inputs.q, on_cpu)) return;
-  sm90::require(context, inputs.q.device);
-  if constexpr (sm90::kBuilt) {
-    delta::backward_hopper(context, inputs, options, grad_out, grad_final_state, grads);
-  }
+  check_writable({{"grads.q", grads.q},
+                  {"grads.k", grads.k},
+                  {"grads.v", grads.v},
+                  {"grads.g", grads.g},
+                  {"grads.beta", grads.beta},
+                  {"grads.a_log", grads.a_log},
+                  {"grads.dt_bias", grads.dt_bias},
+                  {"grads.initial_state", grads.initial_state}},
+                 {inputs.q, inputs.k, inputs.v, inputs.g, inputs.beta, inputs.a_log, inputs.dt_bias,
+                  inputs.initial_state, grad_out, grad_final_state});
+  dispatch(context, inputs.q, delta::Backward{inputs, options, grad_out, grad_final_state, grads});
 }
 
 void gated_delta_rule_decode(const Context& context, const DeltaRuleInputs& inputs,
@@ -162,20 +147,13 @@ void gated_delta_rule_decode(const Context& context, const DeltaRuleInputs& inpu
     fail<ValueError>("initial_state must be a pool of states with state_indices, got none");
   }
   check_state("initial_state", inputs.initial_state, kAnySize, inputs, options);
-  check_writable("initial_state", *inputs.initial_state);
-  check_indices("state_indices", state_indices, delta::count_sequences(inputs, options),
-                inputs.q.device);
+  check_indices("state_indices", state_indices, inputs.q.device);
+  check_shape("state_indices", state_indices, {delta::count_sequences(inputs, options)});
   check_pool_rows(context, state_indices, inputs.initial_state->size(0));
-  check_output("out", out, inputs.v);
-
-  const auto on_cpu = [&](auto isa) {
-    delta::forward_cpu(isa, context, inputs, options, out, inputs.initial_state, state_indices);
-  };
-  if (cpu::run(context, inputs.q, on_cpu)) return;
-  sm90::require(context, inputs.q.device);
-  if constexpr (sm90::kBuilt) {
-    delta::decode_hopper(context, inputs, options, *inputs.initial_state, state_indices, out);
-  }
+  check_like("out", out, inputs.v);
+  check_apart({{"out", out}, {"initial_state", inputs.initial_state}}, inputs, state_indices);
+  dispatch(context, inputs.q,
+           delta::Decode{inputs, options, *inputs.initial_state, state_indices, out});
 }
 
 }  // namespace hopkern

@@ -1,19 +1,12 @@
 #include "core/check.h"
+#include "core/dispatch.h"
 #include "hopkern/dyt.h"
-#include "ops/dyt/cpu.h"
-#include "ops/dyt/hopper.h"
-#include "sm90/device.h"
+#include "ops/dyt/entries.h"
 
 namespace hopkern {
 namespace {
 
 using dynamic_tanh::Inputs;
-
-void check_like_x(const char* name, const Tensor& tensor, const Tensor& x) {
-  check_dtype(name, tensor, {x.dtype});
-  check_same_shape(name, tensor, x);
-  check_device(name, tensor, x.device);
-}
 
 void check_scalar(const char* name, const Tensor& tensor, const Inputs& in) {
   check_dtype(name, tensor, {DType::kFloat32, in.x.dtype});
@@ -29,7 +22,7 @@ void check_per_channel(const char* name, const Tensor& tensor, const Inputs& in)
 }
 
 void check_inputs(const Inputs& in) {
-  check_dtype("x", in.x, {DType::kBFloat16, DType::kFloat16, DType::kFloat32, DType::kFloat64});
+  check_floating("x", in.x, in.x.device);
   const bool last = in.options.channels_last;
   HOPKERN_REQUIRE(in.x.rank >= (last ? 1 : 2), "x must have shape ",
                   last ? "[..., channels]" : "[batch, channels, ...]", ", got ", shape_of(in.x));
@@ -40,24 +33,13 @@ void check_inputs(const Inputs& in) {
 }
 
 void check_gradients(const DytGradients& gradients, const Inputs& in) {
-  const auto check = [&](const char* name, const std::optional<Tensor>& gradient, auto shaped) {
-    if (!gradient) return;
-    shaped(name, *gradient, in);
-    check_writable(name, *gradient);
-  };
-  check_like_x("gradients.x", gradients.x, in.x);
-  check_writable("gradients.x", gradients.x);
-  check("gradients.alpha", gradients.alpha, check_scalar);
-  check("gradients.weight", gradients.weight, check_per_channel);
-  check("gradients.bias", gradients.bias, check_per_channel);
-  check("gradients.shift", gradients.shift, check_scalar);
+  check_like("gradients.x", gradients.x, in.x);
+  if (gradients.alpha) check_scalar("gradients.alpha", *gradients.alpha, in);
+  if (gradients.weight) check_per_channel("gradients.weight", *gradients.weight, in);
+  if (gradients.bias) check_per_channel("gradients.bias", *gradients.bias, in);
+  if (gradients.shift) check_scalar("gradients.shift", *gradients.shift, in);
   HOPKERN_REQUIRE(in.options.shift || !gradients.shift,
                   "gradients.shift must be left out without options.shift, got a tensor");
-}
-
-void require_kernel(const Context& context, const Tensor& x) {
-  sm90::require(context, x.device);
-  if (x.dtype == DType::kFloat64) throw Unsupported("no kernel takes float64");
 }
 
 }  // namespace
@@ -66,12 +48,9 @@ void dyt(const Context& context, const Tensor& x, const Tensor& alpha, const Ten
          const Tensor& out, const DytOptions& options) {
   const Inputs inputs{x, alpha, weight, options};
   check_inputs(inputs);
-  check_like_x("out", out, x);
-  check_writable("out", out);
-  const auto on_cpu = [&](auto isa) { dynamic_tanh::cpu_forward(isa, context, inputs, out); };
-  if (cpu::run(context, x, on_cpu)) return;
-  require_kernel(context, x);
-  if constexpr (sm90::kBuilt) dynamic_tanh::hopper_forward(context, inputs, out);
+  check_like("out", out, x);
+  check_writable({{"out", out}}, {alpha, weight, options.bias, options.shift}, {x});
+  dispatch(context, x, dynamic_tanh::Forward{inputs, out});
 }
 
 void dyt_backward(const Context& context, const Tensor& x, const Tensor& alpha,
@@ -79,14 +58,15 @@ void dyt_backward(const Context& context, const Tensor& x, const Tensor& alpha,
                   const DytOptions& options) {
   const Inputs inputs{x, alpha, weight, options};
   check_inputs(inputs);
-  check_like_x("grad_out", grad_out, x);
+  check_like("grad_out", grad_out, x);
   check_gradients(gradients, inputs);
-  const auto on_cpu = [&](auto isa) {
-    dynamic_tanh::cpu_backward(isa, context, inputs, grad_out, gradients);
-  };
-  if (cpu::run(context, x, on_cpu)) return;
-  require_kernel(context, x);
-  if constexpr (sm90::kBuilt) dynamic_tanh::hopper_backward(context, inputs, grad_out, gradients);
+  check_writable({{"gradients.x", gradients.x},
+                  {"gradients.alpha", gradients.alpha},
+                  {"gradients.weight", gradients.weight},
+                  {"gradients.bias", gradients.bias},
+                  {"gradients.shift", gradients.shift}},
+                 {alpha, weight, options.shift}, {x, grad_out});
+  dispatch(context, x, dynamic_tanh::Backward{inputs, grad_out, gradients});
 }
 
 }  // namespace hopkern

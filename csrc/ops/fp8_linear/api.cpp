@@ -1,11 +1,10 @@
 #include <cstdint>
 
 #include "core/check.h"
+#include "core/dispatch.h"
 #include "hopkern/fp8_linear.h"
-#include "ops/fp8_linear/cpu.h"
-#include "ops/fp8_linear/hopper.h"
+#include "ops/fp8_linear/entries.h"
 #include "ops/fp8_linear/scales.h"
-#include "sm90/device.h"
 
 namespace hopkern {
 namespace {
@@ -41,7 +40,6 @@ void check_out(const Tensor& out, const Tensor& x, int64_t channels) {
   Tensor like = x;
   like.shape[x.rank - 1] = channels;
   check_same_shape("out", out, like);
-  check_writable("out", out);
 }
 
 void check_input_fp8(const Tensor& input_fp8, const Tensor& x, int64_t rows) {
@@ -51,7 +49,6 @@ void check_input_fp8(const Tensor& input_fp8, const Tensor& x, int64_t rows) {
   HOPKERN_REQUIRE(input_fp8.size(0) >= rows && input_fp8.size(0) <= kMaxExtent,
                   "input_fp8 must have from ", rows, " to ", kMaxExtent, " rows, got shape ",
                   shape_of(input_fp8));
-  check_writable("input_fp8", input_fp8);
 }
 
 }  // namespace
@@ -77,15 +74,12 @@ void fp8_linear(const Context& context, const Tensor& x, const Tensor& weight,
   }
   check_out(out, x, weight.size(0));
   if (options.input_fp8) check_input_fp8(*options.input_fp8, x, rows);
-
-  const fp8::LinearArgs args{
-      x, weight, weight_scale, out, options, input_granularity, weight_granularity};
-  if (cpu::run(context, x, [&](auto isa) { fp8::linear_cpu(isa, context, args); })) return;
-  sm90::require(context, x.device);
-  if (out.dtype == DType::kFloat32) {
-    throw Unsupported("fp8_linear's kernels write bfloat16 or float16, not float32");
-  }
-  if constexpr (sm90::kBuilt) fp8::linear_hopper(context, args);
+  check_writable({{"out", out}, {"input_fp8", options.input_fp8}},
+                 {weight, weight_scale, options.input_scale, options.bias});
+  check_writable({{"input_fp8", options.input_fp8}}, {x});  // out may overlap x
+  dispatch(context, x,
+           fp8::LinearArgs{x, weight, weight_scale, out, options, input_granularity,
+                           weight_granularity});
 }
 
 void quantize_fp8(const Context& context, const Tensor& x, const Tensor& values,
@@ -94,15 +88,11 @@ void quantize_fp8(const Context& context, const Tensor& x, const Tensor& values,
   checked_rows(x);
   check_operand("values", values, x, {DType::kFloat8E4M3});
   check_same_shape("values", values, x);
-  check_writable("values", values);
   check_operand("scale", scale, x, {DType::kFloat32});
   fp8::check_scale_shape(x, scale, options.granularity);
-  if (options.dynamic) check_writable("scale", scale);
-
-  const auto on_cpu = [&](auto isa) { fp8::quantize_cpu(isa, context, x, values, scale, options); };
-  if (cpu::run(context, x, on_cpu)) return;
-  sm90::require(context, x.device);
-  if constexpr (sm90::kBuilt) fp8::quantize_hopper(context, x, values, scale, options);
+  check_writable({{"values", values}}, {x, scale});
+  if (options.dynamic) check_writable({{"scale", scale}}, {x});
+  dispatch(context, x, fp8::QuantizeArgs{x, values, scale, options});
 }
 
 }  // namespace hopkern

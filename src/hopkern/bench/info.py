@@ -12,25 +12,25 @@ from rich.console import Console
 from rich.table import Column, Table
 
 import hopkern
-from hopkern import _native
+from hopkern._runtime import library
 from hopkern.bench import machine
 from hopkern.bench.results import BenchError
 from hopkern.bench.worker import describe
 
 
 def show(console: Console, device: torch.device) -> None:
-    build = _native.build()
+    build = library.build()
     toolkits = {"": "no CUDA kernels", "emulated": "CUDA kernels on the emulator"}
     torch_cuda = f"CUDA {torch.version.cuda}" if torch.version.cuda else "no CUDA"
     obstacle = _obstacle(device)
     facts = {
         "hopkern": hopkern.__version__,
         "Build": f"{build.compiler}, {toolkits.get(build.cuda, f'CUDA {build.cuda}')}",
-        "Library": str(_native.library_path()),
+        "Library": str(library.library_path()),
         "PyTorch": f"{torch.__version__} ({torch_cuda}), Python {platform.python_version()}",
         "Device": _device(device),
         "Hopper kernels": f"cannot run, because {obstacle}" if obstacle else "ready",
-        "CPU kernels": _native.cpu_isa() or "not in this build",
+        "CPU kernels": library.cpu_isa() or "not in this build",
     }
     table = Table.grid(Column(style="bold"), Column(overflow="fold"), padding=(0, 2))
     for fact in facts.items():
@@ -50,16 +50,16 @@ def show_kernels(console: Console, device: torch.device) -> None:
         Column(name, justify="right") for name in ("Registers", "Shared bytes", "Spill bytes")
     )
     table = Table(Column("Kernel", overflow="fold"), *numbers, box=box.SIMPLE_HEAD, pad_edge=False)
-    for name, *counts in _native.kernels(device):
+    for name, *counts in library.kernels(device):
         table.add_row(str(name), *(f"{n:,}" for n in counts), style="red" if counts[-1] else "")
     console.print(table)
 
 
 def _obstacle(device: torch.device) -> str:
     """An old driver hides the GPU from PyTorch too, and is then why the device is the CPU."""
-    obstacle = _native.hopper_obstacle(device)
+    obstacle = library.hopper_obstacle(device)
     if obstacle and not torch.cuda.is_available():
-        return _native.hopper_obstacle(torch.device("cuda")) or "PyTorch sees no GPU"
+        return library.hopper_obstacle(torch.device("cuda")) or "PyTorch sees no GPU"
     return obstacle
 
 

@@ -16,7 +16,8 @@ from pathlib import Path
 import torch
 
 import hopkern
-from hopkern import _native
+from hopkern._runtime import library
+from hopkern._runtime.backend import warned
 from hopkern.bench.case import Call, Inputs
 from hopkern.bench.results import Cell, Header
 from hopkern.bench.timer import Timer
@@ -55,7 +56,7 @@ def name(device: torch.device) -> str:
             if line.startswith("model name"):
                 model = line.partition(":")[2].strip()
     threads = torch.get_num_threads()
-    isa = _native.cpu_isa() or "emulator"
+    isa = library.cpu_isa() or "emulator"
     return f"{model} (CPU, {isa}, {threads} thread{'s' * (threads > 1)})"
 
 
@@ -91,10 +92,10 @@ class Served:
 def served_by(device: torch.device) -> Iterator[Served]:
     """Finds out which back end serves the calls inside."""
     served = Served()
-    _native._warned.clear()  # every fallback leaves its reason here
+    warned.clear()  # every fallback leaves its reason here
     yield served
-    served.reason = min((reason for _, reason in _native._warned), default="")
-    native = "cpu" if _native.hopper_obstacle(device) else "hopper"
+    served.reason = min((reason for _, reason in warned), default="")
+    native = "cpu" if library.hopper_obstacle(device) else "hopper"
     served.backend = "reference" if served.reason else native
 
 
@@ -112,9 +113,9 @@ def header(device: torch.device) -> Header:
         cudnn = torch.backends.cudnn.version() or 0
         versions["CUDA"] = str(torch.version.cuda)
         versions["cuDNN"] = f"{cudnn // 10_000}.{cudnn // 100 % 100}.{cudnn % 100}"
-    for library in _LIBRARIES:
+    for package in _LIBRARIES:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            versions[library] = importlib.metadata.version(library)
+            versions[package] = importlib.metadata.version(package)
     started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
     if device.type != "cuda":  # PyTorch's CPU kernels are too far from any roof to measure one
         return Header(started, name(device), versions, 0.0, {})

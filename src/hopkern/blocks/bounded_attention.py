@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from hopkern.blocks.boundaries import Boundaries
-from hopkern.ops.attention.dispatch import dispatch_extras
-from hopkern.reference.attention.args import AttentionArgs, Extras, Rows
+from hopkern.ops.attention.args import AttentionArgs, Extras, Rows
+from hopkern.ops.attention.operators import dispatch_extras
 
 _MOST_KEY_ROWS = 1 << 28  # that one call of the kernels takes
 
@@ -61,7 +61,7 @@ def attend_within(
 
 
 def _attend(args: AttentionArgs, dropout: float) -> Tensor:
-    return dispatch_extras(args, Extras(dropout), {}, False)[0]
+    return dispatch_extras(args, Extras(dropout))[0]
 
 
 def _attend_packed(

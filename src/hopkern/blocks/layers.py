@@ -11,11 +11,17 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from hopkern import _backend
+from hopkern._runtime.backend import backend, current
 from hopkern.blocks.guards import Unchanged, refuse_second_derivative
 from hopkern.blocks.projection import Projection
-from hopkern.ops import decoder, delta_rule_passes
-from hopkern.reference.decoder import Norm
+from hopkern.ops.conv import causal_conv, causal_conv_backward
+from hopkern.ops.conv.reference import ConvArgs, ConvBackwardArgs
+from hopkern.ops.delta_rule.args import BackwardArgs, RuleArgs
+from hopkern.ops.delta_rule.operators import gated_delta_rule, gated_delta_rule_backward
+from hopkern.ops.glu import glu, glu_backward
+from hopkern.ops.glu.reference import GluArgs, GluBackwardArgs
+from hopkern.ops.norm import rms_norm, rms_norm_backward
+from hopkern.ops.norm.reference import Norm, NormArgs, NormBackwardArgs
 
 Tensors = tuple[Tensor, ...]
 
@@ -45,14 +51,14 @@ class _Node(torch.autograd.Function):
     def forward(ctx: Any, block: Block, count: int, *tensors: Tensor) -> Tensors:
         outputs, saved = block.forward(tensors[:count])
         ctx.save_for_backward(*saved)
-        ctx.block, ctx.backend = block, _backend.current()
+        ctx.block, ctx.backend = block, current()
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
         ctx.unchanged.check()
-        with _backend.backend(ctx.backend):
+        with backend(ctx.backend):
             return None, None, *ctx.block.backward(ctx.saved_tensors, grads)
 
 
@@ -70,7 +76,7 @@ class Entry:
 
     def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         operand, x = self.projection.new_operand(hidden)
-        decoder.rms_norm(hidden, self.norm, x)
+        rms_norm(NormArgs(hidden, self.norm), {"out": x})
         if self.mask is not None:
             x *= self.mask
         return operand, self.projection.forward(operand, x)
@@ -81,8 +87,9 @@ class Entry:
         grad_x, grad_adapters = self.projection.backward(operand, grad_y)
         if self.mask is not None:
             grad_x *= self.mask
-        grad = torch.empty_like(hidden)
-        decoder.rms_norm_backward(hidden, self.norm, grad_x, grad, grad_residual=grad_residual)
+        grad = rms_norm_backward(
+            NormBackwardArgs(NormArgs(hidden, self.norm), grad_x, grad_residual)
+        )["x"]
         return grad, *grad_adapters
 
     def split(self, y: Tensor) -> Tensors:
@@ -114,14 +121,15 @@ class Mlp:
         grad_gated, grad_exit = self.exit.backward(last, grad)
         grad_y = torch.empty_like(y)
         (gate, up), (grad_gate, grad_up) = self.entry.split(y), self.entry.split(grad_y)
-        decoder.glu_backward(up, gate, grad_gated, grad_up, grad_gate, is_silu=True)
+        into = {"x": grad_up, "gate": grad_gate}
+        glu_backward(GluBackwardArgs(GluArgs(up, gate, is_silu=True), grad_gated), into)
         return *self.entry.backward(hidden, first, grad_y, grad), *grad_exit
 
     def _activate(self, hidden: Tensor) -> Tensors:
         first, y = self.entry.forward(hidden)
         gate, up = self.entry.split(y)
         last, gated = self.exit.new_operand(hidden)
-        decoder.glu(up, gate, gated, is_silu=True)
+        glu(GluArgs(up, gate, is_silu=True), {"out": gated})
         return first, y, last, gated
 
 
@@ -147,11 +155,10 @@ class DeltaNet:
         size = self.norm.weight.shape[0]
         first, y = self.entry.forward(hidden)
         qkv, z, a, b = self.entry.split(y)
-        mixed = qkv.new_empty(qkv.shape)
-        decoder.causal_conv(qkv, self.conv_weight, self.length, self.positions, mixed)
-        out = delta_rule_passes.forward(*self._rule_call(mixed, a, b), False)[0].flatten(0, 1)
+        mixed = causal_conv(self._conv_args(qkv))["out"]
+        out = gated_delta_rule(self._rule_args(mixed, a, b))["out"].flatten(0, 1)
         last, gated = self.exit.new_operand(hidden)
-        decoder.rms_norm(out, self.norm, _heads(gated, size), gate=_heads(z, size))
+        rms_norm(NormArgs(out, self.norm, _heads(z, size)), {"out": _heads(gated, size)})
         return (self.exit.forward(last, gated, hidden),), (hidden, first, y, mixed, out, last)
 
     def backward(self, saved: Tensors, grads: Tensors) -> Tensors:
@@ -163,27 +170,39 @@ class DeltaNet:
 
         grad_gated, grad_exit = self.exit.backward(last, grad)
         z, grad_z, grad_gated = (_heads(x, size) for x in (z, grad_z, grad_gated))
-        decoder.rms_norm_backward(out, self.norm, grad_gated, grad_out, gate=z, grad_gate=grad_z)
-        call = self._rule_call(mixed, a, b)
+        rms_norm_backward(
+            NormBackwardArgs(NormArgs(out, self.norm, z), grad_gated),
+            {"x": grad_out, "gate": grad_z},
+        )
+        rule = self._rule_args(mixed, a, b)
         into = self._rule_inputs(grad_mixed, grad_a, grad_b)
-        delta_rule_passes.backward(*call, grad_out.view_as(call[2]), None, into=into)
-        conv = (qkv, self.conv_weight, self.length, self.positions)
-        decoder.causal_conv_backward(*conv, grad_mixed, grad_qkv)
+        into |= {"a_log": torch.empty_like(self.a_log), "dt_bias": torch.empty_like(self.dt_bias)}
+        gated_delta_rule_backward(BackwardArgs(rule, grad_out.view_as(rule.v)), into)
+        causal_conv_backward(ConvBackwardArgs(self._conv_args(qkv), grad_mixed), {"x": grad_qkv})
         return *self.entry.backward(hidden, first, grad_y, grad), *grad_exit
 
-    def _rule_inputs(self, mixed: Tensor, a: Tensor, b: Tensor) -> Tensors:
+    def _conv_args(self, qkv: Tensor) -> ConvArgs:
+        return ConvArgs(qkv, self.conv_weight, self.length, self.positions)
+
+    def _rule_inputs(self, mixed: Tensor, a: Tensor, b: Tensor) -> dict[str, Any]:
         rows, heads = a.shape
         batch = (rows // self.length, self.length) if self.offsets is None else (1, rows)
         values = self.entry.projection.sizes[1]
         keys = (mixed.shape[1] - values) // 2
         q, k, v = mixed.split_with_sizes((keys, keys, values), dim=1)
         q, k = q.view(*batch, -1, self.key_size), k.view(*batch, -1, self.key_size)
-        return q, k, v.view(*batch, heads, -1), a.view(*batch, heads), b.view(*batch, heads)
+        v, a, b = v.view(*batch, heads, -1), a.view(*batch, heads), b.view(*batch, heads)
+        return {"q": q, "k": k, "v": v, "g": a, "beta": b}
 
-    def _rule_call(self, mixed: Tensor, a: Tensor, b: Tensor) -> tuple[Any, ...]:
-        inputs = (*self._rule_inputs(mixed, a, b), self.a_log, self.dt_bias, None)
-        scale, normalize_qk, sigmoid_beta = None, True, True
-        return *inputs, self.offsets, scale, normalize_qk, sigmoid_beta, False, False
+    def _rule_args(self, mixed: Tensor, a: Tensor, b: Tensor) -> RuleArgs:
+        return RuleArgs(
+            **self._rule_inputs(mixed, a, b),
+            a_log=self.a_log,
+            dt_bias=self.dt_bias,
+            cu_seqlens=self.offsets,
+            normalize_qk=True,
+            sigmoid_beta=True,
+        )
 
 
 @dataclass
@@ -193,7 +212,7 @@ class BeforeAttention:
     entry: Entry  # q and the gate, head by head; k; v
     q_norm: Norm
     k_norm: Norm
-    rotation: decoder.Rotation
+    rotation: tuple[Tensor, Tensor]  # cosines and sines
 
     @property
     def projections(self) -> tuple[Projection, ...]:
@@ -203,9 +222,8 @@ class BeforeAttention:
         (hidden,) = inputs
         first, y = self.entry.forward(hidden)
         raw_q, raw_k, v, gate = self._split(y)
-        q, k = y.new_empty(raw_q.shape), y.new_empty(raw_k.shape)
-        decoder.rms_norm(raw_q, self.q_norm, q, rotation=self.rotation)
-        decoder.rms_norm(raw_k, self.k_norm, k, rotation=self.rotation)
+        q = rms_norm(NormArgs(raw_q, self.q_norm, None, *self.rotation))["out"]
+        k = rms_norm(NormArgs(raw_k, self.k_norm, None, *self.rotation))["out"]
         return (q, k, v.contiguous(), gate), (hidden, first, y)
 
     def backward(self, saved: Tensors, grads: Tensors) -> Tensors:
@@ -213,7 +231,8 @@ class BeforeAttention:
         grad_y = torch.empty_like(y)
         raw, into = self._split(y), self._split(grad_y)
         for i, norm in enumerate((self.q_norm, self.k_norm)):
-            decoder.rms_norm_backward(raw[i], norm, grads[i], into[i], rotation=self.rotation)
+            layer = NormArgs(raw[i], norm, None, *self.rotation)
+            rms_norm_backward(NormBackwardArgs(layer, grads[i]), {"x": into[i]})
         into[2].copy_(grads[2])
         into[3].copy_(grads[3])
         return self.entry.backward(hidden, first, grad_y, None)
@@ -238,12 +257,13 @@ class AfterAttention:
     def forward(self, inputs: Tensors) -> tuple[Tensors, Tensors]:
         hidden, out, gate = inputs
         last, gated = self.exit.new_operand(hidden)
-        decoder.glu(out, gate, gated.view_as(out), is_silu=False)
+        glu(GluArgs(out, gate, is_silu=False), {"out": gated.view_as(out)})
         return (self.exit.forward(last, gated, hidden),), (out, gate, last)
 
     def backward(self, saved: Tensors, grads: Tensors) -> Tensors:
         (out, gate, last), (grad,) = saved, grads
         grad_gated, grad_exit = self.exit.backward(last, grad)
-        grad_out, grad_gate = out.new_empty(out.shape), out.new_empty(out.shape)
-        decoder.glu_backward(out, gate, grad_gated.view_as(out), grad_out, grad_gate, is_silu=False)
-        return grad, grad_out, grad_gate, *grad_exit
+        found = glu_backward(
+            GluBackwardArgs(GluArgs(out, gate, is_silu=False), grad_gated.view_as(out))
+        )
+        return grad, found["x"], found["gate"], *grad_exit

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 
 from hopkern.blocks.guards import refuse_second_derivative
-from hopkern.ops.decoder import cross_entropy, wide_product
+from hopkern.blocks.projection import wide_product
+from hopkern.ops.cross_entropy import cross_entropy
+from hopkern.ops.cross_entropy.reference import CrossEntropyArgs
 
 # Each chunk reads the whole weight twice, so smaller ones leave the tensor cores waiting.
 _CHUNK_ROWS = 1024
@@ -35,7 +37,7 @@ class _Loss(torch.autograd.Function):
             rows = slice(first, first + _CHUNK_ROWS)
             chunk = x[rows]
             logits = torch.mm(chunk, weight.T, out=buffer[: chunk.shape[0]])
-            cross_entropy(logits, labels[rows], ignored, losses[rows])
+            cross_entropy(CrossEntropyArgs(logits, labels[rows], ignored), {"losses": losses[rows]})
             if grad_x is not None:
                 grad_x[rows] = wide_product(logits, weight)
             if grad_weight is not None:

@@ -11,11 +11,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hopkern.ops.decoder import pack_linears, wide_product
-from hopkern.reference.decoder import AdaptedLinear
+from hopkern.ops.pack_linears import pack_linears
+from hopkern.ops.pack_linears.reference import AdaptedLinear, PackArgs
 
 # The spare columns come in multiples of this, so that rows still begin on a cache line.
 _MARGIN_STEP = 64
+
+
+def wide_product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`, without rounding its fp32 sums."""
+    if a.is_cuda:
+        return torch.mm(a, b, out_dtype=torch.float32)
+    with torch.autocast(a.device.type, enabled=False):
+        return a.float() @ b.float()
 
 
 class Projection:
@@ -77,7 +85,6 @@ class Projection:
 
     def _pack(self) -> tuple[Tensor, Tensor]:
         """`[W sB]` and A, in the weights' dtype."""
-        rows, margin = sum(self.sizes), self._margin
-        packed = self._linears[0].weight.new_empty(rows + margin, self._width + margin)
-        pack_linears(self._linears, packed)
+        rows = sum(self.sizes)
+        packed = pack_linears(PackArgs(self._margin, *self._linears))["out"]
         return packed[:rows], packed[rows:, : self._width]

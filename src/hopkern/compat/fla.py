@@ -8,9 +8,11 @@ from hopkern.ops.delta_rule import gated_delta_rule
 
 __all__ = ["chunk_gated_delta_rule", "fused_recurrent_gated_delta_rule"]
 
-# fla's options that would change the result. Any other unknown keyword is ignored, because
-# transformers passes on whatever its caller gave the model.
+# fla's options that would change the result, its hints, and the keywords that are read.
 _UNSUPPORTED = ("gk", "gv", "cp_context", "head_first", "return_intermediate_states")
+_HINTS = ("chunk_size", "chunk_indices", "disable_recompute", "use_graph", "max_num_seqs")
+_OPTIONS = ("use_gate_in_kernel", "A_log", "dt_bias", "transpose_state_layout", "state_indices")
+_KEYWORDS = frozenset(_UNSUPPORTED + _HINTS + _OPTIONS)
 
 
 def chunk_gated_delta_rule(
@@ -33,8 +35,11 @@ def chunk_gated_delta_rule(
     """Returns the output, and the final state or None.
 
     `use_gate_in_kernel`, `A_log`, `dt_bias` and `state_indices` are taken as keywords.
-    `cu_seqlens_cpu` is not needed: the offsets are read on the device.
+    `cu_seqlens_cpu` and fla's other hints are not read. Any other keyword is a TypeError.
     """
+    for name in kwargs:
+        if name not in _KEYWORDS:
+            raise TypeError(f"{name} is not a keyword of fla's gated delta rule")
     for name in _UNSUPPORTED:
         value = kwargs.get(name)
         if value is not None and value is not False:

@@ -1,13 +1,14 @@
 """The signatures of flash-attn 2. Dropout and ALiBi run on the reference."""
 
+import json
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hopkern.ops.attention import kv_cache, launch, require_tensors
-from hopkern.ops.attention.dispatch import dispatch_extras
-from hopkern.reference.attention.args import AttentionArgs, Cache, Extras, Rows
+from hopkern.ops.attention import kv_cache, require_tensors
+from hopkern.ops.attention.args import AttentionArgs, Cache, Extras, Rows
+from hopkern.ops.attention.operators import attention, dispatch_extras
 
 __all__ = [
     "flash_attn_func",
@@ -16,27 +17,33 @@ __all__ = [
     "flash_attn_with_kvcache",
 ]
 
-_NAMES = {"scale": "softmax_scale", "window": "window_size"}
-_VARLEN_NAMES = {
-    **_NAMES,
-    "q_rows.starts": "cu_seqlens_q",
-    "k_rows.starts": "cu_seqlens_k",
-    "cache.k": "k",
-    "cache.v": "v",
-    "cache.indices": "block_table",
-    "cache.rows.lengths": "cu_seqlens_k's differences",
-}
-_KVCACHE_NAMES = {
-    **_NAMES,
-    "k": "k_cache",
-    "v": "v_cache",
-    "k_rows.lengths": "cache_seqlens",
-    "cache.k": "k_cache",
-    "cache.v": "v_cache",
-    "cache.indices": "block_table or cache_batch_idx",
-    "cache.rows.starts": "cache_batch_idx or cache_leftpad",
-    "cache.rows.lengths": "cache_seqlens",
-}
+_SHARED_NAMES = {"scale": "softmax_scale", "window": "window_size"}
+_NAMES = json.dumps(_SHARED_NAMES)
+_PACKED_NAMES = json.dumps(_SHARED_NAMES | {"q": "qkv"})
+_VARLEN_NAMES = json.dumps(
+    {
+        **_SHARED_NAMES,
+        "q_rows.starts": "cu_seqlens_q",
+        "k_rows.starts": "cu_seqlens_k",
+        "cache.k": "k",
+        "cache.v": "v",
+        "cache.indices": "block_table",
+        "cache.rows.lengths": "cu_seqlens_k's differences",
+    }
+)
+_KVCACHE_NAMES = json.dumps(
+    {
+        **_SHARED_NAMES,
+        "k": "k_cache",
+        "v": "v_cache",
+        "k_rows.lengths": "cache_seqlens",
+        "cache.k": "k_cache",
+        "cache.v": "v_cache",
+        "cache.indices": "block_table or cache_batch_idx",
+        "cache.rows.starts": "cache_batch_idx or cache_leftpad",
+        "cache.rows.lengths": "cache_seqlens",
+    }
+)
 
 
 def flash_attn_func(
@@ -53,8 +60,8 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`hopkern.attention`. `return_attn_probs` adds the `[B, H, Tq]` LSE and an empty tensor."""
-    args = _arguments(q, k, v, softmax_scale, causal, window_size, softcap)
-    return _run(args, _NAMES, dropout_p, alibi_slopes, deterministic, return_attn_probs)
+    args = _arguments(q, k, v, softmax_scale, causal, window_size, softcap, _NAMES)
+    return _run(args, dropout_p, alibi_slopes, deterministic, return_attn_probs)
 
 
 def flash_attn_qkvpacked_func(
@@ -72,9 +79,8 @@ def flash_attn_qkvpacked_func(
     if qkv.ndim != 5 or qkv.shape[2] != 3:
         raise ValueError(f"qkv must have shape [*, *, 3, *, *], got {list(qkv.shape)}")
     q, k, v = qkv.unbind(2)
-    args = _arguments(q, k, v, softmax_scale, causal, window_size, softcap)
-    names = {**_NAMES, "q": "qkv"}
-    return _run(args, names, dropout_p, alibi_slopes, deterministic, return_attn_probs)
+    args = _arguments(q, k, v, softmax_scale, causal, window_size, softcap, _PACKED_NAMES)
+    return _run(args, dropout_p, alibi_slopes, deterministic, return_attn_probs)
 
 
 def flash_attn_varlen_func(
@@ -100,13 +106,13 @@ def flash_attn_varlen_func(
     The two maximum lengths are hints, and are not read.
     """
     require_tensors(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
-    args = _arguments(q, k, v, softmax_scale, causal, window_size, softcap)
+    args = _arguments(q, k, v, softmax_scale, causal, window_size, softcap, _VARLEN_NAMES)
     if block_table is None:
         args = args._replace(rows=Rows(cu_seqlens_q, None, cu_seqlens_k))
     else:
         cache = Cache(k, v, block_table, lengths=cu_seqlens_k.diff())
         args = args._replace(k=None, v=None, rows=Rows(cu_seqlens_q), cache=cache)
-    return _run(args, _VARLEN_NAMES, dropout_p, alibi_slopes, deterministic, return_attn_probs)
+    return _run(args, dropout_p, alibi_slopes, deterministic, return_attn_probs)
 
 
 def flash_attn_with_kvcache(
@@ -135,8 +141,14 @@ def flash_attn_with_kvcache(
     if block_table is not None and (cache_batch_idx is not None or cache_leftpad is not None):
         raise ValueError("block_table must be None with cache_batch_idx or cache_leftpad")
     batch, page_size, device = q.shape[0], k_cache.shape[1], q.device
+    capacity = page_size * (1 if block_table is None else block_table.shape[-1])
+    if rotary_cos is not None and rotary_cos.shape[0] < capacity:
+        raise ValueError(
+            f"rotary_cos must cover the {capacity} positions that a sequence has room for, "
+            f"got {rotary_cos.shape[0]}"
+        )
     if cache_seqlens is None:
-        cache_seqlens = page_size * (1 if block_table is None else block_table.shape[-1])
+        cache_seqlens = capacity
     if not isinstance(cache_seqlens, Tensor):
         cache_seqlens = torch.full((batch,), cache_seqlens, dtype=torch.int32, device=device)
     lengths = cache_seqlens if k is None else cache_seqlens + k.shape[1]
@@ -146,7 +158,9 @@ def flash_attn_with_kvcache(
     is_dense = table is None and cache_leftpad is None and k_cache.shape[0] == batch
     if table is None and (k is not None or not is_dense):
         table = torch.arange(batch, device=device)[:, None]
-    args = _arguments(q, k_cache, v_cache, softmax_scale, causal, window_size, softcap)
+    args = _arguments(
+        q, k_cache, v_cache, softmax_scale, causal, window_size, softcap, _KVCACHE_NAMES
+    )
     if is_dense or table is None:
         args = args._replace(rows=Rows(k_lengths=lengths))
     else:
@@ -154,13 +168,16 @@ def flash_attn_with_kvcache(
         if cache_leftpad is not None:
             slots = torch.arange(k_cache.shape[0] * page_size, device=device)
             starts = table[:, 0].long() * page_size + cache_leftpad
-            cache = Cache(k_cache, v_cache, slots, starts, lengths - cache_leftpad)
+            # A sequence that runs past its row must not find the next one's keys there.
+            fits = (cache_leftpad >= 0) & (lengths <= page_size)
+            cache = Cache(
+                k_cache, v_cache, slots, starts, (lengths - cache_leftpad).where(fits, -1)
+            )
         args = args._replace(k=None, v=None, rows=Rows(), cache=cache)
     extras = _extras(args, 0.0, alibi_slopes)
 
     if k is not None and v is not None and table is not None:
-        if not torch.compiler.is_compiling():  # Bad arguments must leave the caches as they are.
-            launch.check(args, None, None, _KVCACHE_NAMES)
+        attention.prepare(args)  # Bad arguments must leave the caches as they are.
         ends = cache_seqlens[:, None].long()
         positions = ends + torch.arange(k.shape[1], device=device)
         if rotary_cos is not None and rotary_sin is not None:
@@ -171,7 +188,7 @@ def flash_attn_with_kvcache(
         with torch.no_grad():
             kv_cache.append((k_cache, v_cache), (k, v), table, positions)
     with torch.no_grad():  # flash-attn has no backward pass for this function.
-        out, lse = dispatch_extras(args._replace(q=q), extras, _KVCACHE_NAMES, return_softmax_lse)
+        out, lse = dispatch_extras(args._replace(q=q, with_lse=return_softmax_lse), extras)
     return out if lse is None else (out, lse.transpose(1, 2).contiguous())
 
 
@@ -202,16 +219,13 @@ def _check_step(
                 raise ValueError(f"{name} must be on {cache.device}, got {new.device}")
     if cos is not None or sin is not None:
         require_tensors(rotary_cos=cos, rotary_sin=sin)
-    if cos is not None and sin is not None:
-        if cos.ndim != 2 or cos.shape != sin.shape or 2 * cos.shape[1] > q.shape[3]:
-            raise ValueError(
-                f"rotary_cos and rotary_sin must both have shape [positions, at most "
-                f"{q.shape[3] // 2}], got {list(cos.shape)} and {list(sin.shape)}"
-            )
-        if cos.shape[0] < k_cache.shape[1]:
-            raise ValueError(
-                f"rotary_cos must cover k_cache's {k_cache.shape[1]} positions, got {cos.shape[0]}"
-            )
+    if cos is None or sin is None:
+        return
+    if cos.ndim != 2 or cos.shape != sin.shape or 2 * cos.shape[1] > q.shape[3]:
+        raise ValueError(
+            f"rotary_cos and rotary_sin must both have shape [positions, at most "
+            f"{q.shape[3] // 2}], got {list(cos.shape)} and {list(sin.shape)}"
+        )
 
 
 def _arguments(
@@ -222,12 +236,13 @@ def _arguments(
     causal: bool,
     window_size: tuple[int, int],
     softcap: float,
+    spelling: str,
 ) -> AttentionArgs:
     if not isinstance(window_size, tuple | list) or len(window_size) != 2:
         raise TypeError(f"window_size must be a pair (left, right), got {window_size!r}")
     left, right = (None if bound < 0 else bound for bound in window_size)
     cap = softcap if softcap > 0 else None
-    return AttentionArgs(q, k, v, scale, cap, None, causal, left, right)
+    return AttentionArgs(q, k, v, scale, cap, None, causal, left, right, spelling=spelling)
 
 
 def _extras(args: AttentionArgs, dropout_p: float, slopes: Tensor | None) -> Extras:
@@ -244,7 +259,6 @@ def _extras(args: AttentionArgs, dropout_p: float, slopes: Tensor | None) -> Ext
 
 def _run(
     args: AttentionArgs,
-    names: dict[str, str],
     dropout_p: float,
     slopes: Tensor | None,
     deterministic: bool,
@@ -253,8 +267,9 @@ def _run(
     if return_attn_probs and dropout_p > 0:
         raise ValueError("return_attn_probs must be False with dropout, got True")
     # With an LSE the reference uses plain products, whose gradients are the same on every run.
-    with_lse = return_attn_probs or (deterministic and torch.is_grad_enabled())
-    out, lse = dispatch_extras(args, _extras(args, dropout_p, slopes), names, with_lse)
+    if return_attn_probs or (deterministic and torch.is_grad_enabled()):
+        args = args._replace(with_lse=True)
+    out, lse = dispatch_extras(args, _extras(args, dropout_p, slopes))
     if lse is None or not return_attn_probs:
         return out
     return out, lse.transpose(-1, -2).contiguous(), out.new_empty(0)

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from hopkern.ops.fp8_linear import check_padding, linear_into, new_output
+from hopkern.ops.fp8_linear import operators
+from hopkern.ops.fp8_linear.reference import LinearArgs
 
 __all__ = ["bf16_fp8_linear_bias_bf16", "fp8_linear_bias_bf16"]
 
@@ -17,9 +18,9 @@ def fp8_linear_bias_bf16(
     out: Tensor | None = None,
 ) -> Tensor:
     """input @ weight.T * input_scale * weight_scale + bias, from FP8 [M, K] to bf16 [M, N]."""
-    if out is None:
-        out = new_output(input, weight, torch.bfloat16)
-    return linear_into(input, weight, weight_scale, input_scale, bias, None, out, None)
+    dtype = out.dtype if isinstance(out, Tensor) else torch.bfloat16
+    args = LinearArgs(input, weight, weight_scale, input_scale, bias, None, dtype)
+    return operators.fp8_linear(args, None if out is None else {"out": out})["out"]
 
 
 def bf16_fp8_linear_bias_bf16(
@@ -39,7 +40,46 @@ def bf16_fp8_linear_bias_bf16(
     Returns `out[:M]`.
     """
     if pad_to is not None:
-        check_padding(input, pad_to, out=out, input_fp8=input_fp8)
-    if out is None:
-        out = new_output(input, weight, torch.bfloat16)
-    return linear_into(input, weight, weight_scale, input_scale, bias, None, out, input_fp8, True)
+        _check_padding(input, pad_to, out=out, input_fp8=input_fp8)
+    dtype, rows = torch.bfloat16, _rows(input)
+    if isinstance(out, Tensor):
+        dtype = out.dtype
+        if _rows(out) > rows and input.ndim == 2:
+            out = out[:rows]
+    args = LinearArgs(
+        input,
+        weight,
+        weight_scale,
+        input_scale,
+        bias,
+        None,
+        dtype,
+        None if input_fp8 is None else _rows(input_fp8),
+    )
+    if out is None and input_fp8 is not None:
+        out = operators.fp8_linear.allocate(args._replace(padded_rows=None))["out"]
+    into = None if out is None else {"out": out}
+    if into is not None and input_fp8 is not None:
+        into["input_fp8"] = input_fp8
+    return operators.fp8_linear(args, into)["out"]
+
+
+def _rows(x: Tensor) -> int:
+    """0 for what has none, which the operator then refuses."""
+    shape = getattr(x, "shape", None)
+    return shape[0] if shape else 0
+
+
+def _check_padding(x: Tensor, pad_to: int, **buffers: Tensor | None) -> None:
+    """That `pad_to` leaves room for x's rows, and that each buffer has so many."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"input must be a tensor, got {type(x).__name__}")
+    if x.dim() != 2:
+        raise ValueError(f"input must have 2 dimensions, got shape {list(x.shape)}")
+    if isinstance(pad_to, bool) or not isinstance(pad_to, int):
+        raise TypeError(f"pad_to must be an int, got {type(pad_to).__name__}")
+    if pad_to < x.shape[0]:
+        raise ValueError(f"pad_to must be at least input's {x.shape[0]} rows, got {pad_to}")
+    for name, buffer in buffers.items():
+        if isinstance(buffer, Tensor) and buffer.shape[:1] != (pad_to,):
+            raise ValueError(f"{name} must have {pad_to} rows, got shape {list(buffer.shape)}")

@@ -1,50 +1,55 @@
 """The signatures of SGLang's Triton attention kernels."""
 
+import json
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from hopkern.ops.attention import indexed_cache, require_tensors
-from hopkern.ops.attention.dispatch import dispatch
-from hopkern.reference.attention.args import AttentionArgs, PackedMask, Rows
+from hopkern.ops.attention.args import AttentionArgs, PackedMask, Rows
+from hopkern.ops.attention.operators import dispatch
 
 __all__ = ["context_attention_fwd", "extend_attention_fwd"]
 
 _SHARED_NAMES = {"scale": "sm_scale", "causal": "is_causal"}
-_CONTEXT_NAMES = {
-    **_SHARED_NAMES,
-    "out": "o",
-    "q_rows.starts": "b_start_loc",
-    "q_rows.lengths": "b_seq_len",
-    "k_rows.starts": "b_start_loc",
-    "k_rows.lengths": "b_seq_len",
-}
-_EXTEND_NAMES = {
-    **_SHARED_NAMES,
-    "q": "q_extend",
-    "k": "k_extend",
-    "v": "v_extend",
-    "out": "o_extend",
-    "lse": "lse_extend",
-    "q_rows.starts": "qo_indptr",
-    "k_rows.starts": "qo_indptr",
-    "cache.k": "k_buffer",
-    "cache.v": "v_buffer",
-    "cache.rows.starts": "kv_indptr",
-    "cache.indices": "kv_indices",
-    "cache.k_scale": "k_scale",
-    "cache.v_scale": "v_scale",
-    "packed_mask.values": "custom_mask",
-    "packed_mask.starts": "mask_indptr",
-    "packed_mask.offsets": "window_kv_offsets",
-    "packed_mask.ignore_cached": "skip_prefix_custom_mask",
-    "softcap": "logit_cap",
-    "window": "sliding_window_size",
-    "temperature_length": "xai_temperature_len",
-    "skip_cached": "skip_prefix",
-    "skip_new": "skip_extend",
-}
+_CONTEXT_NAMES = json.dumps(
+    {
+        **_SHARED_NAMES,
+        "out": "o",
+        "q_rows.starts": "b_start_loc",
+        "q_rows.lengths": "b_seq_len",
+        "k_rows.starts": "b_start_loc",
+        "k_rows.lengths": "b_seq_len",
+    }
+)
+_EXTEND_NAMES = json.dumps(
+    {
+        **_SHARED_NAMES,
+        "q": "q_extend",
+        "k": "k_extend",
+        "v": "v_extend",
+        "out": "o_extend",
+        "lse": "lse_extend",
+        "q_rows.starts": "qo_indptr",
+        "k_rows.starts": "qo_indptr",
+        "cache.k": "k_buffer",
+        "cache.v": "v_buffer",
+        "cache.rows.starts": "kv_indptr",
+        "cache.indices": "kv_indices",
+        "cache.k_scale": "k_scale",
+        "cache.v_scale": "v_scale",
+        "packed_mask.values": "custom_mask",
+        "packed_mask.starts": "mask_indptr",
+        "packed_mask.offsets": "window_kv_offsets",
+        "packed_mask.ignore_cached": "skip_prefix_custom_mask",
+        "softcap": "logit_cap",
+        "window": "sliding_window_size",
+        "temperature_length": "xai_temperature_len",
+        "skip_cached": "skip_prefix",
+        "skip_new": "skip_extend",
+    }
+)
 
 
 def extend_attention_fwd(
@@ -117,12 +122,14 @@ def extend_attention_fwd(
         rows=Rows(qo_indptr, None, qo_indptr, None, temperature, skip_prefix, skip_extend),
         cache=indexed_cache(k_buffer, v_buffer, kv_indptr, kv_indices, k_scale, v_scale),
         packed_mask=mask,
+        with_lse=lse_extend is not None,
+        spelling=_EXTEND_NAMES,
     )
     if not _is_wider(o_extend, q_extend):
-        dispatch(args, _EXTEND_NAMES, lse_extend is not None, o_extend, lse_extend)
+        dispatch(args, o_extend, lse_extend)
         return
     out = o_extend.new_empty(o_extend.shape, dtype=q_extend.dtype)
-    dispatch(args, _EXTEND_NAMES, lse_extend is not None, out, lse_extend)
+    dispatch(args, out, lse_extend)
     rows = torch.arange(out.shape[0], device=out.device)[:, None, None]
     torch.where((rows >= qo_indptr[0]) & (rows < qo_indptr[-1]), out, o_extend, out=o_extend)
 
@@ -150,4 +157,6 @@ def context_attention_fwd(
     """
     require_tensors(o=o, b_start_loc=b_start_loc, b_seq_len=b_seq_len)
     rows = Rows(b_start_loc, b_seq_len, b_start_loc, b_seq_len)
-    dispatch(AttentionArgs(q, k, v, sm_scale, causal=is_causal, rows=rows), _CONTEXT_NAMES, out=o)
+    dispatch(
+        AttentionArgs(q, k, v, sm_scale, causal=is_causal, rows=rows, spelling=_CONTEXT_NAMES), o
+    )

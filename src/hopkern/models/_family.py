@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 
-from hopkern._backend import backend
+from hopkern._runtime.backend import backend
 from hopkern.models import _replacement
 from hopkern.models._fusable import FUSED_DTYPES
 from hopkern.models._replacement import Replacement

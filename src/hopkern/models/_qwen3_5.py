@@ -7,14 +7,15 @@ from torch import Tensor
 from transformers.integrations.accelerate import force_accelerate_hooks
 from transformers.models.qwen3_5 import modeling_qwen3_5 as stock
 
-from hopkern import _native
+from hopkern._runtime import library
 from hopkern.models import _documents, _qwen3_5_trial
 from hopkern.models._family import Family
 from hopkern.models._fusable import FUSED_DTYPES, keeps_dtype
 from hopkern.models._qwen3_5_training import SILU, CausalLM, DecoderLayer
 from hopkern.models._replacement import Replacement
 from hopkern.models._transformers import CACHE, CACHE_NAMES, cache_in
-from hopkern.ops import decoder
+from hopkern.ops.conv import causal_conv_step
+from hopkern.ops.conv.reference import ConvStepArgs
 from hopkern.ops.delta_rule import gated_delta_rule
 
 _ARGUMENTS = ("input_ids", "attention_mask", "position_ids", CACHE, "inputs_embeds", "use_cache")
@@ -102,9 +103,7 @@ class GatedDeltaNet(Replacement):
             if hasattr(cache, "increase_count"):  # Newer caches count the tokens that they saw.
                 cache.increase_count(index, 0)
             if self._has_step_kernel(mixed, history):
-                out = torch.empty_like(mixed)
-                decoder.causal_conv_step(mixed[:, 0], weight, history, out[:, 0])
-                return out
+                return causal_conv_step(ConvStepArgs(mixed[:, 0], weight, history))["out"][:, None]
             mixed = stock.causal_conv1d_update(mixed.mT, history, weight, bias, activation)
         else:
             mixed = mixed.mT
@@ -122,7 +121,7 @@ class GatedDeltaNet(Replacement):
         fits = history.dtype == mixed.dtype and history.shape[-1] == self.conv_kernel_size
         is_plain = self.conv1d.bias is None and self.activation in SILU
         is_plain = is_plain and mixed.dtype in FUSED_DTYPES.get()
-        return bool(fits and is_plain and not _native.hopper_obstacle(mixed.device))
+        return bool(fits and is_plain and not library.hopper_obstacle(mixed.device))
 
     def _convolve_documents(self: Any, mixed: Tensor, offsets: Tensor, places: Tensor) -> Tensor:
         """`_convolve` with enough zeros between documents that none reaches the next."""

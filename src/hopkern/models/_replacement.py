@@ -15,7 +15,7 @@ from typing import Any, ClassVar, NamedTuple, SupportsIndex
 import torch
 from torch import nn
 
-from hopkern._backend import FallbackWarning
+from hopkern._runtime.backend import FallbackWarning
 from hopkern.models import _wrappers
 
 

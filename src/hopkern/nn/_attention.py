@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import _has_any_global_hook
 
-from hopkern.ops.attention.like_pytorch import attend, try_packed
-from hopkern.ops.layers import qk_norm_rope
-from hopkern.reference.layers import HeadNorm, rope_2d
+from hopkern.ops.attention.like_pytorch import QkvArgs, attend, qkv_attention
+from hopkern.ops.rope import qk_norm_rope
+from hopkern.ops.rope.reference import HeadNorm, RopeArgs, rope_2d
 
 _BACKENDS = (None, "flash_attn", "sdpa", "manual")
 _NO_NORM = HeadNorm()
@@ -103,11 +103,11 @@ def attention_block(module: Any, x: Tensor, pos: Tensor | None, attn_mask: Tenso
     children = module._modules  # As an attribute, each child would cost a microsecond.
     rope = module.rope if pos is not None else None
     dropout = module.attn_drop.p if module.training else 0.0
-    qkv, out = _apply_linear(children["qkv"], x), None
+    qkv = _apply_linear(children["qkv"], x)
     norms = _as_head_norm(children["q_norm"]), _as_head_norm(children["k_norm"])
     if mask is None and rope is None and dropout == 0 and norms[0] is norms[1] is _NO_NORM:
-        out = try_packed(qkv, module.num_heads)
-    if out is None:
+        out = qkv_attention(QkvArgs(qkv, module.num_heads))["out"]
+    else:
         out = attend(*_split_heads(module, qkv, norms, rope, pos), mask, dropout).flatten(2)
     del qkv  # The output projection then reuses its memory.
     result = _apply_linear(children["proj"], out)
@@ -141,7 +141,8 @@ def _split_heads(
     is_known = is_known and (rope is None or not is_intercepted(rope))
     if is_known and q_norm is not None and k_norm is not None:
         base = 1.0 if rope is None else rope.base_frequency
-        return *qk_norm_rope(q, k, q_norm, k_norm, None if rope is None else pos, base), v
+        turned = qk_norm_rope(RopeArgs(q, k, q_norm, k_norm, None if rope is None else pos, base))
+        return turned["q"], turned["k"], v
     q, k = _norm_and_turn(module, q.transpose(1, 2), k.transpose(1, 2), rope, pos)
     return q.transpose(1, 2), k.transpose(1, 2), v
 

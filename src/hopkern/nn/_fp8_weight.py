@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hopkern.ops.fp8_linear import fp8_linear
-from hopkern.reference.fp8_linear import BLOCK, weight_scheme
+from hopkern.ops.fp8_linear.reference import BLOCK, weight_scheme
 
 # These go to a tensor's memory without passing through the dispatcher.
 _NEED_MEMORY = {"numpy", "tolist", "__array__", "__deepcopy__", "__reduce_ex__", "__repr__"}

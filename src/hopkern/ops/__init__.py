@@ -1,1 +1,1 @@
-"""Private: the operators' allocation, autograd and torch.library glue."""
+"""Private: a folder for each operator, with its public functions beside its reference."""

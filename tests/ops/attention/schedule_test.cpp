@@ -7,7 +7,7 @@
 #include <set>
 #include <vector>
 
-#include "ops/attention/plan.h"
+#include "ops/attention/sm90/plan.h"
 
 namespace hopkern::attn {
 namespace {

@@ -10,7 +10,9 @@ from torch.utils.checkpoint import checkpoint
 import hopkern
 from checks import assert_accurate
 from hopkern.compat import sglang
-from hopkern.reference.attention import dense as reference
+from hopkern.ops.attention import operators
+from hopkern.ops.attention.args import AttentionArgs
+from hopkern.ops.attention.reference import dense as reference
 from ops.attention.cases import PADDING, Extend, Ragged, check_dense, dense, sinks_for
 from ops.attention.oracle import Sequence, assert_dense, formula
 
@@ -207,15 +209,14 @@ def test_compiled_errors_name_the_argument():
         compiled(hopkern.varlen_attention)(*case.arguments()[:4], case.k_offsets * 2)
 
 
-@pytest.mark.parametrize("operator", ["attention", "differentiable_attention", "merge_attention"])
-def test_opcheck(operator):
+@pytest.mark.parametrize("trains", [False, True])
+def test_opcheck(trains):
     q, k, v = dense("cpu", 5, 7, dtype=torch.float32)
     lse = torch.full(q.shape[:3], math.e)
-    rows, cache = (False, *[None] * 5, False, False), (*[None] * 5, 1.0, None, 1.0, None)
-    rest = (None, 2.0, None, True, 3, None, None, *rows, *cache, None, None, None, False, "")
-    arguments = {
-        "attention": (torch.zeros_like(q), lse, q, k, v, *rest),
-        "differentiable_attention": (None, True, q.clone().requires_grad_(), k, v, *rest),
-        "merge_attention": (q, lse, q * 2, lse + 1),
-    }
-    torch.library.opcheck(getattr(torch.ops.hopkern, operator), arguments[operator])
+    torch.library.opcheck(torch.ops.hopkern.merge_attention, (q, lse, q * 2, lse + 1))
+    args = AttentionArgs(
+        q.clone().requires_grad_(trains), k, v, softcap=2.0, window_left=3, with_lse=True
+    )
+    torch.library.opcheck(
+        torch.ops.hopkern.attention, tuple(operators.attention.layout.flatten(args))
+    )

@@ -29,7 +29,7 @@ BAD = [
     ("v", lambda c: c["v"][:, :5], ValueError, r"v must have shape \[1, 6, \*, \*\]"),
     ("v", lambda c: c["v"][:, :, :3], ValueError, "v must have a multiple of q's 2 heads, got 3"),
     ("g", lambda c: c["g"].mT, ValueError, r"g must have shape \[1, 6, 4\], got \[1, 4, 6\]"),
-    ("beta", lambda c: 0.5, TypeError, "beta must be a tensor, got a float"),
+    ("beta", lambda c: 0.5, TypeError, "beta must be a tensor, got float"),
     ("beta", lambda c: c["v"], ValueError, r"beta must have shape \[1, 6, 4\]"),
     ("a_log", lambda c: c["g"][0, :, 0], ValueError, r"a_log must have shape \[4\], got \[6\]"),
     ("dt_bias", lambda c: c["g"][0, 0], ValueError, "a_log must be given with dt_bias"),

@@ -5,7 +5,8 @@ import torch
 
 import hopkern
 from checks import Guarded, relative_error
-from hopkern import _native
+from hopkern.ops.delta_rule import operators
+from hopkern.ops.delta_rule.args import BackwardArgs, RuleArgs
 from ops.delta_rule import oracle
 from ops.delta_rule.cases import (
     assert_matches_oracle,
@@ -96,12 +97,14 @@ def test_nan_stays_in_its_sequence(device, fused_gates):
 
 def run_guarded(call):
     """Both passes through the binding, into guarded outputs."""
-    arguments = [*(call.get(n) for n in (*INPUTS, "cu_seqlens")), None, True, True, False, False]
+    inputs = {name: call.get(name) for name in (*INPUTS, "cu_seqlens")}
+    args = RuleArgs(**inputs, normalize_qk=True, sigmoid_beta=True, return_state=True)
     likes = [call["v"], call["initial_state"], *(call[name] for name in INPUTS)]
     guards = [Guarded(x.shape, x.dtype, x.device) for x in likes]
     outputs = [guard.tensor for guard in guards]
-    assert _native.run("gated_delta_rule", *arguments, *outputs[:2])
-    assert _native.run("gated_delta_rule_backward", *arguments, *likes[:2], *outputs[2:])
+    operators.gated_delta_rule(args, {"out": outputs[0], "final_state": outputs[1]})
+    gradients = dict(zip(INPUTS, outputs[2:], strict=True))
+    operators.gated_delta_rule_backward(BackwardArgs(args, *likes[:2]), gradients)
     for guard in guards:
         guard.assert_bands_intact()
     return outputs

@@ -5,7 +5,6 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import hopkern
-from hopkern.ops import delta_rule_passes as passes
 from ops.delta_rule.cases import assert_same_bits, differentiate, make_call, ours, random_weights
 from ops.delta_rule.oracle import INPUTS
 
@@ -42,7 +41,7 @@ def test_a_second_derivative_is_refused(device):
     call = small_call(device)
     v = call["v"].requires_grad_()
     (grad,) = torch.autograd.grad(ours(**call)[0].square().sum(), v, create_graph=True)
-    with pytest.raises(RuntimeError, match="once_differentiable"):
+    with pytest.raises(RuntimeError, match="no second derivative"):
         grad.sum().backward()
 
 
@@ -104,5 +103,7 @@ def test_the_operators_pass_opcheck(return_state):
     inputs = [call[name] for name in INPUTS]
     leaves = [x.clone().requires_grad_() for x in inputs]
     with hopkern.backend("reference"):
-        torch.library.opcheck(passes.forward_op, (*leaves, *options, return_state))
-        torch.library.opcheck(passes.decode_op, (*inputs, *options, torch.tensor([0])))
+        torch.library.opcheck(torch.ops.hopkern.gated_delta_rule, (*leaves, *options, return_state))
+        torch.library.opcheck(
+            torch.ops.hopkern.gated_delta_rule_decode, (torch.tensor([0]), *inputs, *options, False)
+        )

@@ -1,4 +1,4 @@
-#include "ops/dyt/plan.h"
+#include "ops/dyt/gpu/plan.h"
 
 #include <gtest/gtest.h>
 

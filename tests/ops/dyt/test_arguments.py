@@ -3,7 +3,8 @@ import torch
 
 import hopkern
 from checks import Guarded
-from hopkern import _native
+from hopkern.ops.dyt import operators
+from hopkern.ops.dyt.reference import BackwardArgs, DytArgs
 from ops.dyt.oracle import formula, make_inputs, product
 
 
@@ -22,7 +23,7 @@ from ops.dyt.oracle import formula, make_inputs, product
             TypeError,
             "alpha must be float32 or bfloat16, got float64",
         ),
-        ("weight", None, TypeError, "weight must be a tensor, got NoneType"),
+        ("weight", None, TypeError, "weight must be a tensor, got None"),
         ("weight", torch.ones(7), ValueError, r"weight must have shape \[8\], got \[7\]"),
         (
             "weight",
@@ -34,7 +35,7 @@ from ops.dyt.oracle import formula, make_inputs, product
         ("bias", True, TypeError, "bias must be a tensor, got bool"),
         ("shift", torch.ones(2), ValueError, r"shift must have shape \[\] or \[1\], got \[2\]"),
         ("shift", 0.0, TypeError, "shift must be a tensor, got float"),
-        ("channels_last", "no", TypeError, "channels_last must be a bool, got a str"),
+        ("channels_last", "no", TypeError, "channels_last must be a bool, got str"),
     ],
 )
 def test_bad_argument_is_named(device, name, value, error, message):
@@ -50,18 +51,18 @@ def test_channels_first_needs_a_batch(device):
 
 
 def test_derf_without_a_shift_is_not_tanh():
-    with pytest.raises(TypeError, match="shift must be a tensor, got NoneType"):
+    with pytest.raises(TypeError, match="shift must be a tensor, got None"):
         hopkern.derf(torch.ones(8), torch.ones(1), None, torch.ones(8))
 
 
 def test_bad_gradient_leaves_the_others_untouched(device):
     x, alpha, weight, _ = make_inputs(torch.ones(3, 8, device=device)).values()
     grad_x = Guarded(x.shape, x.dtype, device)
-    arguments = "dyt_backward", x, alpha, weight, None, True, x, grad_x.tensor
+    args = BackwardArgs(DytArgs(x, alpha, weight, None, None, True), x, *[True] * 4)
     with pytest.raises(ValueError, match=r"gradients.bias must have shape \[8\], got \[1\]"):
-        _native.run(*arguments, None, None, alpha, None)
+        operators.dyt_backward.run(args, {"x": grad_x.tensor, "bias": alpha})
     with pytest.raises(ValueError, match=r"gradients\.shift must be left out"):
-        _native.run(*arguments, None, None, None, alpha)
+        operators.dyt_backward.run(args, {"x": grad_x.tensor, "shift": alpha})
     grad_x.assert_untouched()
 
 

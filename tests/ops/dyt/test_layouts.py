@@ -4,7 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from checks import Guarded, assert_accurate
-from hopkern import _native
+from hopkern.ops.dyt import operators
+from hopkern.ops.dyt.reference import BackwardArgs, DytArgs
 from ops.dyt.oracle import (
     assert_matches,
     check,
@@ -119,9 +120,10 @@ def test_outputs_are_filled_and_nothing_else_is_written(device, shape, channels_
         for name, like in ({"out": x} | inputs).items()
     }
     results = {name: guard.tensor[..., 0] for name, guard in guards.items()}
-    (out, *gradients), (_, alpha, weight, bias, shift) = results.values(), inputs.values()
-    _native.run("dyt", x, alpha, weight, bias, shift, channels_last, out)
-    _native.run("dyt_backward", x, alpha, weight, shift, channels_last, grad_out, *gradients)
+    args = DytArgs(*inputs.values(), channels_last)
+    operators.dyt(args, {"out": results["out"]})
+    gradients = {name: results[name] for name in inputs}
+    operators.dyt_backward(BackwardArgs(args, grad_out, *[True] * 4), gradients)
     assert_matches(results, inputs, grad_out, channels_last)
     for guard in guards.values():
         guard.assert_bands_intact()

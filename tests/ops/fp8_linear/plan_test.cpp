@@ -1,4 +1,4 @@
-#include "ops/fp8_linear/plan.h"
+#include "ops/fp8_linear/sm90/plan.h"
 
 #include <gtest/gtest.h>
 

@@ -61,7 +61,7 @@ def test_too_many_rows(device):
     problem = Problem.random(device, 1, 16, 8)
     problem.x = problem.x.expand(2**31, 16)
     with pytest.raises(ValueError, match="x must have at most 2147482624 rows"):
-        problem.call(out=problem.bias.expand(2**31, 8))
+        problem.call(out=problem.bias.clone().expand(2**31, 8))
 
 
 def test_bad_quantize_arguments(device):

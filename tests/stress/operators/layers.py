@@ -3,10 +3,11 @@
 import torch
 
 from checks import assert_accurate
-from hopkern.ops import decoder, layers
-from hopkern.reference.decoder import AdaptedLinear, Norm
-from hopkern.reference.layers import HeadNorm
-from ops.layers import oracle
+from hopkern.ops.norm.reference import Norm
+from hopkern.ops.pack_linears.reference import AdaptedLinear
+from hopkern.ops.rope.reference import HeadNorm
+from ops import layer_calls as calls
+from ops import layer_oracle as oracle
 from stress.problem import HALVES, Operator, Problem, floating, integer, length, maybe, poison
 
 
@@ -41,7 +42,7 @@ def qk_norm_rope(shape, dtype=torch.float16, norm=torch.float32, positions=torch
 
     def forward(q, k, weight=None, bias=None, pos=None):
         norms = HeadNorm(norm and 1e-5, weight, bias), HeadNorm(norm and 1e-5, bias)
-        return dict(zip("qk", layers.qk_norm_rope(q, k, *norms, pos, 100.0), strict=True))
+        return dict(zip("qk", calls.qk_norm_rope(q, k, *norms, pos, 100.0), strict=True))
 
     def exact(name, weight, bias):
         x = inputs[name].double()
@@ -64,8 +65,8 @@ def rms_norm(shape, dtype=torch.bfloat16, kept=torch.float32, gated=False, pairs
 
     def call(x, weight, grad, out, grad_x, gate=None, cos=None, sin=None, **gradients):
         norm, options = Norm(weight, 1.0, 1e-6), {"gate": gate, "rotation": (cos, sin)}
-        decoder.rms_norm(x, norm, out, **options)
-        decoder.rms_norm_backward(x, norm, grad, grad_x, **options, **gradients)
+        calls.rms_norm(x, norm, out, **options)
+        calls.rms_norm_backward(x, norm, grad, grad_x, **options, **gradients)
 
     def formula(x, gate=None):
         y = oracle.normed(x, Norm(inputs["weight"], 1.0, 1e-6))
@@ -83,8 +84,8 @@ def glu(shape, dtype=torch.bfloat16, is_silu=True):
     inputs = {name: randn(dtype, *shape) for name in ("x", "gate", "grad")}
 
     def call(x, gate, grad, out, grad_x, grad_gate):
-        decoder.glu(x, gate, out, is_silu=is_silu)
-        decoder.glu_backward(x, gate, grad, grad_x, grad_gate, is_silu=is_silu)
+        calls.glu(x, gate, out, is_silu=is_silu)
+        calls.glu_backward(x, gate, grad, grad_x, grad_gate, is_silu=is_silu)
 
     def expected():
         *leaves, grad = inputs.values()
@@ -100,8 +101,8 @@ def causal_conv(lengths, size, dtype=torch.bfloat16, kept=torch.float32, index_d
         inputs["positions"] = torch.cat([torch.arange(n, dtype=index_dtype) for n in lengths])
 
     def call(x, weight, grad, out, grad_x, positions=None):
-        decoder.causal_conv(x, weight, max(lengths), positions, out)
-        decoder.causal_conv_backward(x, weight, max(lengths), positions, grad, grad_x)
+        calls.causal_conv(x, weight, max(lengths), positions, out)
+        calls.causal_conv_backward(x, weight, max(lengths), positions, grad, grad_x)
 
     def expected():
         return oracle.exact(lambda x: oracle.convolved(x, inputs["weight"], lengths), [x], grad)
@@ -113,7 +114,7 @@ def causal_conv_step(rows, size, dtype=torch.bfloat16, kept=torch.float32):
     x, weight, history = randn(dtype, rows, size), randn(kept, size, 4), randn(dtype, rows, size, 4)
 
     def forward(**tensors):
-        decoder.causal_conv_step(**tensors)
+        calls.causal_conv_step(**tensors)
         return {name: tensors[name] for name in ("out", "history")}
 
     def check(results):
@@ -131,7 +132,7 @@ def cross_entropy(rows, classes, dtype=torch.bfloat16, index_dtype=torch.int64):
     labels = torch.randint(classes, (rows,)).masked_fill(torch.rand(rows) < 0.2, -100)
 
     def forward(logits, labels, losses):
-        decoder.cross_entropy(logits, labels, -100, losses)
+        calls.cross_entropy(logits, labels, -100, losses)
         return {"losses": losses, "gradient": logits}
 
     def check(results):
@@ -156,7 +157,7 @@ def pack_linears(layers, width, dtype=torch.bfloat16, kept=torch.float32):
 
     def forward(out, **tensors):
         parts = [[tensors.get(f"{x}{i}") for x in ("weight", "a", "b")] for i in range(len(layers))]
-        decoder.pack_linears([AdaptedLinear(*each, 0.5) for each in parts], out)
+        calls.pack_linears([AdaptedLinear(*each, 0.5) for each in parts], out)
         return {"out": out}
 
     def check(results):

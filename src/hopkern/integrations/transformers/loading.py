@@ -20,7 +20,7 @@ from hopkern.nn import Derf, DyT, FP8Linear
 from hopkern.nn._convert_norms import become, find_form
 from hopkern.nn._fp8_linear import become_fp8
 from hopkern.nn._in_place import disable_fast_paths
-from hopkern.reference.fp8_linear import FP8, weight_scheme
+from hopkern.ops.fp8_linear.reference import FP8, weight_scheme
 
 _ADDED = ("weight_scale_inv", "activation_scale", "alpha", "shift")
 _StockConfig: Any = auto.AUTO_QUANTIZATION_CONFIG_MAPPING["fp8"]

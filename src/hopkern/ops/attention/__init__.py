@@ -1,31 +1,35 @@
 """Attention: dense, packed, and over a KV cache."""
 
+import json
 from typing import Any
 
 from torch import Tensor
 
-from hopkern.ops.attention.dispatch import dispatch, dispatch_dense
-from hopkern.ops.attention.merge import merge_attention
-from hopkern.reference.attention.args import AttentionArgs, Cache, PackedMask, Rows
+from hopkern.ops.attention import merge
+from hopkern.ops.attention.args import AttentionArgs, Cache, MergeArgs, PackedMask, Rows
+from hopkern.ops.attention.operators import dispatch
 
 __all__ = ["attention", "extend_attention", "merge_attention", "varlen_attention"]
 
 Window = tuple[int | None, int | None] | None
 
-_DENSE_NAMES: dict[str, str] = {}
 _MASK_NAMES = {"packed_mask.values": "mask", "packed_mask.starts": "mask_indptr"}
-_VARLEN_NAMES = {"q_rows.starts": "cu_seqlens_q", "k_rows.starts": "cu_seqlens_k", **_MASK_NAMES}
-_EXTEND_NAMES = {
-    "q_rows.starts": "qo_indptr",
-    "k_rows.starts": "qo_indptr",
-    "cache.k": "k_cache",
-    "cache.v": "v_cache",
-    "cache.rows.starts": "kv_indptr",
-    "cache.indices": "kv_indices",
-    "cache.k_scale": "k_scale",
-    "cache.v_scale": "v_scale",
-    **_MASK_NAMES,
-}
+_VARLEN_NAMES = json.dumps(
+    {"q_rows.starts": "cu_seqlens_q", "k_rows.starts": "cu_seqlens_k", **_MASK_NAMES}
+)
+_EXTEND_NAMES = json.dumps(
+    {
+        "q_rows.starts": "qo_indptr",
+        "k_rows.starts": "qo_indptr",
+        "cache.k": "k_cache",
+        "cache.v": "v_cache",
+        "cache.rows.starts": "kv_indptr",
+        "cache.indices": "kv_indices",
+        "cache.k_scale": "k_scale",
+        "cache.v_scale": "v_scale",
+        **_MASK_NAMES,
+    }
+)
 
 
 def attention(
@@ -63,10 +67,10 @@ def attention(
         The output, or with `return_lse` the output and the LSE.
     """
     left, right = (None, None) if window is None else _bounds(window)
-    options = (scale, softcap, sinks, causal, left, right, mask)
-    if out is None and not return_lse:
-        return dispatch_dense(q, k, v, options, _DENSE_NAMES)
-    result = dispatch(AttentionArgs(q, k, v, *options), _DENSE_NAMES, return_lse, out)
+    args = AttentionArgs(
+        q, k, v, scale, softcap, sinks, causal, left, right, mask, None, None, None, return_lse
+    )
+    result = dispatch(args, out)
     return result if return_lse else result[0]
 
 
@@ -89,7 +93,7 @@ def varlen_attention(
 ) -> Any:
     """`attention` for sequences packed end to end, in `[tokens, H, D]` tensors.
 
-    Output rows that belong to no sequence are not written.
+    Rows that belong to no sequence are zeros, or keep what `out` held.
 
     Args:
         cu_seqlens_q, cu_seqlens_k: `[B + 1]` offsets of the sequences' rows, int32 or int64.
@@ -99,9 +103,23 @@ def varlen_attention(
     left, right = (None, None) if window is None else _bounds(window)
     rows, packed_mask = Rows(cu_seqlens_q, None, cu_seqlens_k), _packed_mask(mask, mask_indptr)
     args = AttentionArgs(
-        q, k, v, scale, softcap, sinks, causal, left, right, None, rows, None, packed_mask
+        q,
+        k,
+        v,
+        scale,
+        softcap,
+        sinks,
+        causal,
+        left,
+        right,
+        None,
+        rows,
+        None,
+        packed_mask,
+        return_lse,
+        _VARLEN_NAMES,
     )
-    result = dispatch(args, _VARLEN_NAMES, return_lse, out)
+    result = dispatch(args, out)
     return result if return_lse else result[0]
 
 
@@ -148,10 +166,40 @@ def extend_attention(
     cache = indexed_cache(k_cache, v_cache, kv_indptr, kv_indices, k_scale, v_scale)
     packed_mask = _packed_mask(mask, mask_indptr)
     args = AttentionArgs(
-        q, k, v, scale, softcap, sinks, causal, left, right, None, rows, cache, packed_mask
+        q,
+        k,
+        v,
+        scale,
+        softcap,
+        sinks,
+        causal,
+        left,
+        right,
+        None,
+        rows,
+        cache,
+        packed_mask,
+        return_lse,
+        _EXTEND_NAMES,
     )
-    result = dispatch(args, _EXTEND_NAMES, return_lse, out)
+    result = dispatch(args, out)
     return result if return_lse else result[0]
+
+
+def merge_attention(
+    out_a: Tensor, lse_a: Tensor, out_b: Tensor, lse_b: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Attention over two disjoint sets of keys, from the results for each.
+
+    Args:
+        out_a, out_b: `[..., Dv]`.
+        lse_a, lse_b: `[...]`, fp32. A part whose LSE is -inf is ignored. Give a sink to one only.
+
+    Returns:
+        The output and its LSE.
+    """
+    results = merge.merge_attention(MergeArgs(out_a, lse_a, out_b, lse_b))
+    return results["out"], results["lse"]
 
 
 def indexed_cache(

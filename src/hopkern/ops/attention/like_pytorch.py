@@ -1,15 +1,18 @@
 """Attention for models that were written for `scaled_dot_product_attention`."""
 
+import json
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
-from torch.compiler import is_compiling
 
-from hopkern._backend import current
-from hopkern._native import BACKEND_NUMBERS, function
-from hopkern.ops.attention.dispatch import dispatch_dense, dispatch_extras
-from hopkern.reference.attention.args import AttentionArgs, Extras
+from hopkern._runtime import Outputs, operator
+from hopkern.ops.attention import reference
+from hopkern.ops.attention.args import AttentionArgs, Extras
+from hopkern.ops.attention.operators import dispatch, dispatch_extras
+from hopkern.ops.tensors import cast
 
-_NAMES = {"mask": "attn_mask"}
+_NAMES = json.dumps({"mask": "attn_mask"})
 
 
 def attend(
@@ -28,21 +31,34 @@ def attend(
     bias = None
     if mask is not None and mask.is_floating_point():
         mask, bias = None, mask
-    options = (scale, softcap, sinks, causal, None, None, mask)
+    args = AttentionArgs(q, k, v, scale, softcap, sinks, causal, None, None, mask, spelling=_NAMES)
     if bias is None and dropout == 0:
-        return dispatch_dense(q, k, v, options, _NAMES)
-    args = AttentionArgs(q, k, v, *options)
-    return dispatch_extras(args, Extras(dropout, bias), _NAMES, False)[0]
+        return dispatch(args)[0]
+    return dispatch_extras(args, Extras(dropout, bias))[0]
 
 
-def try_packed(qkv: Tensor, heads: int) -> Tensor | None:
-    """Plain attention from `[B, N, 3 H D]` to `[B, N, H D]`, or None if it takes `attend`."""
-    if is_compiling() or type(qkv) is not Tensor or qkv.requires_grad:
-        return None
-    if torch.is_autocast_enabled("cuda" if qkv.is_cuda else "cpu"):
-        return None
-    batch, tokens, width = qkv.shape
-    out = qkv.new_empty(batch, tokens, width // 3)
-    return (
-        None if function("packed_attention")(BACKEND_NUMBERS[current()], qkv, heads, out) else out
-    )
+class QkvArgs(NamedTuple):
+    qkv: Tensor  # [B, N, 3 H D]
+    heads: int
+
+
+def _split(args: QkvArgs) -> AttentionArgs:
+    q, k, v = args.qkv.unflatten(2, (3, args.heads, -1)).unbind(2)
+    return AttentionArgs(q, k, v)
+
+
+def _autocast(args: QkvArgs, dtype: torch.dtype, into: Outputs | None) -> QkvArgs:
+    return QkvArgs(cast(args.qkv, dtype), args.heads)
+
+
+@operator(
+    reference=lambda args: {"out": reference.attention(_split(args))["out"].flatten(2)},
+    backward=None,
+    with_gradients=lambda args, is_traced: {"out": dispatch(_split(args))[0].flatten(2)},
+    autocast=_autocast,
+    splits=lambda args: [{"qkv": 0, "out": 0}],
+)
+def qkv_attention(args: QkvArgs) -> Outputs:
+    """Plain attention from one projection to `[B, N, H D]`, with no views made in Python."""
+    batch, tokens, width = args.qkv.shape
+    return {"out": args.qkv.new_empty(batch, tokens, width // 3)}

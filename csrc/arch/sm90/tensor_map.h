@@ -1,0 +1,52 @@
+// How the host describes a tensor to TMA, Hopper's copy engine.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <initializer_list>
+
+#include "hopkern/tensor.h"
+
+namespace hopkern::sm90 {
+
+// What the L2 cache does with the lines that a bulk copy reads.
+enum class Eviction : uint8_t { kNormal, kFirst, kLast };
+
+// A TMA descriptor. It goes into a kernel's parameters.
+struct alignas(64) TensorMap {
+  std::array<std::byte, 128> opaque;
+};
+
+// Innermost dimension first. Elements outside `sizes` load as zero and are not stored.
+struct TensorMapShape {
+  static constexpr int kMaxRank = 5;
+
+  const void* data = nullptr;
+  int element_bytes = 2;
+  int rank = 0;
+  std::array<int64_t, kMaxRank> sizes{};
+  std::array<int64_t, kMaxRank> strides{};  // in elements. The first is 1 and is not read
+  std::array<int, kMaxRank> box{};
+  int swizzle_bytes = 128;  // 0, 32, 64 or 128
+};
+
+TensorMap encode(const TensorMapShape& shape);
+
+// A map over a non-empty view with aligned rows. `box` is in the view's order, outermost first;
+// the kernel's coordinates go the other way, innermost first.
+inline TensorMap tensor_map(const Tensor& tensor, std::initializer_list<int> box,
+                            int swizzle_bytes = 128) {
+  TensorMapShape shape{.data = tensor.data,
+                       .element_bytes = size_of(tensor.dtype),
+                       .rank = tensor.rank,
+                       .swizzle_bytes = swizzle_bytes};
+  for (int dim = 0; dim < tensor.rank; ++dim) {
+    shape.sizes[dim] = tensor.size(-1 - dim);
+    shape.strides[dim] = tensor.stride(-1 - dim);
+    shape.box[dim] = box.begin()[tensor.rank - 1 - dim];
+  }
+  return encode(shape);
+}
+
+}  // namespace hopkern::sm90

@@ -1,0 +1,83 @@
+// The functions of the Python module. Each registers itself as the library loads.
+#pragma once
+
+#include <span>
+
+#include "binding/record.h"
+
+namespace hopkern::binding {
+
+using Arguments = std::span<PyObject* const>;
+
+// Turns the exception being handled into Python's.
+PyObject* raise_in_python() noexcept;
+
+using FastCall = PyObject* (*)(PyObject*, PyObject* const*, Py_ssize_t);
+bool add_function(const char* name, FastCall function);
+
+template <PyObject* (*kBody)(Arguments)>
+PyObject* guarded(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t count) noexcept {
+  try {
+    return kBody({arguments, static_cast<size_t>(count)});
+  } catch (const std::exception&) {
+    return raise_in_python();
+  }
+}
+
+// One call of an operator: entry(back end's name, arguments, outputs, whether those are new).
+// It gives None, or the reason why no kernel covers the call.
+class Call {
+ public:
+  explicit Call(Arguments arguments);
+
+  // Without outputs, Python asks only whether the inputs are right.
+  [[nodiscard]] bool has_outputs() const { return outputs_ != Py_None; }
+
+  // An output. One that Python left out is empty, so that a fault in the inputs is reported first.
+  [[nodiscard]] Tensor output(Field field) const {
+    return out.has(field) ? out.tensor(field) : Tensor{};
+  }
+
+  // Calls function(context, args...) without the GIL.
+  template <class Function, class... Args>
+  void run(Device device, Function function, const Args&... args) {
+    const Context context = context_on(device);
+    const std::unique_ptr<PyThreadState, void (*)(PyThreadState*)> unlocked(PyEval_SaveThread(),
+                                                                            PyEval_RestoreThread);
+    function(context, args...);
+  }
+
+  [[nodiscard]] PyObject* result() const;
+
+  const Record in;
+  const Record out;
+  const bool outputs_are_new;  // and hold whatever their memory did
+
+ private:
+  Context context_on(Device device);
+
+  PyObject* outputs_;
+  std::string_view backend_;
+  std::string declined_;
+};
+
+template <void (*kBody)(Call&, const Record&)>
+PyObject* call_operator(Arguments arguments) {
+  Call call(arguments);
+  kBody(call, call.in);
+  return call.result();
+}
+
+}  // namespace hopkern::binding
+
+// Begins a function of the module, whose body reads `arguments`.
+#define HOPKERN_FUNCTION(name)                                                   \
+  static PyObject* name##_body(Arguments arguments);                             \
+  static const bool name##_is_added = add_function(#name, guarded<name##_body>); \
+  static PyObject* name##_body([[maybe_unused]] Arguments arguments)
+
+// Begins an operator's entry, whose body reads `in` and ends with call.run().
+#define HOPKERN_OPERATOR(name)                                                                  \
+  static void name##_body(Call& call, const Record& in);                                        \
+  static const bool name##_is_added = add_function(#name, guarded<call_operator<name##_body>>); \
+  static void name##_body(Call& call, const Record& in)

@@ -1,0 +1,27 @@
+// Launches a kernel whose one argument is `const __grid_constant__ Params`.
+#pragma once
+
+#include <type_traits>
+#include <typeinfo>
+
+#include "gpu/call.h"
+#include "gpu/instructions.cuh"
+#include "gpu/runtime.h"
+
+namespace hopkern::gpu {
+
+template <auto kFunction>
+struct Tag {};
+
+template <auto kFunction, int kSharedBytes = 0>
+inline const Kernel kKernel{entry_point<kFunction>(), typeid(Tag<kFunction>).name(), kSharedBytes};
+
+// kSharedBytes is the most that any launch of this kernel asks for.
+template <auto kFunction, int kSharedBytes = 0, class Params>
+void launch(const Call& call, const LaunchShape& shape, const Params& params) {
+  static_assert(std::is_same_v<decltype(kFunction), void (*)(Params)>);
+  static_assert(kSharedBytes <= kMaxSharedBytes);
+  launch_kernel(kKernel<kFunction, kSharedBytes>, call.device(), call.stream(), shape, &params);
+}
+
+}  // namespace hopkern::gpu

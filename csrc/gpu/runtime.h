@@ -1,0 +1,89 @@
+// What the host asks of CUDA on any GPU. The tests' emulator replaces runtime.cpp.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "hopkern/info.h"
+#include "hopkern/tensor.h"
+
+namespace hopkern::gpu {
+
+// The tests' emulator runs the kernels on tensors in host memory.
+inline constexpr bool kHostIsDevice = std::string_view(HOPKERN_CUDA_VERSION) == "emulated";
+
+inline constexpr const char* kNotOnGpu = "the tensors are not on an NVIDIA GPU";
+inline constexpr int kMaxSharedBytes = 227 * 1024;
+
+// Why the kernels cannot run on `device`. Empty if they can.
+std::string obstacle(Device device);
+
+int multiprocessors(Device device);
+
+// Makes a device current on this thread, and restores the previous one.
+class DeviceGuard {
+ public:
+  explicit DeviceGuard(Device device);
+  ~DeviceGuard();
+  DeviceGuard(const DeviceGuard&) = delete;
+  DeviceGuard& operator=(const DeviceGuard&) = delete;
+
+ private:
+  int previous_ = -1;
+};
+
+// These act on the current device.
+std::shared_ptr<void> allocate_on_stream(size_t bytes, void* stream);
+void copy_to_host(void* to, const void* from, size_t bytes, void* stream);  // synchronises
+bool is_capturing(void* stream);
+
+// A kernel of this build. Each registers itself when the library loads.
+struct Kernel {
+  Kernel(const void* entry, const char* tag, int max_shared_bytes)
+      : entry(entry), tag(tag), max_shared_bytes(max_shared_bytes), next(first()) {
+    first() = this;
+  }
+
+  static const Kernel*& first() {
+    static const Kernel* head = nullptr;
+    return head;
+  }
+
+  [[nodiscard]] std::string name() const;
+
+  const void* entry;
+  const char* tag;  // the mangled name of Tag<the kernel>. Drivers before 12.3 cannot name a kernel
+  int max_shared_bytes;
+  const Kernel* next;
+  mutable std::atomic<uint64_t> prepared_devices{0};  // one bit each
+};
+
+struct Grid {
+  int64_t x = 1;
+  int64_t y = 1;
+  int64_t z = 1;
+};
+
+struct LaunchShape {
+  Grid grid;  // in blocks
+  int threads = 0;
+  int shared_bytes = -1;  // the kernel's maximum if negative
+  int cluster = 1;        // blocks along x
+  // May start before the previous kernel has ended: every block calls wait_for_previous_grid().
+  bool overlap = false;
+};
+
+void launch_kernel(const Kernel& kernel, Device device, void* stream, const LaunchShape& shape,
+                   const void* params);
+
+KernelInfo describe(const Kernel& kernel);
+
+// A function of the driver's. The library does not link to libcuda, so that it loads on a machine
+// with no driver.
+void* driver_function(const char* name);
+
+}  // namespace hopkern::gpu

@@ -1,0 +1,30 @@
+// Attention's calls, checked, and the machines that serve them (core/dispatch.h).
+#pragma once
+
+#include <string>
+
+#include "core/machines.h"
+#include "hopkern/attention.h"
+
+namespace hopkern::attn {
+
+struct Forward {
+  const AttentionArgs& args;
+};
+
+struct Merge {
+  const PartialAttention& a;
+  const PartialAttention& b;
+  const PartialAttention& merged;
+};
+
+template <cpu::Isa isa>
+void run(cpu::Target<isa> target, const Context& context, const Forward& forward);
+void run(sm90::Target target, const Context& context, const Forward& forward);
+std::string obstacle(sm90::Target target, const Forward& forward);
+
+template <cpu::Isa isa>
+void run(cpu::Target<isa> target, const Context& context, const Merge& args);
+void run(sm90::Target target, const Context& context, const Merge& args);
+
+}  // namespace hopkern::attn

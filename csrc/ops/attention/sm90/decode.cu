@@ -1,0 +1,228 @@
+// Attention of a few rows over a few hundred keys, where all the time is latency.
+//
+// A cluster has one KV head of one sequence, and its blocks take equal shares of the visible keys.
+// A block is one warpgroup, which reads the lengths, gathers the rows and multiplies them itself.
+#include "gpu/launch.cuh"
+#include "ops/attention/sm90/decode_join.cuh"
+#include "ops/attention/sm90/gather.cuh"
+#include "ops/attention/sm90/indices.cuh"
+#include "ops/attention/sm90/kernels.h"
+#include "ops/attention/sm90/scores.cuh"
+
+namespace hopkern::attn {
+namespace {
+
+constexpr int kWarps = kWarpgroup / kWarp;
+
+// Two blocks fit an SM.
+template <class T, int kKeySize, int kValueSize, int kKeys>
+struct DecodeShared {
+  struct Operands {
+    SharedTile<T, kDecodeRows, kKeySize> queries;
+    SharedTile<T, kKeys, kKeySize> keys;
+  };
+
+  // The cluster's barrier says that every block has scored its last keys.
+  union {
+    Operands scored;
+    Inbox<kValueSize> inbox;
+  };
+  SharedTile<T, kKeys, kValueSize> values;
+  Barrier landed;  // the inbox
+};
+
+template <class T, int kKeySize, int kValueSize, int kKeys>
+class Decoder {
+ public:
+  using Storage = DecodeShared<T, kKeySize, kValueSize, kKeys>;
+
+  HOPKERN_DEVICE explicit Decoder(const Params& p)
+      : p_(p), shared_(dynamic_shared<Storage>()), gather_{warp_index()} {}
+
+  HOPKERN_DEVICE void run() {
+    if (threadIdx.x == 0) {
+      shared_.landed.init(1);
+      fence_barrier_init();
+    }
+    __syncthreads();
+    const int batch = static_cast<int>(blockIdx.z);
+    work_.mask_start = batch * p_.mask.batch_stride;
+    work_.mask_token_stride = p_.mask.token_stride;
+    wait_for_previous_grid();
+    release_next_grid();
+    work_.sequence = read_sequence(p_, batch);
+
+    // With steps of one key, a tile's range counts its keys.
+    constexpr TileShape kShape{kDecodeRows, 1};
+    const int tiles = uniform(count_tiles(p_.geometry, work_.sequence, kShape));
+#pragma unroll 1
+    for (int index = 0; index < tiles; ++index) {
+      const Tile tile = make_tile(p_.geometry, work_.sequence, index, kShape);
+      work_.place = {batch, static_cast<int>(blockIdx.y), work_.sequence.q_start, tile.first_row,
+                     tile.rows};
+      const int begin = tile.keys.first_key(0, kShape);
+      const int share = (tile.keys.steps + cluster() - 1) >> (__ffs(cluster()) - 1);
+      first_key_ = uniform(begin + rank() * share);
+      end_key_ = uniform(lesser(first_key_ + share, begin + tile.keys.steps));
+      if (index > 0) __syncthreads();  // the inbox has been read
+      attend(index % 2);
+    }
+  }
+
+ private:
+  using KeyGather = Gather<kKeys, kWarps>;
+  static_assert(KeyGather::kRounds == 1);
+
+  HOPKERN_DEVICE static int rank() { return static_cast<int>(blockIdx.x); }
+  HOPKERN_DEVICE static int cluster() { return static_cast<int>(gridDim.x); }
+
+  HOPKERN_DEVICE void attend(int parity) {
+    const int rows = uniform(work_.place.rows);
+    if (threadIdx.x == 0) shared_.landed.arrive_expecting(shared_.inbox.bytes(rows, cluster()));
+    const RawIndex entry = locate(first_key_);
+    load_queries();
+    load(shared_.scored.keys, first_key_, entry, false);
+    load(shared_.values, first_key_, entry, true);
+    float sinks[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int head = own_query(p_, work_, 0, half).head;
+      sinks[half] = p_.sinks && rank() == 0 ? read_sink<T>(p_, head) : -INFINITY;
+    }
+    Accumulator<kValueSize> out;
+    Softmax<T> softmax;
+    sweep(out, softmax);
+
+    const auto top = softmax.finish(0, sinks[0]);
+    const auto bottom = softmax.finish(1, sinks[1]);
+    cluster_wait();
+    if (gather_.warp * kWarpRows < rows) {
+      shared_.inbox.send(shared_.landed, out,
+                         {{{top.lse, top.factor}, {bottom.lse, bottom.factor}}}, rank(), cluster());
+    }
+    shared_.landed.wait(parity);
+    shared_.inbox.template join<T>(p_, work_.place, rank(), cluster());
+  }
+
+  // The next keys travel during a step's softmax, and the next values during the next scores. A
+  // block with no keys takes one step too.
+  HOPKERN_DEVICE void sweep(Accumulator<kValueSize>& out, Softmax<T>& softmax) {
+    out.fill(0);
+    const int flags = Step::kShort | Step::kWindowed | (p_.mask.data ? Step::kMasked : 0) |
+                      (is_reshaped(p_, p_.scale) ? Step::kReshaped : 0);
+#pragma unroll 1
+    for (int key = first_key_;; key += kKeys) {
+      const bool last = key + kKeys >= end_key_;
+      const RawIndex entry = locate(key + kKeys);
+
+      Accumulator<kKeys> products;
+      receive();
+      begin_products();
+      multiply<kKeySize>(products, shared_.scored.queries.operand(), shared_.scored.keys.operand(),
+                         false);
+      wgmma_commit();
+      finish_products(products);
+      if (last) {
+        cluster_arrive_relaxed();
+        commit_copies();
+      } else {
+        __syncthreads();
+        load(shared_.scored.keys, key + kKeys, entry, false);
+      }
+
+      Fragment<T, kKeys> weights;
+      const float scale = adjust_scores(products, p_, work_, {key, end_key_, p_.scale, flags}, 0);
+      softmax.weigh(weights, products, scale, key == first_key_,
+                    [&](float2 factors) { scale_rows(out, factors); });
+      receive();
+      begin_products(weights, out);
+      multiply(out, weights, shared_.values.transposed().in_cluster(), true);
+      wgmma_commit();
+      finish_products(out);
+      if (last) return;
+      __syncthreads();
+      load(shared_.values, key + kKeys, entry, true);
+    }
+  }
+
+  // Waits for the older of the two tiles that are on their way.
+  HOPKERN_DEVICE static void receive() {
+    wait_copies<1>();
+    fence_async_shared();
+    __syncthreads();
+  }
+
+  // The cache's index for this lane's row of a step.
+  HOPKERN_DEVICE RawIndex locate(int first_key) const {
+    const int key = first_key + gather_.own_row(0);
+    if (key >= lesser(end_key_, work_.sequence.cached)) return {};
+    return read_entry(p_.cache, work_.place.batch, work_.sequence, key);
+  }
+
+  template <class Tile>
+  HOPKERN_DEVICE void load(Tile& tile, int first_key, RawIndex entry, bool values) const {
+    const Sequence& sequence = work_.sequence;
+    const TilePlace& place = work_.place;
+    gather_.copy(tile, values ? p_.output.value_size : p_.key_size, [&](int) -> const char* {
+      const int key = first_key + gather_.own_row(0);
+      if (key >= end_key_) return nullptr;
+      if (key < sequence.cached) {
+        return find_slot(p_.cache, entry, key).in(values ? p_.cache.v : p_.cache.k, place.kv_head);
+      }
+      return (values ? p_.v : p_.k)
+          .row(place.batch, sequence.k_start + key - sequence.cached, place.kv_head);
+    });
+    commit_copies();
+  }
+
+  // They join the first keys' group of copies.
+  HOPKERN_DEVICE void load_queries() const {
+    const TilePlace& place = work_.place;
+    const Gather<kDecodeRows, kWarps> gather{gather_.warp};
+    gather.copy(shared_.scored.queries, p_.key_size, [&](int) {
+      const int row = gather.own_row(0);
+      return row < place.rows ? Query(p_.geometry.group, place, row).in(p_.q, place) : nullptr;
+    });
+  }
+
+  const Params& p_;
+  Storage& shared_;
+  KeyGather gather_;
+  Work work_{};
+  int first_key_ = 0;  // of this block's share
+  int end_key_ = 0;
+};
+
+template <class Kernel>
+__global__ void __launch_bounds__(kWarpgroup, 2) decode_kernel(const __grid_constant__ Params p) {
+  Kernel(p).run();
+}
+
+template <int kKeySize, int kValueSize, int kKeys>
+void launch_decode(const Call& call, DType dtype, const Params& params, int cluster) {
+  using Fp16 = Decoder<Half, kKeySize, kValueSize, kKeys>;
+  using Bf16 = Decoder<BFloat16, kKeySize, kValueSize, kKeys>;
+  constexpr int kBytes = sizeof(typename Fp16::Storage);
+  const Geometry& geometry = params.geometry;
+  const LaunchShape shape{.grid = {cluster, geometry.kv_heads.value, geometry.batch},
+                          .threads = kWarpgroup,
+                          .cluster = cluster,
+                          .overlap = true};
+  dtype == DType::kFloat16 ? launch<decode_kernel<Fp16>, kBytes>(call, shape, params)
+                           : launch<decode_kernel<Bf16>, kBytes>(call, shape, params);
+}
+
+template <int kKeySize, int kValueSize, int kKeys>
+constexpr DecodeVariant variant() {
+  return {kKeySize, kValueSize, kKeys, launch_decode<kKeySize, kValueSize, kKeys>};
+}
+
+}  // namespace
+
+std::span<const DecodeVariant> decode_variants() {
+  static constexpr std::array kVariants{variant<64, 64, 96>(), variant<128, 128, 96>(),
+                                        variant<192, 128, 96>(), variant<256, 256, 64>()};
+  return kVariants;
+}
+
+}  // namespace hopkern::attn

@@ -1,0 +1,116 @@
+// From a consumer's registers to the output, or to a slot of partial results.
+#pragma once
+
+#include "ops/attention/sm90/scores.cuh"
+#include "ops/attention/sm90/shared.cuh"
+#include "ops/attention/sm90/softmax.cuh"
+
+namespace hopkern::attn {
+
+// Ends the softmax and stores its LSE. Returns what the output's rows must be multiplied by.
+template <class Storage, class Softmax>
+HOPKERN_DEVICE float2 finish_softmax(const Softmax& softmax, const Params& p, const Work& work,
+                                     int first_row) {
+  using T = typename Storage::Element;
+  const float v_scale = work.keys.steps == work.keys.cached_steps ? work.v_scale : 1;
+  const bool wants_lse = work.slot >= 0 || p.output.lse.data;
+  if (!uniform(wants_lse || work.has_sink)) {
+    return {softmax.finish(0, -INFINITY).factor * v_scale,
+            softmax.finish(1, -INFINITY).factor * v_scale};
+  }
+  float factors[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const Query query = own_query(p, work, first_row, half);
+    const float sink = work.has_sink ? read_sink<T>(p, query.head) : -INFINITY;
+    const auto [factor, lse] = softmax.finish(half, sink);
+    factors[half] = factor * v_scale;
+    const int row = first_row + Accumulator<8>::row(2 * half);
+    if (!wants_lse || row >= work.place.rows || lane_index() % 4 != 0) continue;
+    if (work.slot >= 0) {
+      p.partials.lse[work.slot * Storage::kC.rows() + row] = lse;
+    } else {
+      *reinterpret_cast<float*>(query.in(p.output.lse, work.place)) = lse * (1 / kLog2E);
+    }
+  }
+  return {factors[0], factors[1]};
+}
+
+template <class Storage, int kColumns>
+HOPKERN_DEVICE void store_output(const Accumulator<kColumns>& out, float2 factors, const Params& p,
+                                 const Work& work, int first_row, int first_column) {
+  using T = typename Storage::Element;
+  const int slot = uniform(work.slot);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = first_row + out.row(2 * half);
+    const int columns = row < work.place.rows ? p.output.value_size - first_column : 0;
+    const float factor = half ? factors.y : factors.x;
+    const auto pair = [&](int block) {  // this thread's two of the block's eight columns
+      return make_float2(out[4 * block + 2 * half] * factor,
+                         out[4 * block + 2 * half + 1] * factor);
+    };
+    if (slot >= 0) {
+      float* to = p.partials.out + (slot * Storage::kC.rows() + row) * p.output.value_size +
+                  first_column + out.column(0);
+#pragma unroll
+      for (int block = 0; block < kColumns / 8; ++block) {
+        if (8 * block < columns) *reinterpret_cast<float2*>(to + 8 * block) = pair(block);
+      }
+      continue;
+    }
+    // Neighbouring lanes swap halves, so that four lanes write a whole sector of 32 bytes.
+    const bool odd = lane_index() % 2;
+    const int column = odd * 8 + lane_index() % 4 / 2 * 4;
+    char* to = Query(p.geometry.group, work.place, row).in(p.output.out, work.place) +
+               2 * (first_column + column);
+#pragma unroll
+    for (int block = 0; block < kColumns / 8; block += 2) {
+      const uint32_t left = pack<T>(pair(block).x, pair(block).y);
+      const uint32_t right = pack<T>(pair(block + 1).x, pair(block + 1).y);
+      const uint32_t other = __shfl_xor_sync(kAllLanes, odd ? left : right, 1);
+      if (8 * block + column < columns) {
+        *reinterpret_cast<uint2*>(to + 16 * block) = {odd ? other : left, odd ? right : other};
+      }
+    }
+  }
+}
+
+// A warp's rows as a box of the output, if they make one.
+struct OutputBox {
+  bool exists;
+  int top;  // in the tile
+  int head;
+  int token;
+  int batch;
+};
+
+HOPKERN_DEVICE OutputBox find_output_box(const Params& p, const Work& work, int top) {
+  const TilePlace& place = work.place;
+  const bool packed = static_cast<bool>(p.q_extents.starts);
+  const bool inside = !packed || top + kWarpRows <= place.rows;  // or clipped by TMA
+  const Query first(p.geometry.group, place, top);
+  return {p.has_row_maps && uniform(inside && work.slot < 0), top, uniform(first.head),
+          uniform(place.q_start + first.token), uniform(packed ? 0 : place.batch)};
+}
+
+// Stores through shared memory and TMA, so that the warp need not wait for global memory.
+template <class Tile, int kColumns>
+HOPKERN_DEVICE void stage_output(Accumulator<kColumns>& out, float2 factors, const TensorMap& map,
+                                 Tile& staging, OutputBox box) {
+  scale_rows(out, factors);
+  wait_stores();
+  __syncwarp();
+  store(staging, narrow<typename Tile::Element>(out), box.top / 64 * 64);
+  fence_async_shared();
+  __syncwarp();
+  if (!elect_one()) return;
+#pragma unroll
+  for (int panel = 0; panel < Tile::kPanels; ++panel) {
+    tma_store(staging.panel(panel, box.top), map, panel * Tile::kPanelColumns, box.head, box.token,
+              box.batch);
+  }
+  commit_stores();
+}
+
+}  // namespace hopkern::attn

@@ -1,0 +1,284 @@
+// From checked arguments to the kernels' parameters and launches.
+#include "ops/attention/entries.h"
+
+#include <algorithm>
+#include <climits>
+#include <cmath>
+#include <numbers>
+#include <optional>
+
+#include "core/check.h"
+#include "core/layout.h"
+#include "ops/attention/geometry.h"
+#include "ops/attention/sm90/kernels.h"
+
+namespace hopkern::attn {
+namespace {
+
+// Empty if no kernel has these head sizes.
+std::span<const Variant> variants_for(const AttentionArgs& args) {
+  const int64_t key_size = args.q.size(-1);
+  const int64_t value_size = args.out.size(-1);
+  if (key_size % 8 == 0 && value_size % 8 == 0 && value_size > 0) {
+    for (const auto family :
+         {variants_64, variants_128, variants_192, variants_256, variants_576}) {
+      const Variant& first = family().front();
+      if (key_size <= first.key_size && value_size <= first.value_size) return family();
+    }
+  }
+  return {};
+}
+
+// Of [batch, tokens, heads] or [tokens, heads], with `trailing` more dimensions.
+Rows rows_of(const Tensor& tensor, int trailing = 1) {
+  const int64_t size = size_of(tensor.dtype);
+  const int heads = tensor.rank - 1 - trailing;
+  return {static_cast<char*>(tensor.data), heads == 2 ? tensor.strides[0] * size : 0,
+          tensor.strides[heads - 1] * size, tensor.strides[heads] * size};
+}
+
+Extents extents_of(const Sequences& rows, int limit) {
+  Extents extents{Indices(rows.starts), Indices(rows.lengths), rows.lengths.has_value(), limit};
+  if (rows.starts && !rows.lengths) {
+    extents.ends = extents.starts;
+    extents.ends.data = static_cast<const char*>(extents.starts.data) +
+                        extents.starts.stride * size_of(rows.starts->dtype);
+  }
+  return extents;
+}
+
+void set_extents(Params& p, const AttentionArgs& args) {
+  p.q_extents = extents_of(args.q_rows, bounded("query tokens", args.q.size(-3), kMaxLength));
+  if (args.k)
+    p.k_extents = extents_of(args.k_rows, bounded("new keys", args.k->size(-3), kMaxLength));
+  if (args.cache) {
+    const KvCache& cache = *args.cache;
+    const int64_t page_size = cache.k.rank == 4 ? cache.k.size(1) : 1;
+    const int slots = bounded("cache slots", cache.k.size(0) * page_size, INT_MAX);
+    const int64_t keys = cache.indices.size(-1) * (cache.indices.rank == 2 ? page_size : 1);
+    p.cache_extents =
+        extents_of(cache.rows, slots == 0 ? 0 : bounded("cached keys", keys, kMaxLength));
+  }
+  p.ragged = p.q_extents.ends || p.k_extents.ends || args.cache || args.packed_mask;
+}
+
+Workload workload_of(const Params& p, const AttentionArgs& args, int multiprocessors) {
+  const int batch = p.geometry.batch;
+  const auto mean = [&](const Extents& extents) {
+    return extents.starts ? ceil_div(extents.limit, batch) : extents.limit;
+  };
+  const auto longest = [&](const Extents& extents) {
+    return std::min(2 * mean(extents), extents.limit);
+  };
+  // A long prefill may hide among one-token rows, so for queries only a bound will do. It holds if
+  // no sequence is empty.
+  const int queries = p.q_extents.limit;
+  const int most_queries = p.q_extents.starts ? std::max(queries - batch, 0) + 1 : queries;
+  return {.geometry = p.geometry,
+          .typical = {.queries = mean(p.q_extents),
+                      .cached = mean(p.cache_extents),
+                      .fresh = mean(p.k_extents)},
+          .longest = {.queries = most_queries,
+                      .cached = longest(p.cache_extents),
+                      .fresh = longest(p.k_extents)},
+          .ragged = p.ragged,
+          .query_tokens = args.q.numel() / args.q.size(-1) / args.q.size(-2),
+          .multiprocessors = multiprocessors};
+}
+
+// Takes the variant that is forecast to be fastest.
+const Variant& choose(Params& p, std::span<const Variant> variants, const Workload& workload) {
+  const Variant* best = &variants.front();
+  p.plan = make_plan(workload, best->traits);
+  for (const Variant& variant : variants.subspan(1)) {
+    const Plan plan = make_plan(workload, variant.traits);
+    if (plan.microseconds >= p.plan.microseconds) continue;
+    best = &variant;
+    p.plan = plan;
+  }
+  p.geometry.paired = p.plan.paired;
+  p.jobs_per_head = Divisor(count_jobs(p.geometry, workload.typical, best->traits.shape));
+  return *best;
+}
+
+sm90::TensorMap map_of(const Tensor& tensor, int tokens, int heads) {
+  return sm90::tensor_map(tensor.rank == 4 ? tensor : unsqueeze(tensor, 0), {1, tokens, heads, 64});
+}
+
+bool begins(const Tensor& values, const Tensor& keys) {
+  return values.data == keys.data && values.size(-1) <= keys.size(-1) &&
+         std::equal(keys.strides.begin(), keys.strides.begin() + keys.rank, values.strides.begin());
+}
+
+// With no tile, these two make no tensor maps.
+void set_rows(Params& p, gpu::Call& call, const AttentionArgs& args,
+              std::optional<TileShape> tile) {
+  const Tensor q = call.aligned(args.q);
+  const Tensor out = call.aligned_output(args.out, /*keep=*/args.q.rank == 3);
+  p.q = rows_of(q);
+  p.output = {rows_of(out), args.lse ? rows_of(*args.lse, 0) : Rows{},
+              static_cast<int>(out.size(-1))};
+  const int group = p.geometry.group.value;
+  if (!tile || kWarpRows % group != 0) return;
+  p.has_row_maps = true;
+  p.q_map = map_of(q, tile->rows / group, group);
+  p.out_map = map_of(out, kWarpRows / group, group);
+}
+
+void set_new_keys(Params& p, gpu::Call& call, const Tensor& k, const Tensor& v,
+                  std::optional<TileShape> tile) {
+  if (k.numel() == 0) return;
+  const auto prepare = [&](const Tensor& given, Rows& rows, sm90::TensorMap& map) {
+    const Tensor tensor = call.aligned(given);
+    rows = rows_of(tensor);
+    if (tile) map = map_of(tensor, tile->keys, 1);
+  };
+  prepare(k, p.k, p.k_map);
+  prepare(v, p.v, p.v_map);
+  p.v_in_k &= begins(v, k);
+}
+
+bool is_aligned(const Rows& rows, int64_t bytes) {
+  const auto bits = reinterpret_cast<intptr_t>(rows.data) | rows.batch_stride | rows.token_stride |
+                    rows.head_stride;
+  return bits % bytes == 0;
+}
+
+// The loaders can read eight columns at a time, so FP8 rows need half the usual alignment.
+Rows cache_rows(gpu::Call& call, const Tensor& given) {
+  const bool fits = given.stride(-1) == 1 && is_aligned(rows_of(given), 8 * size_of(given.dtype));
+  const Tensor tensor = fits ? given : call.aligned(given);
+  return rows_of(tensor.rank == 4 ? tensor : unsqueeze(tensor, 1));
+}
+
+void set_cache(Params& p, gpu::Call& call, const KvCache& cache) {
+  if (p.cache_extents.limit == 0) return;
+  const bool is_table = cache.indices.rank == 2;
+  const int64_t page_size = cache.k.rank == 4 ? cache.k.size(1) : 1;
+  const auto pointer = [](const CacheScale& scale) {
+    return scale.tensor ? static_cast<const float*>(scale.tensor->data) : nullptr;
+  };
+  p.cache = {.k = cache_rows(call, cache.k),
+             .v = cache_rows(call, cache.v),
+             .indices = Indices(cache.indices),
+             .table_stride = is_table ? cache.indices.stride(0) : 0,
+             .page_size = Divisor(static_cast<int>(page_size)),
+             .last_index = static_cast<int>(cache.k.size(0) * (is_table ? 1 : page_size) - 1),
+             .is_table = is_table,
+             .is_fp8 = cache.k.dtype == DType::kFloat8E4M3,
+             .k_scale = static_cast<float>(cache.k_scale.value),
+             .v_scale = static_cast<float>(cache.v_scale.value),
+             .k_scale_tensor = pointer(cache.k_scale),
+             .v_scale_tensor = pointer(cache.v_scale)};
+  p.cache.copies_whole = is_aligned(p.cache.k, 16) && is_aligned(p.cache.v, 16) &&
+                         cache.k.size(-1) % 16 == 0 && cache.v.size(-1) % 16 == 0;
+  p.v_in_k &= begins(cache.v, cache.k);
+}
+
+Mask dense_mask(const Tensor& mask) {
+  const auto stride = [&](int back) {
+    return back > mask.rank || mask.size(-back) == 1 ? 0 : mask.stride(-back);
+  };
+  return {static_cast<const uint8_t*>(mask.data), stride(4), stride(3), stride(2), stride(1)};
+}
+
+Mask packed_mask(gpu::Call& call, const PackedMask& mask) {
+  const Tensor values = mask.values.is_contiguous() ? mask.values : call.contiguous(mask.values);
+  return {.data = static_cast<const uint8_t*>(values.data),
+          .key_stride = 1,
+          .size = static_cast<uint64_t>(values.numel()),
+          .starts = Indices(mask.starts),
+          .offsets = Indices(mask.offsets),
+          .ignore_cached = mask.ignore_cached};
+}
+
+void set_scores(Params& p, gpu::Call& call, const AttentionArgs& args) {
+  using std::numbers::log2e;
+  p.scale = static_cast<float>(args.scale.value_or(1 / std::sqrt(p.key_size)) * log2e);
+  p.softcap = static_cast<float>(args.softcap.value_or(0) * log2e);
+  p.temperature_length =
+      static_cast<int>(std::min<int64_t>(args.temperature_length.value_or(0), kUnbounded));
+  if (args.sinks) {
+    p.sinks = (args.sinks->is_contiguous() ? *args.sinks : call.contiguous(*args.sinks)).data;
+    p.sinks_are_fp32 = args.sinks->dtype == DType::kFloat32;
+  }
+  if (args.mask) p.mask = dense_mask(*args.mask);
+  if (args.packed_mask) p.mask = packed_mask(call, *args.packed_mask);
+}
+
+void set_operands(Params& p, gpu::Call& call, const AttentionArgs& args,
+                  std::optional<TileShape> tile) {
+  set_rows(p, call, args, tile);
+  if (args.k && args.v) set_new_keys(p, call, *args.k, *args.v, tile);
+  if (args.cache) set_cache(p, call, *args.cache);
+  set_scores(p, call, args);
+}
+
+Partials allocate_partials(gpu::Call& call, int blocks, int tile_rows, int value_size) {
+  const int64_t slots = 2 * blocks;
+  const int64_t rows = slots * tile_rows;
+  constexpr int64_t kHeaderFloats = sizeof(Partials::Header) / sizeof(float);
+  auto* out = call.scratch<float>(rows * value_size + rows + slots * kHeaderFloats);
+  float* lse = out + rows * value_size;
+  return {reinterpret_cast<Partials::Header*>(lse + rows), lse, out};
+}
+
+void run_persistent(Params& p, gpu::Call& call, const AttentionArgs& args, const Variant& variant) {
+  const TileShape shape = variant.traits.shape;
+  set_operands(p, call, args, shape);
+  if (p.plan.split)
+    p.partials = allocate_partials(call, p.plan.blocks, shape.rows, p.output.value_size);
+  variant.launch(call, args.q.dtype, p);
+  if (p.plan.split) launch_join(call, args.q.dtype, p, shape.rows);
+}
+
+// The decode kernel mixes cached and new keys in a step, so it takes no option that tells them
+// apart.
+bool try_decode(Params& p, gpu::Call& call, const AttentionArgs& args, const Workload& workload) {
+  const auto is_one = [](const CacheScale& scale) { return !scale.tensor && scale.value == 1; };
+  const auto is_plain = [&](const KvCache& cache) {
+    return cache.k.dtype == args.q.dtype && is_one(cache.k_scale) && is_one(cache.v_scale);
+  };
+  if (args.packed_mask || (args.cache && !is_plain(*args.cache))) return false;
+  for (const DecodeVariant& variant : decode_variants()) {
+    if (p.key_size > variant.key_size || args.out.size(-1) > variant.value_size) continue;
+    const int cluster = plan_decode(workload, variant.keys);
+    if (cluster == 0) return false;
+    set_operands(p, call, args, std::nullopt);
+    variant.launch(call, args.q.dtype, p, cluster);
+    return true;
+  }
+  return false;
+}
+
+}  // namespace
+
+std::string obstacle(sm90::Target /*target*/, const Forward& forward) {
+  const auto& [args] = forward;
+  const DType dtype = args.q.dtype;
+  if (dtype != DType::kFloat16 && dtype != DType::kBFloat16) {
+    return text("the kernels take float16 and bfloat16, not ", dtype);
+  }
+  if (args.mask && args.packed_mask) return "the kernels take one mask at a time";
+  if (!variants_for(args).empty()) return {};
+  return text("head sizes must be multiples of 8 up to 576 (keys) and 512 (values), not ",
+              args.q.size(-1), " and ", args.out.size(-1));
+}
+
+void run(sm90::Target /*target*/, const Context& context, const Forward& forward) {
+  const auto& [args] = forward;
+  const std::span<const Variant> variants = variants_for(args);
+  if (args.q.numel() == 0 || count_sequences(args) == 0) return;
+  Params p{
+      .geometry = geometry_of(args), .key_size = static_cast<int>(args.q.size(-1)), .v_in_k = true};
+  set_extents(p, args);
+
+  gpu::Call call(context, args.q.device);
+  const Workload workload = workload_of(p, args, call.multiprocessors());
+  if (!try_decode(p, call, args, workload)) {
+    run_persistent(p, call, args, choose(p, variants, workload));
+  }
+  call.finish();
+}
+
+}  // namespace hopkern::attn

@@ -1,0 +1,168 @@
+// One warp finds this block's work, ahead of the others. Every block reads all the lengths for
+// itself, so nothing passes between blocks and no scratch needs zeroing.
+#pragma once
+
+#include "ops/attention/sm90/indices.cuh"
+#include "ops/attention/sm90/shared.cuh"
+
+namespace hopkern::attn {
+
+template <class Storage>
+class Scheduler {
+ public:
+  HOPKERN_DEVICE Scheduler(const Params& p, Storage& shared) : p_(p), shared_(shared) {}
+
+  HOPKERN_DEVICE void run() {
+    // These depend on shapes alone, so they are ready before the previous kernel has ended.
+#pragma unroll 1
+    for (int job = block(); job < p_.plan.whole_jobs; job += p_.plan.blocks) {
+      const int group = p_.jobs_per_head.quotient(job);
+      hand_out<false>(alike(), 0, group, p_.jobs_per_head.remainder(job), {});
+    }
+    if (p_.ragged || p_.plan.split) {
+      wait_for_previous_grid();
+      search();
+    }
+    publish([](Work& work) { work.place.rows = 0; });
+  }
+
+ private:
+  static constexpr TileShape kShape = Storage::kC.shape();
+
+  HOPKERN_DEVICE static int block() { return static_cast<int>(blockIdx.x); }
+
+  HOPKERN_DEVICE Sequence alike() const {
+    return {.queries = p_.q_extents.limit, .fresh = p_.k_extents.limit};
+  }
+
+  HOPKERN_DEVICE void search() {
+    if (p_.plan.split && lane_index() < 2)
+      p_.partials.headers[2 * block() + lane_index()].sharing = {};
+    quantum_ = p_.ragged ? 0 : p_.plan.quantum;
+    measuring_ = p_.plan.split;
+#pragma unroll 1
+    for (int base = 0; base < (p_.ragged ? p_.geometry.batch : 1); base += kWarp) {
+      const JobRun own = p_.ragged ? find_ragged(base) : find_last_wave();
+      shared_.found[lane_index()].run = own;
+      __syncwarp();
+      for (unsigned lanes = __ballot_sync(kAllLanes, own.count > 0); lanes; lanes &= lanes - 1) {
+        const int lane = __ffs(lanes) - 1;
+        hand_out_run(shared_.found[lane], base + lane);
+      }
+      __syncwarp();
+    }
+  }
+
+  HOPKERN_DEVICE JobRun find_last_wave() {
+    shared_.found[lane_index()].sequence = alike();
+    return cut_jobs(lane_index() == 0 ? p_.plan.cut_jobs : 0,
+                    {0, p_.plan.job_cost, quantum_, block()});
+  }
+
+  // Each lane takes one of the sequences from `base` on. Where jobs may be cut, the first call
+  // goes through all the sequences to measure the line, and ends with those at `base`.
+  HOPKERN_DEVICE JobRun find_ragged(int base) {
+    const Geometry& geometry = p_.geometry;
+    const int blocks = p_.plan.blocks;
+    int jobs = 0;
+    int cost = 0;
+    int length = 0;
+#pragma unroll 1
+    for (int from = measuring_ ? (geometry.batch - 1) / kWarp * kWarp : base; from >= base;
+         from -= kWarp) {
+      const int batch = from + lane_index();
+      const Sequence sequence = read_sequence(p_, lesser(batch, geometry.batch - 1));
+      shared_.found[lane_index()].sequence = sequence;
+      jobs = batch < geometry.batch
+                 ? count_jobs(geometry, sequence, kShape) * geometry.kv_heads.value
+                 : 0;
+      cost = job_cost(geometry, sequence, kShape);
+      length = static_cast<int>(lesser<int64_t>(length + int64_t{jobs} * cost, kMaxLine));
+    }
+    if (measuring_) {
+      const int64_t line = lane_sum(int64_t{length});
+      quantum_ = line < kMaxLine ? ceil_div(static_cast<int>(line), blocks) : 0;
+      measuring_ = false;
+    }
+    // Cut jobs follow each other on the line, and dealt ones round the blocks.
+    const int size = quantum_ > 0 ? jobs * cost : jobs % blocks;
+    const int end = before_ + lane_prefix_sum(size);
+    before_ = __shfl_sync(kAllLanes, quantum_ > 0 ? end : end % blocks, kWarp - 1);
+    if (quantum_ > 0) return cut_jobs(jobs, {end - size, cost, quantum_, block()});
+    return dealt_jobs(jobs, (block() + blocks - (end - size) % blocks) % blocks, blocks);
+  }
+
+  // Jobs are numbered by sequence, then KV head, from `first_batch` on.
+  HOPKERN_DEVICE void hand_out_run(const Found& found, int first_batch) {
+    const JobRun& run = found.run;
+#pragma unroll 1
+    for (int i = 0; i < uniform(run.count); ++i) {
+      const int job = run.job(i, p_.plan.blocks);
+      const int number = job + p_.plan.whole_jobs;
+      const int jobs_per_head = count_jobs(p_.geometry, found.sequence, kShape);
+      const int group = number < jobs_per_head ? 0 : number / jobs_per_head;
+      hand_out<true>(found.sequence, first_batch, group, number - group * jobs_per_head,
+                     run.cut(job, quantum_, block()));
+    }
+  }
+
+  template <bool kGeneral>
+  HOPKERN_DEVICE void hand_out(const Sequence& sequence, int first_batch, int group, int job,
+                               Cut cut) {
+    const Geometry& geometry = p_.geometry;
+    for_each_piece(geometry, sequence, job, kShape, cut, [&](const Tile& tile, Sharing sharing) {
+      const TilePlace place{first_batch + geometry.kv_heads.quotient(group),
+                            geometry.kv_heads.remainder(group), sequence.q_start, tile.first_row,
+                            tile.rows};
+      publish([&](Work& work) { describe<kGeneral>(work, place, sequence, tile, sharing); });
+    });
+  }
+
+  // Only a general piece can have a cache or a packed mask.
+  template <bool kGeneral>
+  HOPKERN_DEVICE void describe(Work& work, const TilePlace& place, const Sequence& sequence,
+                               const Tile& tile, Sharing sharing) const {
+    work.place = place;
+    work.sequence = sequence;
+    work.keys = tile.keys;
+    work.clear_begin = tile.last_position - p_.geometry.left;
+    work.clear_end = tile.first_position + p_.geometry.right + 1;
+    const bool whole = sharing.blocks == 1;
+    work.slot = whole ? -1 : partial_slot(block(), sharing);
+    work.has_sink = p_.sinks != nullptr && (whole || block() == sharing.first_block);
+    if (!whole) p_.partials.headers[work.slot] = {place, sharing};
+
+    const Cache& cache = p_.cache;
+    work.k_scale = cache.k_scale * (kGeneral && cache.k_scale_tensor ? *cache.k_scale_tensor : 1.F);
+    work.v_scale = cache.v_scale * (kGeneral && cache.v_scale_tensor ? *cache.v_scale_tensor : 1.F);
+
+    const Mask& mask = p_.mask;
+    if (kGeneral && mask.starts) {
+      const uint64_t offset = mask.offsets ? mask.offsets[place.batch] : 0;
+      work.mask_start = mask.starts[place.batch] + offset;
+      work.mask_token_stride = offset + sequence.cached + sequence.fresh;
+    } else if (mask.data) {
+      work.mask_start = place.batch * mask.batch_stride;
+      work.mask_token_stride = mask.token_stride;
+    }
+  }
+
+  template <class Fill>
+  HOPKERN_DEVICE void publish(Fill fill) {
+    Barrier& filled = shared_.work_ring.acquire(cursor_);
+    if (elect_one()) {
+      fill(shared_.work[cursor_.stage]);
+      filled.arrive();
+    }
+    cursor_.advance();
+  }
+
+  const Params& p_;
+  Storage& shared_;
+  Cursor<Storage::kWorkStages> cursor_;
+  int quantum_ = 0;  // 0 if no job is cut
+  int before_ = 0;   // the share of the sequences already seen
+  bool measuring_ = false;
+};
+
+}  // namespace hopkern::attn

@@ -1,0 +1,184 @@
+// A kernel's configuration, and what its warps share.
+#pragma once
+
+#include <type_traits>
+#include <variant>
+
+#include "arch/sm90/pipeline.cuh"
+#include "arch/sm90/tile.cuh"
+#include "ops/attention/sm90/params.h"
+
+namespace hopkern::attn {
+
+using namespace sm90;
+
+struct Config {
+  int key_size;
+  int value_size;
+  int consumers;  // warpgroups
+  int keys;       // in a step
+  int stages;
+  int query_stages = 1;
+  bool queries_in_registers = false;  // spares shared memory's bandwidth, and frees their stage
+  bool staged_output = true;          // leaves by TMA, from a tile of its own
+
+  // An output too wide for one warpgroup's registers is shared by two, which have the same rows.
+  [[nodiscard]] constexpr bool wide() const { return value_size > 256; }
+  [[nodiscard]] constexpr int rows() const { return wide() ? 64 : 64 * consumers; }
+  [[nodiscard]] constexpr int threads() const { return (1 + consumers) * kWarpgroup; }
+  [[nodiscard]] constexpr TileShape shape() const { return {rows(), keys}; }
+};
+
+// The first warpgroup is one scheduler warp and these.
+inline constexpr int kLoaderWarps = 3;
+
+// At a stage's barrier, each lane of the loaders arrives for its rows, and one for the rest.
+inline constexpr int kLoaderWarpArrivals = kWarp + 1;
+
+inline constexpr float kLog2E = 1.4426950408889634F;
+
+// A piece of a tile, from the scheduler to all other warps.
+struct Work {
+  TilePlace place;  // no rows: there is no more work
+  Sequence sequence;
+  KeyRange keys;
+  int clear_begin;  // no window hides the keys in [clear_begin, clear_end) from any row
+  int clear_end;
+  int slot;       // of the partial result, or -1 if the piece is the whole tile
+  bool has_sink;  // one piece of each tile does
+  float k_scale;  // of the cached keys
+  float v_scale;  // of the cached values
+  uint64_t mask_start;
+  uint64_t mask_token_stride;
+};
+
+// What a lane of the scheduler has found for this block.
+struct Found {
+  Sequence sequence;
+  JobRun run;
+};
+
+// From the loaders to the consumers, with each tile of keys.
+struct alignas(16) Step {
+  enum Flag {
+    kShort = 1,     // end_key falls inside the tile
+    kWindowed = 2,  // so does some row's window bound
+    kMasked = 4,
+    kReshaped = 8,         // scores are more than a positive scale times the products
+    kRescalesOutput = 16,  // the output so far is of cached values, and lacks their scale
+  };
+
+  int first_key;
+  int end_key;  // of the cached or the new keys
+  float scale;  // from a product to a score in base 2
+  int flags;
+};
+
+HOPKERN_DEVICE bool is_reshaped(const Params& p, float scale) {
+  return p.softcap > 0 || p.temperature_length > 0 || !(scale > 0);
+}
+
+// From the first consumer of a wide kernel to the same thread of the second.
+template <int kKeys>
+struct Mailbox {
+  static constexpr int kPosts = 2;  // in a step
+
+  HOPKERN_DEVICE void init(int warp) {
+#pragma unroll
+    for (auto& post : posted) post[warp].init(kWarp);
+    collected[warp].init(kWarp);
+  }
+
+  uint4 weights[kKeys / 16][kWarpgroup];
+  float2 factors[kPosts][kWarpgroup / 4];  // four lanes have the same rows
+  Barrier posted[kPosts][4];               // for each pair of warps
+  Barrier collected[4];
+};
+
+template <class T, class Tuning>
+struct Shared {
+  using Element = T;
+  static constexpr Config kC = Tuning::kConfig;
+  static constexpr int kWorkStages = 4;
+  static constexpr int kConsumerWarps = 4 * kC.consumers;
+  using QueryTile = SharedTile<T, kC.rows(), kC.key_size>;
+  using KeyTile = SharedTile<T, kC.keys, kC.key_size>;
+  using ValueTile = SharedTile<T, kC.keys, kC.value_size>;
+  using OutputTile = SharedTile<T, kC.rows(), kC.value_size>;
+
+  QueryTile queries[kC.query_stages];
+  KeyTile keys[kC.stages];
+  // A wide kernel has no room for values of their own. They go through the keys' ring.
+  std::conditional_t<kC.wide(), Mailbox<kC.keys>, ValueTile[kC.stages]> rest;
+  [[no_unique_address]] std::conditional_t<kC.staged_output, OutputTile, std::monostate> output;
+  Step steps[kC.stages];
+  Work work[kWorkStages];
+  Found found[kWarp];
+  Pipeline<kWorkStages> work_ring;
+  Pipeline<kC.query_stages> query_ring;
+  Pipeline<kC.stages> key_ring;
+  Pipeline<kC.stages> value_ring;
+
+  HOPKERN_DEVICE ValueTile& values(int stage) {
+    if constexpr (kC.wide()) {
+      return reinterpret_cast<ValueTile&>(keys[stage]);
+    } else {
+      return rest[stage];
+    }
+  }
+
+  // The warps share this out.
+  HOPKERN_DEVICE void init(int warp) {
+    constexpr int kLoaders = kLoaderWarps * kLoaderWarpArrivals;
+    if (warp == 0) work_ring.init(1, kWarp * (kLoaderWarps + kConsumerWarps));
+    if (warp == 1) query_ring.init(kLoaders, kWarp * (kC.wide() ? 4 : kConsumerWarps));
+    if (warp == 2) key_ring.init(kLoaders, kWarp * kConsumerWarps);
+    if (warp == 3) value_ring.init(kLoaders, kWarp * kConsumerWarps);
+    if constexpr (kC.wide()) {
+      if (warp >= 8) rest.init(warp - 8);
+    }
+  }
+};
+
+// One warp's places in the rings.
+template <class Storage>
+struct Cursors {
+  Cursor<Storage::kC.query_stages> query;
+  Cursor<Storage::kC.stages> key;
+  Cursor<Storage::kC.stages> value;
+};
+
+// For a whole warp: it is done with this stage, and moves to the next.
+template <int kStages>
+HOPKERN_DEVICE void release(Pipeline<kStages>& ring, Cursor<kStages>& cursor) {
+  __syncwarp();  // The compiler then keeps the cursor in uniform registers.
+  ring.release(cursor);
+  cursor.advance();
+}
+
+// Calls visit(work) for each piece that the scheduler hands out.
+template <class Storage, class Visit>
+HOPKERN_DEVICE void for_each_work(Storage& shared, Visit visit) {
+  for (Cursor<Storage::kWorkStages> cursor;; release(shared.work_ring, cursor)) {
+    shared.work_ring.wait(cursor);
+    const Work& work = shared.work[cursor.stage];
+    if (uniform(work.place.rows) == 0) return;
+    visit(work);
+  }
+}
+
+// A row of a tile. Its token is counted from the sequence's first.
+struct Query {
+  int token;
+  int head;
+
+  HOPKERN_DEVICE Query(Divisor group, const TilePlace& place, int row)
+      : token(group.quotient(place.first_row + row)),
+        head((place.kv_head - token) * group.value + place.first_row + row) {}
+
+  HOPKERN_DEVICE char* in(const Rows& rows, const TilePlace& place) const {
+    return rows.row(place.batch, place.q_start + token, head);
+  }
+};
+
+}  // namespace hopkern::attn

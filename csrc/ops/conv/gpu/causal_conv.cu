@@ -1,0 +1,165 @@
+// A thread takes eight channels of a short run of tokens, and loads all that it needs at once.
+// The backward pass recomputes the convolution, for its own tokens and for the three after them.
+#include "core/indices.h"
+#include "ops/conv/entries.h"
+#include "ops/conv/gpu/taps.cuh"
+
+namespace hopkern {
+namespace {
+
+using namespace gpu;
+
+constexpr int kThreads = 128;
+constexpr int kTaps = kConvTaps;
+constexpr int kHalo = kTaps - 1;
+constexpr int kRun = 8;  // tokens: the backward pass's loads must fit in registers
+
+struct Params {
+  Rows x, out, grad_out;
+  Parameter weight;
+  Indices positions;
+  Divisor length;
+  Divisor lanes;  // threads across a token
+  int tokens, threads;
+};
+
+template <class T>
+struct Run {
+  const Params& p;
+  int first, channel;
+  Channels weight[kTaps];  // by how far back the tap reaches
+
+  HOPKERN_DEVICE Run(const Params& params, int thread)
+      : p(params),
+        first(p.lanes.quotient(thread) * kRun),
+        channel(p.lanes.remainder(thread) * kChannels) {
+#pragma unroll
+    for (int part = 0; part < kTaps; ++part) {
+      const Channels taps = load<T>(p.weight, int64_t{channel} * kTaps + part * kChannels);
+#pragma unroll
+      for (int i = 0; i < kChannels; ++i) {
+        weight[kHalo - i % kTaps].at[(part * kChannels + i) / kTaps] = taps.at[i];
+      }
+    }
+  }
+
+  // Tokens outside the tensor repeat its edge. find_reach keeps them out of every result.
+  template <int kCount>
+  HOPKERN_DEVICE void read(uint4 (&bits)[kCount], const Rows& from, int start) const {
+#pragma unroll
+    for (int t = 0; t < kCount; ++t) {
+      bits[t] = load_bits(from.at<T>(clamp(first + start + t, 0, p.tokens - 1), 0, channel));
+    }
+  }
+
+  // How far back each token sees. Negative past the end.
+  template <int kCount>
+  HOPKERN_DEVICE void find_reach(int (&reach)[kCount]) const {
+#pragma unroll
+    for (int t = 0; t < kCount; ++t) {
+      const int token = lesser(first + t, p.tokens - 1);
+      const int64_t position = p.positions ? p.positions[token] : p.length.remainder(token);
+      const int most = lesser(token, kHalo);
+      reach[t] = token == first + t ? static_cast<int>(clamp<int64_t>(position, 0, most)) : -1;
+    }
+  }
+
+  HOPKERN_DEVICE void add_tap(Channels& sum, int back, const Channels& x) const {
+#pragma unroll
+    for (int i = 0; i < kChannels; ++i) sum.at[i] += weight[back].at[i] * x.at[i];
+  }
+
+  // `x` begins kHalo tokens before the run.
+  template <int kCount>
+  HOPKERN_DEVICE Channels convolve(const uint4 (&x)[kCount], int t, int reach) const {
+    Channels sum{};
+#pragma unroll
+    for (int back = 0; back < kTaps; ++back) {
+      if (back <= reach) add_tap(sum, back, widen<T>(x[kHalo + t - back]));
+    }
+    return sum;
+  }
+
+  HOPKERN_DEVICE void write(int t, const Channels& values) const {
+    if (first + t < p.tokens) store(p.out.at<T>(first + t, 0, channel), values);
+  }
+};
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) causal_conv_kernel(const __grid_constant__ Params p) {
+  const int thread = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);
+  if (thread >= p.threads) return;
+  const Run<T> run(p, thread);
+  uint4 x[kHalo + kRun];
+  int reach[kRun];
+  run.read(x, p.x, -kHalo);
+  run.find_reach(reach);
+#pragma unroll
+  for (int t = 0; t < kRun; ++t) {
+    Channels y = run.convolve(x, t, reach[t]);
+#pragma unroll
+    for (float& value : y.at) value = silu(value);
+    run.write(t, y);
+  }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    causal_conv_backward_kernel(const __grid_constant__ Params p) {
+  const int thread = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);
+  if (thread >= p.threads) return;
+  const Run<T> run(p, thread);
+  uint4 x[kHalo + kRun + kHalo], grad_out[kRun + kHalo];
+  int reach[kRun + kHalo];
+  run.read(x, p.x, -kHalo);
+  run.read(grad_out, p.grad_out, 0);
+  run.find_reach(reach);
+  Channels grad_x[kRun]{};
+#pragma unroll
+  for (int t = 0; t < kRun + kHalo; ++t) {
+    const Channels sum = run.convolve(x, t, reach[t]);
+    Channels grad_sum = widen<T>(grad_out[t]);
+#pragma unroll
+    for (int i = 0; i < kChannels; ++i) grad_sum.at[i] *= silu_slope(sum.at[i]);
+#pragma unroll
+    for (int source = 0; source < kRun; ++source) {
+      const int back = t - source;
+      if (back >= 0 && back < kTaps && back <= reach[t])
+        run.add_tap(grad_x[source], back, grad_sum);
+      if (back == kHalo) run.write(source, grad_x[source]);
+    }
+  }
+}
+
+}  // namespace
+
+std::string obstacle(gpu::Target /*target*/, const CausalConvArgs& args) {
+  if (args.x.size(0) >= 1 << 30) return "the kernel takes fewer than 2^30 tokens";
+  return convolution_obstacle(args.x, args.weight);
+}
+
+void run(gpu::Target /*target*/, const Context& context, const CausalConvArgs& args) {
+  const Tensor& x = args.x;
+  if (x.numel() == 0) return;
+  Call call(context, x.device);
+  const int tokens = static_cast<int>(x.size(0)), lanes = static_cast<int>(x.size(1) / kChannels);
+  const Params p{.x = input_rows(call, x),
+                 .out = output_rows(call, args.out),
+                 .grad_out = input_rows(call, args.grad_out),
+                 .weight = parameter_of(call, args.weight),
+                 .positions = Indices(args.positions),
+                 .length = Divisor(static_cast<int>(lesser<int64_t>(args.length, tokens))),
+                 .lanes = Divisor(lanes),
+                 .tokens = tokens,
+                 .threads = ceil_div(tokens, kRun) * lanes};
+  const int64_t blocks = ceil_div(int64_t{p.threads}, kThreads);
+  if (args.grad_out) {
+    launch_last<causal_conv_backward_kernel<Half>, causal_conv_backward_kernel<BFloat16>>(
+        call, x.dtype, blocks, kThreads, p);
+  } else {
+    launch_last<causal_conv_kernel<Half>, causal_conv_kernel<BFloat16>>(call, x.dtype, blocks,
+                                                                        kThreads, p);
+  }
+}
+
+}  // namespace hopkern

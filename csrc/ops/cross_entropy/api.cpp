@@ -1,0 +1,29 @@
+#include "core/check.h"
+#include "core/dispatch.h"
+#include "gpu/device.h"
+#include "ops/cross_entropy/entries.h"
+
+namespace hopkern {
+
+void cross_entropy(const Context& context, const CrossEntropyArgs& args) {
+  const Tensor& logits = args.logits;
+  check_floating("logits", logits, logits.device);
+  check_rank("logits", logits, 2);
+  HOPKERN_REQUIRE(logits.size(1) > 0, "logits must have at least one class, got none");
+  check_indices("labels", args.labels, logits.device);
+  check_shape("labels", args.labels, {logits.size(0)});
+  check_dtype("losses", args.losses, {DType::kFloat32});
+  check_device("losses", args.losses, logits.device);
+  check_shape("losses", args.losses, {logits.size(0)});
+  check_writable({{"logits", logits}, {"losses", args.losses}}, {args.labels});
+  if (const auto labels = gpu::indices_to_check(context, args.labels)) {
+    for (const int64_t label : *labels) {
+      HOPKERN_REQUIRE(label == args.ignored || (label >= 0 && label < logits.size(1)),
+                      "labels must be ", args.ignored, " or from 0 to ", logits.size(1) - 1,
+                      ", got ", label);
+    }
+  }
+  dispatch(context, logits, args);
+}
+
+}  // namespace hopkern

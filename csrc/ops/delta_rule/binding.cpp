@@ -1,0 +1,49 @@
+#include "binding/entry.h"
+#include "hopkern/delta_rule.h"
+
+namespace hopkern::binding {
+namespace {
+
+DeltaRuleInputs read_inputs(const Record& in) {
+  return {.q = in.tensor("q"),
+          .k = in.tensor("k"),
+          .v = in.tensor("v"),
+          .g = in.tensor("g"),
+          .beta = in.tensor("beta"),
+          .a_log = in.optional_tensor("a_log"),
+          .dt_bias = in.optional_tensor("dt_bias"),
+          .initial_state = in.optional_tensor("initial_state")};
+}
+
+DeltaRuleOptions read_options(const Record& in) {
+  return {.cu_seqlens = in.optional_tensor("cu_seqlens"),
+          .scale = in.optional_real("scale"),
+          .normalize_qk = in.flag("normalize_qk"),
+          .sigmoid_beta = in.flag("sigmoid_beta"),
+          .allow_neg_eigval = in.flag("allow_neg_eigval"),
+          .state_v_first = in.flag("state_v_first")};
+}
+
+}  // namespace
+
+HOPKERN_OPERATOR(gated_delta_rule) {
+  const DeltaRuleInputs inputs = read_inputs(in);
+  call.run(inputs.q.device, gated_delta_rule, inputs, read_options(in), call.output("out"),
+           call.out.optional_tensor("final_state"));
+}
+
+HOPKERN_OPERATOR(gated_delta_rule_backward) {
+  const Record rule = in.record("rule");
+  const DeltaRuleInputs inputs = read_inputs(rule);
+  call.run(inputs.q.device, gated_delta_rule_backward, inputs, read_options(rule),
+           in.tensor("grad_out"), in.optional_tensor("grad_final_state"), read_inputs(call.out));
+}
+
+HOPKERN_OPERATOR(gated_delta_rule_decode) {
+  const Record rule = in.record("rule");
+  const DeltaRuleInputs inputs = read_inputs(rule);
+  call.run(inputs.q.device, gated_delta_rule_decode, inputs, read_options(rule),
+           in.tensor("state_indices"), call.output("out"));
+}
+
+}  // namespace hopkern::binding

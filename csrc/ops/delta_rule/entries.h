@@ -1,0 +1,55 @@
+// The delta rule's calls, checked, and the machines that serve them (core/dispatch.h).
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "core/machines.h"
+#include "hopkern/delta_rule.h"
+
+namespace hopkern::delta {
+
+struct Forward {
+  const DeltaRuleInputs& inputs;
+  const DeltaRuleOptions& options;
+  const Tensor& out;
+  const std::optional<Tensor>& final_state;
+};
+
+struct Backward {
+  const DeltaRuleInputs& inputs;
+  const DeltaRuleOptions& options;
+  const Tensor& grad_out;
+  const std::optional<Tensor>& grad_final_state;
+  const DeltaRuleInputs& grads;
+};
+
+struct Decode {
+  const DeltaRuleInputs& inputs;
+  const DeltaRuleOptions& options;
+  const Tensor& pool;  // inputs.initial_state
+  const Tensor& state_indices;
+  const Tensor& out;
+};
+
+// N, the number of states that a call advances.
+inline int64_t count_sequences(const DeltaRuleInputs& inputs, const DeltaRuleOptions& options) {
+  return options.cu_seqlens ? options.cu_seqlens->size(0) - 1 : inputs.q.size(0);
+}
+
+template <cpu::Isa isa>
+void run(cpu::Target<isa> target, const Context& context, const Forward& args);
+void run(sm90::Target target, const Context& context, const Forward& args);
+std::string obstacle(sm90::Target target, const Forward& args);
+
+template <cpu::Isa isa>
+void run(cpu::Target<isa> target, const Context& context, const Backward& args);
+void run(sm90::Target target, const Context& context, const Backward& args);
+std::string obstacle(sm90::Target target, const Backward& args);
+
+template <cpu::Isa isa>
+void run(cpu::Target<isa> target, const Context& context, const Decode& args);
+void run(sm90::Target target, const Context& context, const Decode& args);
+std::string obstacle(sm90::Target target, const Decode& args);
+
+}  // namespace hopkern::delta

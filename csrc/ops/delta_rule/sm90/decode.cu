@@ -1,0 +1,221 @@
+// The rule token by token, in fp32, for generation. Its cost is reading and writing the state.
+//
+// A block holds 128 value columns of one state. A thread holds 4 of them for 16 keys, as four 4 x 4
+// squares, which load in 16-byte pieces whichever dimension is contiguous.
+#include "gpu/launch.cuh"
+#include "ops/delta_rule/sm90/gates.cuh"
+
+namespace hopkern::delta {
+namespace {
+
+constexpr int kSquares = 4;
+constexpr int kKeyParts = kKeyDim / (4 * kSquares);
+constexpr int kValueParts = kLaneSlabs * kSlab / 4;
+constexpr int kThreads = kKeyParts * kValueParts;
+
+// Sums over keys. Each thread has a part of them.
+struct alignas(16) Dots {
+  float4 keyed;    // S^T k
+  float4 queried;  // S^T q
+  float4 inner;    // k . k, q . q and q . k
+};
+
+struct Shared {
+  Dots parts[kKeyParts][kValueParts + 1];  // padded against bank conflicts
+  float vectors[2][2][kKeyDim];            // [token % 2, k or q]
+};
+
+// Neighbouring threads lie along the state's contiguous dimension.
+struct Place {
+  int key_part;
+  int value_part;
+  int head;
+  int value;
+
+  [[nodiscard]] HOPKERN_DEVICE int first_key(int square) const {
+    return 4 * (square * kKeyParts + key_part);
+  }
+};
+
+struct Columns {
+  float values[kSquares][4][4] = {};  // [square, key, value]
+};
+
+// Calls visit(16 bytes of the stored state, the four registers that go with them).
+template <bool kAlongKeys, class Visit>
+HOPKERN_DEVICE void for_pieces(Columns& state, const States& states, int64_t row,
+                               const Place& place, const Problem& problem, Visit visit) {
+  if (states.data == nullptr || place.value >= problem.value_dim) return;
+  float* origin = states.at(row, place.head) + place.value * states.value_stride;
+#pragma unroll
+  for (int square = 0; square < kSquares; ++square) {
+    if (place.first_key(square) >= problem.key_dim) continue;
+    auto& x = state.values[square];
+    float* corner = origin + place.first_key(square) * states.key_stride;
+    if constexpr (!kAlongKeys) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        visit(*reinterpret_cast<float4*>(corner + i * states.key_stride), x[i][0], x[i][1], x[i][2],
+              x[i][3]);
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        visit(*reinterpret_cast<float4*>(corner + i * states.value_stride), x[0][i], x[1][i],
+              x[2][i], x[3][i]);
+      }
+    }
+  }
+}
+
+HOPKERN_DEVICE void add(float4& sum, const float4& x) {
+  sum = {sum.x + x.x, sum.y + x.y, sum.z + x.z, sum.w + x.w};
+}
+
+template <class T>
+HOPKERN_DEVICE uint2 advance(Columns& state, const DecodeParams& params, int batch, int token,
+                             const Place& place) {
+  const Problem& problem = params.problem;
+  auto& shared = dynamic_shared<Shared>();
+  auto& [k, q] = shared.vectors[token % 2];
+  static_assert(kThreads == 2 * kKeyDim);
+  const bool is_query = threadIdx.x >= kKeyDim;
+  const int element = static_cast<int>(threadIdx.x % kKeyDim);
+  const uint16_t* row =
+      (is_query ? params.q : params.k).at(batch, token, problem.group.quotient(place.head));
+  const uint32_t bits = element < problem.key_dim ? row[element] : 0;
+  uint2 v{};
+  if (place.value < problem.value_dim) {
+    v = *reinterpret_cast<const uint2*>(params.v.at(batch, token, place.head) + place.value);
+  }
+  RawGates<1> raw;
+  raw.load_head(problem.gates, place.head);
+  raw.load_token(0, problem.gates, batch, token, place.head);
+  (is_query ? q : k)[element] = unpack<T>(bits).x;
+  __syncthreads();
+
+  const auto key_index = [&](int i) { return place.first_key(i / 4) + i % 4; };
+  Dots own{};
+#pragma unroll
+  for (int i = 0; i < 4 * kSquares; ++i) {
+    const auto& x = state.values[i / 4][i % 4];
+    const float key = k[key_index(i)];
+    const float query = q[key_index(i)];
+    add(own.keyed, {key * x[0], key * x[1], key * x[2], key * x[3]});
+    add(own.queried, {query * x[0], query * x[1], query * x[2], query * x[3]});
+    add(own.inner, {key * key, query * query, query * key, 0});
+  }
+  shared.parts[place.key_part][place.value_part] = own;
+  __syncthreads();
+  Dots dots{};
+#pragma unroll 1
+  for (int part = 0; part < kKeyParts; ++part) {
+    add(dots.keyed, shared.parts[part][place.value_part].keyed);
+    add(dots.queried, shared.parts[part][place.value_part].queried);
+    add(dots.inner, shared.parts[part][place.value_part].inner);
+  }
+
+  const auto norm = [&](float sum) {
+    return problem.normalize ? fast_rsqrt(sum + kNormEpsilon) : 1;
+  };
+  const float decay = fast_exp2(kLog2e * raw.log_decay(0, problem).value);
+  const float key_norm = norm(dots.inner.x);
+  const float strength = raw.strength(0, problem).value * key_norm;
+  const float scale = problem.scale * norm(dots.inner.y);
+  const float values[] = {unpack<T>(v.x).x, unpack<T>(v.x).y, unpack<T>(v.y).x, unpack<T>(v.y).y};
+  const float keyed[] = {dots.keyed.x, dots.keyed.y, dots.keyed.z, dots.keyed.w};
+  float out[] = {dots.queried.x, dots.queried.y, dots.queried.z, dots.queried.w};
+#pragma unroll
+  for (int column = 0; column < 4; ++column) {
+    const float update = strength * (values[column] - decay * key_norm * keyed[column]);
+    out[column] = scale * (decay * out[column] + dots.inner.z * update);
+#pragma unroll
+    for (int i = 0; i < 4 * kSquares; ++i) {
+      float& cell = state.values[i / 4][i % 4][column];
+      cell = fmaf(k[key_index(i)], update, decay * cell);
+    }
+  }
+  return {pack<T>(out[0], out[1]), pack<T>(out[2], out[3])};
+}
+
+// With packed sequences, two more stand for the padding before and after them.
+template <class T, bool kAlongKeys>
+__global__ void __launch_bounds__(kThreads, 2)
+    decode_tokens(const __grid_constant__ DecodeParams params) {
+  wait_for_previous_grid();
+  release_next_grid();
+  const Problem& problem = params.problem;
+  const int lane = problem.lanes_per_head.remainder(static_cast<int>(blockIdx.x));
+  const int head = problem.lanes_per_head.quotient(static_cast<int>(blockIdx.x)) % problem.heads;
+  const int sequence =
+      problem.lanes_per_head.quotient(static_cast<int>(blockIdx.x)) / problem.heads;
+  const int thread = static_cast<int>(threadIdx.x);
+  const int value_part = kAlongKeys ? thread / kKeyParts : thread % kValueParts;
+  const Place place{kAlongKeys ? thread % kKeyParts : thread / kValueParts, value_part, head,
+                    4 * (lane * kValueParts + value_part)};
+
+  int batch = sequence;
+  int begin = 0;
+  int end = params.tokens;
+  if (params.cu_seqlens) {
+    const auto offset = [&](int i) {
+      return static_cast<int>(clamp<int64_t>(params.cu_seqlens[i], 0, params.tokens));
+    };
+    batch = 0;
+    if (sequence <= params.sequences) begin = offset(sequence);
+    if (sequence != params.sequences) end = offset(sequence < params.sequences ? sequence + 1 : 0);
+  }
+  int64_t row = sequence;
+  bool live = sequence < params.sequences;
+  if (live && params.state_indices) {
+    row = params.state_indices[sequence];
+    live = row >= 0 && row < params.pool_size;
+  }
+
+  Columns state;
+  if (live) {
+    for_pieces<kAlongKeys>(state, params.start, row, place, problem,
+                           [](const float4& stored, float& x, float& y, float& z, float& w) {
+                             const float4 piece = stored;
+                             x = piece.x, y = piece.y, z = piece.z, w = piece.w;
+                           });
+  }
+#pragma unroll 1
+  for (int token = begin; token < end; ++token) {
+    const uint2 out = live ? advance<T>(state, params, batch, token, place) : uint2{};
+    if (place.key_part == 0 && place.value < problem.value_dim) {
+      *reinterpret_cast<uint2*>(params.out.at(batch, token, place.head) + place.value) = out;
+    }
+  }
+  if (live) {
+    for_pieces<kAlongKeys>(
+        state, params.end, row, place, problem,
+        [](float4& stored, float x, float y, float z, float w) { stored = {x, y, z, w}; });
+  }
+}
+
+template <class T>
+void launch_for(const Call& call, const LaunchShape& shape, const DecodeParams& params) {
+  if (params.start.key_stride == 1 || params.end.key_stride == 1) {
+    launch<decode_tokens<T, true>, sizeof(Shared)>(call, shape, params);
+  } else {
+    launch<decode_tokens<T, false>, sizeof(Shared)>(call, shape, params);
+  }
+}
+
+}  // namespace
+
+void launch_decode(const Call& call, DType dtype, const DecodeParams& params) {
+  const int64_t sequences = params.sequences + (params.cu_seqlens ? 2 : 0);
+  const LaunchShape shape{
+      .grid = {sequences * params.problem.heads * params.problem.lanes_per_head.value},
+      .threads = kThreads,
+      .overlap = true};
+  if (dtype == DType::kFloat16) {
+    launch_for<Half>(call, shape, params);
+  } else {
+    launch_for<BFloat16>(call, shape, params);
+  }
+}
+
+}  // namespace hopkern::delta

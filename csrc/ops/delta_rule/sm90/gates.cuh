@@ -1,0 +1,241 @@
+// A chunk's per-token factors: the decay, beta, and the norms of q and k.
+//
+// The tensor cores get q and k as the caller stored them. Their norms are folded into these
+// factors, which saves a pass over the tiles and a rounding.
+#pragma once
+
+#include <cmath>
+
+#include "arch/sm90/tile.cuh"
+#include "ops/delta_rule/sm90/params.h"
+
+namespace hopkern::delta {
+
+using namespace sm90;
+
+inline constexpr int kBlock = 16;  // tokens: the rows of an accumulator that one warp holds
+inline constexpr float kLog2e = 1.4426950408889634F;
+inline constexpr float kNormEpsilon = 1e-6F;
+// exp of this is zero in fp32. Stopping here keeps sums of g finite and their differences precise.
+inline constexpr float kLeastLogDecay = -90;
+
+template <class T>
+using KeyTile = SharedTile<T, kChunk, kKeyDim>;
+template <class T>
+using SquareTile = SharedTile<T, kChunk, kSlab>;
+
+struct alignas(16) Gates {
+  float level[kChunk];       // log2 of the decay from the chunk's start to this token
+  float query_norm[kChunk];  // 1 / |q|, or 1
+  float key_norm[kChunk];    // 1 / |k|, or 1
+  float beta[kChunk];
+  float query[kChunk];        // weighs S^T q, for the state at the chunk's start
+  float read[kChunk];         // weighs S^T k likewise
+  float write[kChunk];        // weighs k e^T in the state at the chunk's end
+  float block_write[kChunk];  // the same at the end of the token's block
+
+  [[nodiscard]] HOPKERN_DEVICE float total_decay() const { return fast_exp2(level[kChunk - 1]); }
+};
+
+HOPKERN_DEVICE int64_t offset_of(const Scalars& tensor, int batch, int token, int head) {
+  return batch * tensor.batch_stride + token * tensor.token_stride + head * tensor.head_stride;
+}
+
+// Loading and decoding are apart, so that a load can be issued long before its value is needed.
+HOPKERN_DEVICE uint32_t load_bits(const Scalars& tensor, int batch, int token, int head) {
+  const int64_t offset = offset_of(tensor, batch, token, head);
+  return tensor.dtype == DType::kFloat32 ? static_cast<const uint32_t*>(tensor.data)[offset]
+                                         : static_cast<const uint16_t*>(tensor.data)[offset];
+}
+
+HOPKERN_DEVICE float decode(const Scalars& tensor, uint32_t bits) {
+  if (tensor.dtype == DType::kFloat32) return bits_as<float>(bits);
+  return tensor.dtype == DType::kFloat16 ? unpack<Half>(bits).x : unpack<BFloat16>(bits).x;
+}
+
+HOPKERN_DEVICE void store_scalar(const Scalars& tensor, int batch, int token, int head,
+                                 float value) {
+  const int64_t offset = offset_of(tensor, batch, token, head);
+  if (tensor.dtype == DType::kFloat32) {
+    static_cast<float*>(tensor.data)[offset] = value;
+  } else {
+    static_cast<uint16_t*>(tensor.data)[offset] = static_cast<uint16_t>(
+        tensor.dtype == DType::kFloat16 ? pack<Half>(value, 0) : pack<BFloat16>(value, 0));
+  }
+}
+
+HOPKERN_DEVICE float sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(-kLog2e * x)); }
+
+// A gate's value, and its derivative by what the caller gave.
+struct Activated {
+  float value;
+  float slope;
+};
+
+// The gates of kTokens tokens of one head, as loaded.
+template <int kTokens>
+struct RawGates {
+  uint32_t g[kTokens] = {};
+  uint32_t beta[kTokens] = {};
+  uint32_t a_log = 0;
+  uint32_t dt_bias = 0;
+
+  HOPKERN_DEVICE void load_head(const GateTensors& from, int head) {
+    if (from.a_log.data != nullptr) a_log = load_bits(from.a_log, 0, 0, head);
+    if (from.dt_bias.data != nullptr) dt_bias = load_bits(from.dt_bias, 0, 0, head);
+  }
+
+  HOPKERN_DEVICE void load_token(int i, const GateTensors& from, int batch, int token, int head) {
+    g[i] = load_bits(from.g, batch, token, head);
+    beta[i] = load_bits(from.beta, batch, token, head);
+  }
+
+  [[nodiscard]] HOPKERN_DEVICE Activated log_decay(int i, const Problem& problem) const {
+    const GateTensors& from = problem.gates;
+    Activated gate{decode(from.g, g[i]), 1};
+    if (from.a_log.data != nullptr) {
+      const float x = gate.value + decode(from.dt_bias, dt_bias);
+      const float rate = -fast_exp2(kLog2e * decode(from.a_log, a_log));
+      const float softplus = (x < 0 ? 0 : x) + log1pf(fast_exp2(-kLog2e * fabsf(x)));
+      gate = {rate * softplus, rate * sigmoid(x)};
+    }
+    return gate.value < kLeastLogDecay ? Activated{kLeastLogDecay, 0} : gate;
+  }
+
+  [[nodiscard]] HOPKERN_DEVICE Activated strength(int i, const Problem& problem) const {
+    const float x = decode(problem.gates.beta, beta[i]);
+    if (problem.beta_limit == 0) return {x, 1};
+    const float value = problem.beta_limit * sigmoid(x);
+    return {value, value * sigmoid(-x)};
+  }
+};
+
+// A warp holds a whole chunk's: lane l has tokens l and l + 32.
+using ChunkGates = RawGates<kChunk / kWarp>;
+
+HOPKERN_DEVICE ChunkGates load_gates(const Problem& problem, const Chunk& chunk, int head) {
+  ChunkGates raw;
+  raw.load_head(problem.gates, head);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = half * kWarp + lane_index();
+    if (row < chunk.live_rows()) {
+      raw.load_token(half, problem.gates, chunk.batch, chunk.token + row, head);
+    }
+  }
+  return raw;
+}
+
+// Zeroes a tile's rows from `first` on. TMA has filled them from the next sequence, or not at all.
+template <int kThreads, class Tile>
+HOPKERN_DEVICE void clear_rows(Tile& tile, int first) {
+  constexpr int kPieces = Tile::kColumns / 8;
+#pragma unroll 1
+  for (int i = first * kPieces + threadIdx.x % kThreads; i < kChunk * kPieces; i += kThreads) {
+    *reinterpret_cast<uint4*>(tile.at(i / kPieces, i % kPieces * 8)) = uint4{};
+  }
+}
+
+template <class T>
+HOPKERN_DEVICE float dot8(uint4 a, uint4 b) {
+  const uint32_t left[] = {a.x, a.y, a.z, a.w};
+  const uint32_t right[] = {b.x, b.y, b.z, b.w};
+  float sum = 0;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float2 x = unpack<T>(left[i]);
+    const float2 y = unpack<T>(right[i]);
+    sum = fmaf(x.x, y.x, fmaf(x.y, y.y, sum));
+  }
+  return sum;
+}
+
+// Not on the tensor cores: mma.sync waits behind every wgmma, and delays those in turn.
+template <class T>
+HOPKERN_DEVICE float inverse_norm(KeyTile<T>& tile, int row) {
+  float sum = kNormEpsilon;
+#pragma unroll 2
+  for (int column = 0; column < kSlab; column += 8) {
+    const auto* pieces = reinterpret_cast<const uint4*>(tile.at(row, column));
+    const uint4 left = pieces[0];
+    const uint4 right = pieces[KeyTile<T>::kPanelBytes / sizeof(uint4)];
+    sum += dot8<T>(left, left) + dot8<T>(right, right);
+  }
+  return fast_rsqrt(sum);
+}
+
+// One warp, while the tiles are still on their way. Rows past `live_rows` get no decay and no beta.
+HOPKERN_DEVICE void activate_gates(Gates& gates, const Problem& problem, const ChunkGates& raw,
+                                   int live_rows) {
+  float total = 0;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = half * kWarp + lane_index();
+    const bool live = row < live_rows;
+    const float level =
+        total + lane_prefix_sum(live ? kLog2e * raw.log_decay(half, problem).value : 0.0F);
+    total = __shfl_sync(kAllLanes, level, kWarp - 1);
+    gates.level[row] = level;
+    gates.beta[row] = live ? raw.strength(half, problem).value : 0;
+  }
+}
+
+// One warp, once the gates are activated and the tile has landed. Zeroes its rows past the end.
+template <class T>
+HOPKERN_DEVICE void weigh_keys(Gates& gates, const Problem& problem, KeyTile<T>& k, int live_rows) {
+  clear_rows<kWarp>(k, live_rows);
+  __syncwarp();
+#pragma unroll 1
+  for (int row = lane_index(); row < kChunk; row += kWarp) {
+    const float level = gates.level[row];
+    const float norm = problem.normalize ? inverse_norm(k, row) : 1;
+    const float strength = gates.beta[row] * norm;
+    gates.key_norm[row] = norm;
+    gates.read[row] = fast_exp2(level) * norm;
+    gates.write[row] = fast_exp2(gates.level[kChunk - 1] - level) * strength;
+    gates.block_write[row] = fast_exp2(gates.level[row | (kBlock - 1)] - level) * strength;
+  }
+}
+
+// Likewise.
+template <class T>
+HOPKERN_DEVICE void weigh_queries(Gates& gates, const Problem& problem, KeyTile<T>& q,
+                                  int live_rows) {
+  clear_rows<kWarp>(q, live_rows);
+  __syncwarp();
+#pragma unroll 1
+  for (int row = lane_index(); row < kChunk; row += kWarp) {
+    const float norm = problem.normalize ? inverse_norm(q, row) : 1;
+    gates.query_norm[row] = norm;
+    gates.query[row] = fast_exp2(gates.level[row]) * norm * problem.scale;
+  }
+}
+
+// A per-token factor at the two columns that values[i] and values[i + 1] of an accumulator have.
+HOPKERN_DEVICE float2 at_columns(const float* factors, int i) {
+  return *reinterpret_cast<const float2*>(factors + Accumulator<kChunk>::column(i));
+}
+
+// The same at its two rows.
+struct RowPair {
+  float values[2] = {};
+
+  RowPair() = default;
+  HOPKERN_DEVICE explicit RowPair(const float* factors)
+      : values{factors[Accumulator<kChunk>::row(0)], factors[Accumulator<kChunk>::row(2)]} {}
+
+  HOPKERN_DEVICE float& operator[](int i) { return values[Accumulator<kChunk>::half(i)]; }
+  HOPKERN_DEVICE float operator[](int i) const { return values[Accumulator<kChunk>::half(i)]; }
+};
+
+template <class Tile>
+HOPKERN_DEVICE void load_rows(Tile& tile, Barrier& landed, const TensorMap& map, const Chunk& chunk,
+                              int head, int column = 0) {
+#pragma unroll
+  for (int panel = 0; panel < Tile::kPanels; ++panel) {
+    tma_load(tile.panel(panel), landed, map, column + panel * kSlab, head, chunk.token,
+             chunk.batch);
+  }
+}
+
+}  // namespace hopkern::delta

@@ -1,0 +1,293 @@
+#include "ops/delta_rule/entries.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "core/check.h"
+#include "core/layout.h"
+#include "gpu/call.h"
+#include "ops/delta_rule/sm90/params.h"
+#include "ops/delta_rule/sm90/plan.h"
+
+namespace hopkern::delta {
+namespace {
+
+// Up to here, going token by token beats working on a chunk that is nearly all padding.
+constexpr int kMaxDecodeTokens = 4;
+// A gradient with so few elements may cancel in all of them at once.
+constexpr int kMaxRefinedGates = 64;
+constexpr int kMaxRefinedHeads = 3;
+// Keeps positions, and sums of two of them, inside an int.
+constexpr int64_t kMaxCount = int64_t{1} << 30;
+
+int64_t chunk_capacity(const DeltaRuleInputs& inputs, const DeltaRuleOptions& options) {
+  const int64_t tokens = inputs.q.size(1);
+  const int64_t sequences = count_sequences(inputs, options);
+  return options.cu_seqlens ? packed_chunk_bound(tokens, sequences) : sequences * chunks_in(tokens);
+}
+
+std::string obstacle(const DeltaRuleInputs& inputs) {
+  const auto& [q, k, v, g, beta, a_log, dt_bias, initial_state] = inputs;
+  if (q.dtype != DType::kBFloat16 && q.dtype != DType::kFloat16) {
+    return text("the kernels take bfloat16 or float16, and q is ", q.dtype);
+  }
+  for (const Operand gate : std::initializer_list<Operand>{g, beta, a_log, dt_bias}) {
+    if (gate.tensor && gate.tensor->dtype == DType::kFloat64)
+      return "the kernels take no float64 gates";
+  }
+  if (q.size(3) > kKeyDim || q.size(3) % 8 != 0 || v.size(3) == 0 || v.size(3) % 8 != 0) {
+    return text("the kernels take head sizes that are multiples of 8, with keys of at most ",
+                kKeyDim, ", and these are ", q.size(3), " and ", v.size(3));
+  }
+  return {};
+}
+
+void check_counts(const DeltaRuleInputs& inputs, const DeltaRuleOptions& options) {
+  const Tensor &q = inputs.q, &v = inputs.v;
+  HOPKERN_REQUIRE(q.size(1) <= kMaxCount, "q must have at most 2^30 tokens, got ", q.size(1));
+  const int64_t tiles = chunk_capacity(inputs, options) * v.size(2) * ceil_div(v.size(3), kSlab);
+  HOPKERN_REQUIRE(tiles <= kMaxCount,
+                  "v must have at most 2^30 tiles of 64 tokens by 64 columns, got ", tiles);
+}
+
+Rows rows_of(const Tensor& tensor) {
+  return {static_cast<uint16_t*>(tensor.data), tensor.stride(0), tensor.stride(1),
+          tensor.stride(2)};
+}
+
+Scalars scalars_of(const std::optional<Tensor>& tensor) {
+  if (!tensor) return {};
+  if (tensor->rank == 1) return {tensor->data, tensor->dtype, 0, 0, tensor->stride(0)};
+  return {tensor->data, tensor->dtype, tensor->stride(0), tensor->stride(1), tensor->stride(2)};
+}
+
+GateTensors gates_of(const DeltaRuleInputs& inputs) {
+  return {scalars_of(inputs.g), scalars_of(inputs.beta), scalars_of(inputs.a_log),
+          scalars_of(inputs.dt_bias)};
+}
+
+States states_of(const std::optional<Tensor>& tensor, const DeltaRuleOptions& options) {
+  if (!tensor) return {};
+  States states{static_cast<float*>(tensor->data), tensor->stride(0), tensor->stride(1),
+                tensor->stride(2), tensor->stride(3)};
+  if (options.state_v_first) std::swap(states.key_stride, states.value_stride);
+  return states;
+}
+
+Problem problem_of(const DeltaRuleInputs& inputs, const DeltaRuleOptions& options) {
+  const auto heads = static_cast<int>(inputs.v.size(2));
+  const auto key_dim = static_cast<int>(inputs.q.size(3));
+  const auto value_dim = static_cast<int>(inputs.v.size(3));
+  const int slabs = ceil_div(value_dim, kSlab);
+  const float sigmoid_limit = options.allow_neg_eigval ? 2 : 1;
+  return {.gates = gates_of(inputs),
+          .heads = heads,
+          .group = Divisor(heads / static_cast<int>(inputs.q.size(2))),
+          .key_dim = key_dim,
+          .value_dim = value_dim,
+          .slabs = slabs,
+          .lanes_per_head = Divisor(ceil_div(slabs, kLaneSlabs)),
+          .scale = static_cast<float>(options.scale.value_or(1 / std::sqrt(key_dim))),
+          .beta_limit = options.sigmoid_beta ? sigmoid_limit : 0,
+          .normalize = options.normalize_qk};
+}
+
+// A box is one head's [64 tokens, 64 columns]. With no tokens, the kernels load nothing.
+sm90::TensorMap tile_map(const Tensor& tensor) {
+  return tensor.numel() == 0 ? sm90::TensorMap{} : sm90::tensor_map(tensor, {1, kChunk, 1, kSlab});
+}
+
+Timeline make_timeline(gpu::Call& call, const DeltaRuleInputs& inputs,
+                       const DeltaRuleOptions& options) {
+  const auto tokens = static_cast<int>(inputs.q.size(1));
+  Timeline timeline{.capacity = static_cast<int>(chunk_capacity(inputs, options)),
+                    .tokens = tokens,
+                    .per_row = Divisor(static_cast<int>(chunks_in(tokens)))};
+  if (options.cu_seqlens) {
+    const auto sequences = static_cast<int>(count_sequences(inputs, options));
+    // One allocation: the chunks, their count, and each sequence's first.
+    const int64_t spare = ceil_div(sequences + 1, int{sizeof(Chunk) / sizeof(int)});
+    auto* table = call.scratch<Chunk>(timeline.capacity + spare);
+    auto* size = reinterpret_cast<int*>(table + timeline.capacity);
+    launch_table(call, {Indices(options.cu_seqlens), sequences, tokens, table, size, size + 1});
+    timeline.firsts = size + 1;
+    timeline.table = table;
+    timeline.table_size = size;
+  }
+  return timeline;
+}
+
+DeltaRuleInputs with_aligned_tokens(gpu::Call& call, DeltaRuleInputs inputs) {
+  for (Tensor* tensor : {&inputs.q, &inputs.k, &inputs.v}) *tensor = call.aligned(*tensor);
+  return inputs;
+}
+
+// The forward scan of inputs with aligned tokens, with nowhere to write yet.
+ScanParams plan_scan(gpu::Call& call, const DeltaRuleInputs& inputs,
+                     const DeltaRuleOptions& options) {
+  ScanParams params{.q = tile_map(inputs.q),
+                    .k = tile_map(inputs.k),
+                    .values = tile_map(inputs.v),
+                    .problem = problem_of(inputs, options),
+                    .start = states_of(inputs.initial_state, options)};
+  const Timeline timeline = make_timeline(call, inputs, options);
+  const int lanes = params.problem.heads * params.problem.lanes_per_head.value;
+  params.schedule = plan_schedule(timeline, lanes, call.multiprocessors());
+  if (params.schedule.split) {
+    const int64_t size = int64_t{params.schedule.blocks} * kCarrySize;
+    params.carries = call.scratch<float>(params.schedule.relays ? 2 * size : size);
+    params.transitions = params.carries + size;
+  }
+  return params;
+}
+
+// Finds the state at which each range begins, then walks the ranges side by side.
+template <Scan kScan>
+void run_scan(const gpu::Call& call, DType dtype, const ScanParams& params) {
+  constexpr bool kReverse = kScan == Scan::kReverse;
+  const Schedule& schedule = params.schedule;
+  if (schedule.split) {
+    ScanParams summary = params;
+    summary.summarize = true;
+    // The reverse scan uses the transposes of the transitions that the replay found.
+    launch_scan<kReverse ? Scan::kReverse : Scan::kSummary>(call, dtype, schedule.blocks, summary);
+  }
+  if (schedule.relays) launch_relay(call, {schedule, params.carries, params.transitions}, kReverse);
+  launch_scan<kScan>(call, dtype, schedule.blocks, params);
+}
+
+// After the reverse scan and the gradient kernel, whose parameters these are.
+void refine(gpu::Call& call, const DeltaRuleInputs& inputs, const DeltaRuleOptions& options,
+            const Tensor& grad_out, const ScanParams& reverse, const GradientParams& gradients) {
+  const Problem& problem = gradients.problem;
+  const int64_t sequences = count_sequences(inputs, options);
+  const bool gates =
+      inputs.g.numel() <= kMaxRefinedGates || (inputs.a_log && problem.heads <= kMaxRefinedHeads);
+  const bool state = inputs.initial_state && inputs.q.size(1) >= wearing_tokens(problem.key_dim);
+  if (sequences == 0 || !(gates || state)) return;
+  const int blocks = ceil_div(problem.value_dim, kBlockColumns);
+  const int64_t edges = int64_t{2} * problem.heads * gradients.timeline.capacity;
+  const RefineParams params{
+      .problem = problem,
+      .timeline = gradients.timeline,
+      .blocks_per_head = Divisor(blocks),
+      .q = rows_of(inputs.q),
+      .k = rows_of(inputs.k),
+      .v = rows_of(inputs.v),
+      .grad_out = rows_of(grad_out),
+      .start = states_of(inputs.initial_state, options),
+      .grad_start = reverse.end,
+      .grad_end = reverse.start,
+      .grad_gates = gradients.grad_gates,
+      .gate_sums = gradients.gate_sums,
+      .edges = gates ? call.scratch<float>(edges * blocks * kBlockColumns * kKeyDim) : nullptr};
+  launch_refinement(call, grad_out.dtype, params, sequences);
+}
+
+DecodeParams plan_decode(gpu::Call& call, const DeltaRuleInputs& inputs,
+                         const DeltaRuleOptions& options, const Tensor& out) {
+  return {.problem = problem_of(inputs, options),
+          .q = rows_of(call.aligned(inputs.q)),
+          .k = rows_of(call.aligned(inputs.k)),
+          .v = rows_of(call.aligned(inputs.v)),
+          .out = rows_of(call.aligned_output(out)),
+          .cu_seqlens = Indices(options.cu_seqlens),
+          .sequences = static_cast<int>(count_sequences(inputs, options)),
+          .tokens = static_cast<int>(inputs.q.size(1))};
+}
+
+bool has_no_lanes(const DeltaRuleInputs& inputs) {
+  return inputs.v.size(0) == 0 || inputs.v.size(2) == 0;
+}
+
+}  // namespace
+
+std::string obstacle(sm90::Target /*target*/, const Forward& args) { return obstacle(args.inputs); }
+std::string obstacle(sm90::Target /*target*/, const Backward& args) {
+  return obstacle(args.inputs);
+}
+std::string obstacle(sm90::Target /*target*/, const Decode& args) { return obstacle(args.inputs); }
+
+void run(sm90::Target /*target*/, const Context& context, const Forward& args) {
+  const auto& [inputs, options, out, final_state] = args;
+  check_counts(inputs, options);
+  if (has_no_lanes(inputs)) return;
+  gpu::Call call(context, out.device);
+  if (!options.cu_seqlens && out.size(1) <= kMaxDecodeTokens) {
+    DecodeParams params = plan_decode(call, inputs, options, out);
+    if (inputs.initial_state)
+      params.start = states_of(call.aligned(*inputs.initial_state), options);
+    if (final_state) params.end = states_of(call.aligned_output(*final_state), options);
+    launch_decode(call, out.dtype, params);
+  } else {
+    ScanParams params = plan_scan(call, with_aligned_tokens(call, inputs), options);
+    params.end = states_of(final_state, options);
+    params.out = rows_of(call.aligned_output(out));
+    run_scan<Scan::kOutput>(call, out.dtype, params);
+  }
+  call.finish();
+}
+
+void run(sm90::Target /*target*/, const Context& context, const Backward& args) {
+  const auto& [inputs, options, grad_out, grad_final_state, grads] = args;
+  check_counts(inputs, options);
+  if (inputs.v.size(2) == 0) return;
+  gpu::Call call(context, grad_out.device);
+  const DType dtype = grad_out.dtype;
+  GradientParams params{.problem = problem_of(inputs, options), .grad_gates = gates_of(grads)};
+  const Problem& problem = params.problem;
+
+  if (!has_no_lanes(inputs)) {
+    const DeltaRuleInputs aligned = with_aligned_tokens(call, inputs);
+    const Tensor incoming = call.aligned(grad_out);
+    ScanParams scan = plan_scan(call, aligned, options);
+    const Timeline& timeline = scan.schedule.timeline;
+    const int64_t chunks = int64_t{timeline.capacity} * problem.heads;
+    scan.trace = {call.scratch<uint16_t>(chunks * problem.slabs * Trace::kTiles * Trace::kTileSize),
+                  timeline.capacity, problem.slabs};
+    run_scan<Scan::kReplay>(call, dtype, scan);
+
+    const Tensor grad_v = call.aligned_output(grads.v);
+    scan.values = tile_map(incoming);
+    scan.start = states_of(grad_final_state, options);
+    scan.end = states_of(grads.initial_state, options);
+    scan.out = rows_of(grad_v);
+    run_scan<Scan::kReverse>(call, dtype, scan);
+
+    const auto blocks =
+        static_cast<int>(std::min<int64_t>(chunks / problem.group.value, call.multiprocessors()));
+    params.q = scan.q;
+    params.k = scan.k;
+    params.grad_out = scan.values;
+    params.grad_v = tile_map(grad_v);
+    params.timeline = timeline;
+    params.key_heads = Divisor(problem.heads / problem.group.value);
+    params.trace = scan.trace;
+    params.grad_q = rows_of(call.aligned_output(grads.q));
+    params.grad_k = rows_of(call.aligned_output(grads.k));
+    if (inputs.a_log) params.gate_sums = call.scratch<float>(2 * chunks);
+    if (problem.group.value > 1) {
+      params.group_sums = call.scratch<float>(int64_t{blocks} * 2 * kChunk * kKeyDim);
+    }
+    launch_gradients(call, dtype, blocks, params);
+    refine(call, aligned, options, incoming, scan, params);
+  }
+  if (inputs.a_log) launch_gate_sums(call, params);
+  call.finish();
+}
+
+void run(sm90::Target /*target*/, const Context& context, const Decode& args) {
+  const auto& [inputs, options, pool, state_indices, out] = args;
+  check_counts(inputs, options);
+  if (has_no_lanes(inputs)) return;
+  gpu::Call call(context, out.device);
+  DecodeParams params = plan_decode(call, inputs, options, out);
+  params.start = params.end = states_of(call.aligned_output(pool, true), options);
+  params.state_indices = Indices(state_indices);
+  params.pool_size = pool.size(0);
+  launch_decode(call, out.dtype, params);
+  call.finish();
+}
+
+}  // namespace hopkern::delta

@@ -1,0 +1,175 @@
+// The part of a chunk that does not depend on the state. With normalised q and k,
+//
+//   L[i, j] = (k_i . k_j) decay(j -> i) beta_j   for i > j
+//   P[i, j] = (q_i . k_j) decay(j -> i) beta_j   for i >= j
+//
+// one warpgroup finds P and the inverse of I + L. Warp w holds rows 16 w to 16 w + 15.
+#pragma once
+
+#include "ops/delta_rule/sm90/block.cuh"
+
+namespace hopkern::delta {
+
+inline constexpr int kBlocks = kChunk / kBlock;
+
+// Block (i, j) of L for i > j, and for i = j the inverse of I plus that block.
+struct Triangle {
+  HOPKERN_DEVICE SharedBlock& at(int i, int j) { return blocks[i * (i + 1) / 2 + j]; }
+
+  SharedBlock blocks[kBlocks * (kBlocks + 1) / 2];
+};
+
+struct Inverse {
+  Block plain;
+  Block transposed;
+};
+
+// From the inverses X1 and X2 of neighbouring diagonal squares of kSize rows, that of the square
+// that holds both: its corner is -X2 L21 X1. This is substitution, and as stable.
+template <int kSize>
+HOPKERN_DEVICE void merge_squares(Inverse& inverse, const Block& lower) {
+  constexpr bool kWhole = kSize == kBlock / 2;
+  constexpr int kDiagonal = kTopLeft | kBottomRight;
+  Block corner;
+  add_product<kWhole ? int{kBottomLeft} : kDiagonal>(corner, rounded(inverse.transposed), lower);
+#pragma unroll
+  for (int i = 0; i < Block::kSize; ++i) {
+    corner[i] = (Block::row(i) ^ Block::column(i)) / kSize == 1 ? -corner[i] : 0;
+  }
+  corner = rounded(corner);
+  const Block plain = rounded(inverse.plain);
+  add_product<kWhole ? int{kTopRight} : kDiagonal>(inverse.plain, plain, corner);
+  add_product<kWhole ? int{kBottomRight} : kDiagonal>(inverse.transposed, corner, plain);
+}
+
+// Of I + lower, for a strictly lower triangular block.
+HOPKERN_DEVICE Inverse invert(const Block& lower) {
+  Inverse inverse;
+#pragma unroll
+  for (int i : {0, 6}) {
+    // Squares of two rows. Entry (2 m + 1, 2 m) is four lanes above entry (2 m, 2 m + 1).
+    const float below = __shfl_down_sync(kAllLanes, lower[i], 4);
+    const float first = Block::row(i) == Block::column(i) ? 1 : 0;
+    const float second = Block::row(i) == Block::column(i + 1) ? 1 : 0;
+    inverse.plain[i] = fmaf(-second, lower[i], first);
+    inverse.plain[i + 1] = second;
+    inverse.transposed[i] = first;
+    inverse.transposed[i + 1] = fmaf(-first, below, second);
+  }
+  const Block operand = rounded(lower);
+  merge_squares<2>(inverse, operand);
+  merge_squares<4>(inverse, operand);
+  merge_squares<8>(inverse, operand);
+  return inverse;
+}
+
+template <class T>
+HOPKERN_DEVICE void store_block(SquareTile<T>& tile, int column_block, const Block& block) {
+  Fragment<T, kBlock> narrowed;
+#pragma unroll
+  for (int i = 0; i < narrowed.kSize; ++i) {
+    narrowed.values[i] = pack<T>(block[2 * i], block[2 * i + 1]);
+  }
+  store(tile, narrowed, 0, column_block * kBlock);
+}
+
+// Warp w finds block column w of the inverse by forward substitution, and stores it as block row w
+// of `correction`, less the identity.
+template <class T>
+HOPKERN_DEVICE void substitute(SquareTile<T>& correction, Triangle& triangle, const Block& diagonal,
+                               int warp) {
+  Block sums[kBlocks];
+#pragma unroll
+  for (int j = 0; j < kBlocks; ++j) {
+    Block found;
+    if (j == warp) {
+      found = diagonal;
+    } else if (j > warp) {
+#pragma unroll
+      for (float& value : sums[j].values) value = -value;
+      add_product<kAllSquares - kTopRight>(found, rounded(sums[j]), triangle.at(j, j).get());
+    }
+    if (j >= warp) {
+#pragma unroll
+      for (int i = j + 1; i < kBlocks; ++i) {
+        add_product(sums[i], rounded(found), triangle.at(i, j).get());
+      }
+    }
+#pragma unroll
+    for (int i : {0, 1, 6, 7}) {
+      if (j == warp && Block::row(i) == Block::column(i)) found[i] = 0;
+    }
+    store_block(correction, j, found);
+  }
+}
+
+// Writes `correction`, which is (I + L)^-T - I, and if kScores `scores`, which is P.
+template <bool kScores, class T>
+HOPKERN_DEVICE void solve_chunk(SquareTile<T>& correction, SquareTile<T>& scores, KeyTile<T>& q,
+                                KeyTile<T>& k, const Gates& gates, float scale, Triangle& triangle,
+                                int barrier) {
+  Accumulator<kChunk> key_dots;
+  Accumulator<kChunk> query_dots;
+  begin_products();
+  multiply<kKeyDim>(key_dots, k.operand(), k.operand(), false);
+  if constexpr (kScores) multiply<kKeyDim>(query_dots, q.operand(), k.operand(), false);
+  wgmma_commit();
+
+  const int warp = warp_index() % kBlocks;
+  const RowPair level(gates.level);
+  const RowPair key_norm(gates.key_norm);
+  const RowPair query_norm = kScores ? RowPair(gates.query_norm) : RowPair();
+  named_sync(barrier, kWarpgroup);  // the last chunk's triangle has been read
+  finish_products(key_dots);
+  if constexpr (kScores) pin_tile(query_dots);
+
+  Block lower;
+  Block score;
+#pragma unroll
+  for (int j = 0; j < kBlocks; ++j) {
+    const int first = j * Block::kSize;
+    if (j < warp) {
+      // Split at the block's last token, the decay is a row's factor times a column's.
+      const float split = gates.level[j * kBlock + kBlock - 1];
+      Block off_lower;
+      Block off_score;
+#pragma unroll
+      for (int i = 0; i < Block::kSize; ++i) {
+        const float decay = fast_exp2(level[i] - split);
+        const float write = gates.block_write[Accumulator<kChunk>::column(first + i)];
+        off_lower[i] = key_dots[first + i] * write * (key_norm[i] * decay);
+        if constexpr (kScores) {
+          off_score[i] = query_dots[first + i] * write * (scale * query_norm[i] * decay);
+        }
+      }
+      triangle.at(warp, j).put(rounded(off_lower));
+      if constexpr (kScores) store_block(scores, j, off_score);
+    } else if (j == warp) {
+#pragma unroll
+      for (int i = 0; i < Block::kSize; ++i) {
+        lower[i] = key_dots[first + i];
+        if constexpr (kScores) score[i] = query_dots[first + i];
+      }
+    } else if constexpr (kScores) {
+      store_block(scores, j, Block{});
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < Block::kSize; ++i) {
+    const int column = warp * kBlock + Block::column(i);
+    const int distance = Block::row(i) - Block::column(i);
+    const float write =
+        fast_exp2(level[i] - gates.level[column]) * (gates.beta[column] * gates.key_norm[column]);
+    const bool top_right = i / 2 == 2;
+    lower[i] = !top_right && distance > 0 ? lower[i] * write * key_norm[i] : 0;
+    score[i] = !top_right && distance >= 0 ? score[i] * write * (scale * query_norm[i]) : 0;
+  }
+  if constexpr (kScores) store_block(scores, warp, score);
+
+  const Inverse inverse = invert(lower);
+  triangle.at(warp, warp).put(rounded(inverse.plain));
+  named_sync(barrier, kWarpgroup);
+  substitute(correction, triangle, inverse.transposed, warp);
+}
+
+}  // namespace hopkern::delta

@@ -1,0 +1,42 @@
+#include "core/check.h"
+#include "core/dispatch.h"
+#include "ops/norm/entries.h"
+
+namespace hopkern {
+namespace {
+
+void check_rotation(const Tensor& cos, const Tensor& sin, const Tensor& x) {
+  check_dtype("cos", cos, {x.dtype});
+  check_device("cos", cos, x.device);
+  check_shape("cos", cos, {x.size(0), kAnySize});
+  check_like("sin", sin, cos);
+  HOPKERN_REQUIRE(2 * cos.size(1) <= x.size(-1), "cos must have at most ", x.size(-1) / 2,
+                  " columns, got ", cos.size(1));
+}
+
+}  // namespace
+
+void rms_norm(const Context& context, const RmsNormArgs& args) {
+  const Tensor& x = args.x;
+  check_floating("x", x, x.device);
+  HOPKERN_REQUIRE(x.rank == 2 || x.rank == 3, "x must have 2 or 3 dimensions, got ", x.rank);
+  check_floating("weight", args.weight, x.device);
+  check_shape("weight", args.weight, {x.size(-1)});
+  HOPKERN_REQUIRE(args.cos.has_value() == args.sin.has_value(), "cos and sin must come together");
+  HOPKERN_REQUIRE(!args.cos || !args.gate, "gate must not be given with cos");
+  if (args.cos && args.sin) check_rotation(*args.cos, *args.sin, x);
+  HOPKERN_REQUIRE(args.grad_gate.has_value() == (args.gate && args.grad_out),
+                  "grad_gate must be given with gate and grad_out, and only then");
+  HOPKERN_REQUIRE(args.grad_out || !args.grad_residual, "grad_residual must come with grad_out");
+  check_like("out", args.out, x);
+  if (args.gate) check_like("gate", *args.gate, x);
+  if (args.grad_out) check_like("grad_out", *args.grad_out, x);
+  if (args.grad_gate) check_like("grad_gate", *args.grad_gate, x);
+  if (args.grad_residual) check_like("grad_residual", *args.grad_residual, x);
+  check_writable(
+      {{"out", args.out}, {"grad_gate", args.grad_gate}},
+      {x, args.weight, args.gate, args.cos, args.sin, args.grad_out, args.grad_residual});
+  dispatch(context, x, args);
+}
+
+}  // namespace hopkern

@@ -1,0 +1,47 @@
+#include "core/check.h"
+#include "core/dispatch.h"
+#include "ops/rope/entries.h"
+
+namespace hopkern {
+namespace {
+
+void check_heads(const char* name, const NormedHeads& heads, const Tensor& q) {
+  check_like(name, heads.in, q);
+  for (const auto& parameter : {heads.weight, heads.bias}) {
+    if (!parameter) continue;
+    check_floating("a norm's parameter", *parameter, q.device);
+    check_shape("a norm's parameter", *parameter, {q.size(3)});
+  }
+}
+
+void check_positions(const Tensor& positions, double base, const Tensor& q) {
+  check_indices("pos", positions, q.device);
+  const bool is_shared = positions.rank == 3 && positions.size(0) == 1;
+  check_shape("pos", positions, {is_shared ? 1 : q.size(0), q.size(1), 2});
+  HOPKERN_REQUIRE(q.size(3) % 4 == 0, "rope must have a head size that is a multiple of 4, got ",
+                  q.size(3));
+  HOPKERN_REQUIRE(base > 0, "rope must have a positive base frequency, got ", base);
+}
+
+}  // namespace
+
+void check_qk_norm_rope_inputs(const QkNormRopeArgs& args) {
+  const Tensor& q = args.q.in;
+  check_floating("q", q, q.device);
+  check_rank("q", q, 4);
+  check_heads("q", args.q, q);
+  check_heads("k", args.k, q);
+  if (args.positions) check_positions(*args.positions, args.base, q);
+}
+
+void qk_norm_rope(const Context& context, const QkNormRopeArgs& args) {
+  const auto& [q, k, positions, base] = args;
+  check_qk_norm_rope_inputs(args);
+  check_like("q.out", q.out, q.in);
+  check_like("k.out", k.out, k.in);
+  check_writable({{"q.out", q.out}, {"k.out", k.out}},
+                 {q.in, q.weight, q.bias, k.in, k.weight, k.bias});
+  dispatch(context, q.in, args);
+}
+
+}  // namespace hopkern

@@ -1,0 +1,220 @@
+"""The one path from a public function to a kernel.
+
+A call goes straight to the binding if its tensors are plain and nothing in PyTorch is watching,
+because most kernels take less time than PyTorch's dispatcher. One that also needs gradients goes
+through one `autograd.Function`. Every other call goes through `torch.library`.
+"""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic, TypeVar, get_type_hints
+
+import torch
+from torch import Tensor, is_autocast_enabled, is_grad_enabled
+from torch.autograd.graph import increment_version
+
+from hopkern._runtime import gradients
+from hopkern._runtime.backend import current, fall_back
+from hopkern._runtime.library import binding
+from hopkern._runtime.modes import has_tangents, is_transforming, is_watched
+from hopkern._runtime.outputs import Outputs, by_name, check_output, copy_outputs, fill_gaps
+from hopkern._runtime.records import Layout
+
+Args = TypeVar("Args", bound=tuple[Any, ...])
+# One way to cut a call into independent parts: the dimension of each input and output that is cut.
+Split = Mapping[str, int]
+
+_NOT_PLAIN, _WANTS_GRADIENT = 1, 2  # bits of the survey's answer: csrc/binding/survey.cpp
+_survey = binding.survey
+
+
+@dataclass(eq=False)
+class Operator(Generic[Args]):
+    """Call it with a record of arguments, and optionally a tensor for every output."""
+
+    #: New, empty outputs. Its name is the operator's and its entry's in the binding, and its
+    #: parameter's annotation is the record's type.
+    allocate: Callable[[Args], Outputs]
+    #: The outputs in plain PyTorch, for checked arguments.
+    reference: Callable[[Args], Outputs]
+    #: The inputs' gradients from the outputs', and whether each is wanted. Or why there are none.
+    #: Or None: a call that needs gradients runs on the reference, and autograd finds them.
+    backward: Callable[[Args, Outputs, dict[str, bool]], Outputs] | str | None = (
+        "it has no gradient"
+    )
+    #: The name of every output that it can have.
+    outputs: tuple[str, ...] = ("out",)
+    #: Inputs that it changes in place.
+    mutates: tuple[str, ...] = ()
+    #: The arguments as autocast to this dtype changes them, given the caller's outputs.
+    autocast: Callable[[Args, torch.dtype, Outputs | None], Args] | None = None
+    #: For a call that needs gradients: outputs from PyTorch, which autograd then follows, or None
+    #: for the kernel and `backward`. The flag says whether the call may be traced.
+    with_gradients: Callable[[Args, bool], Outputs | None] | None = None
+    #: The ways in which DTensors may be sharded. Any other is gathered first.
+    splits: Callable[[Args], Sequence[Split]] = lambda args: ()
+    #: Which rows of the caller's outputs a call writes, unless it writes all.
+    written_rows: Callable[[Args], Tensor | None] = lambda args: None
+    #: JSON: for an argument's name in C++, the one that the caller knows, for error messages.
+    spelling: Callable[[Args], str] = lambda args: "{}"
+    #: False if the reference serves every call.
+    has_kernel: bool = True
+
+    def __post_init__(self) -> None:
+        self.name = self.allocate.__name__
+        self.layout = Layout(get_type_hints(self.allocate)["args"])
+        self._entry = getattr(binding, self.name, lambda *_: "this build has no kernel for it")
+        returns = ", ".join(["Tensor"] * len(self.outputs))
+        self._library = torch.library.custom_op(
+            f"hopkern::{self.name}",
+            lambda *flat: fill_gaps(self.outputs, self.run(self.layout.unflatten(flat))),
+            mutates_args=self.mutates,
+            schema=f"({self.layout.schema(self.mutates)}) -> ({returns})",
+        )
+        self._library.register_fake(self._fake)
+        if not self.mutates:
+            gradients.register(self, self._library)
+
+    def __call__(self, args: Args, into: Outputs | None = None) -> Outputs:
+        if self.autocast is not None:
+            device = "cuda" if getattr(args[0], "is_cuda", False) else "cpu"
+            if is_autocast_enabled(device):
+                args = self.autocast(args, torch.get_autocast_dtype(device), into)
+        found = _NOT_PLAIN if is_watched() else _survey(args, into, is_grad_enabled())
+        if not found:
+            return self.run(args, into)
+        if found & _NOT_PLAIN:
+            results = self._through_library(args)
+        elif not found & _WANTS_GRADIENT:  # An output overlaps an input.
+            results = self.run(args)
+        elif not (results := self._own_gradients(args, False)):
+            place = into if into and found == _WANTS_GRADIENT and self._only_borrows(into) else None
+            results = by_name(
+                self.outputs, gradients.Node.apply(self, place, *self.layout.flatten(args))
+            )  # type: ignore[no-untyped-call]
+            if place:
+                return results
+        return results if into is None else self._deliver(args, results, into)
+
+    def run(self, args: Args, into: Outputs | None = None) -> Outputs:
+        """The kernel, or the reference if none covers the call. The tensors are plain."""
+        try:
+            outputs = into or self.allocate(args)
+        except (AttributeError, IndexError):
+            self.check(args)  # The binding names the argument at fault.
+            raise
+        try:
+            reason = self._entry(current(), args, outputs, into is None)
+        except (TypeError, ValueError) as error:
+            raise self._respelt(error, args) from None
+        if reason is not None:
+            if self.has_kernel:
+                fall_back(self.name, reason)
+            with torch.no_grad():
+                copy_outputs(
+                    self.reference(args), outputs, self.written_rows(args) if into else None
+                )
+        if into:
+            increment_version(into.values())
+        if self.mutates:
+            named = dict(zip(self.layout.names, self.layout.flatten(args), strict=True))
+            increment_version([named[name] for name in self.mutates])
+        return outputs
+
+    def check(self, args: Args) -> None:
+        """Raises for a fault in plain inputs. Only entries that look for outputs can pass this."""
+        try:
+            self._entry("reference", args, None, False)
+        except (TypeError, ValueError) as error:
+            raise self._respelt(error, args) from None
+
+    def prepare(self, args: Args) -> Args:
+        """The arguments after autocast, and checked if their tensors are plain."""
+        device = "cuda" if getattr(args[0], "is_cuda", False) else "cpu"
+        if self.autocast is not None and is_autocast_enabled(device):
+            args = self.autocast(args, torch.get_autocast_dtype(device), None)
+        if not (is_watched() or _survey(args, None, False)):
+            self.check(args)
+        return args
+
+    def _respelt(self, error: Exception, args: Args) -> Exception:
+        name, _, rest = str(error).partition(" ")
+        return type(error)(f"{json.loads(self.spelling(args)).get(name, name)} {rest}")
+
+    def _only_borrows(self, into: Outputs) -> bool:
+        """Whether the caller's outputs stay out of the graph. A buffer that inference uses again
+        and again would otherwise keep every earlier call's graph alive."""
+        is_inference = isinstance(self.backward, str)
+        return is_inference and not any(getattr(x, "requires_grad", False) for x in into.values())
+
+    def _deliver(self, args: Args, results: Outputs, into: Outputs) -> Outputs:
+        """Copies results to the caller's outputs, which the binding has not checked."""
+        for name, target in into.items():
+            check_output(name, target, results[name])
+        if self._only_borrows(into) and any(x.requires_grad for x in results.values()):
+            with torch.no_grad():
+                copy_outputs(results, into, self.written_rows(args))
+            return results
+        copy_outputs(results, into, self.written_rows(args))
+        return into
+
+    def _own_gradients(self, args: Args, is_traced: bool) -> Outputs:
+        """The outputs, if PyTorch computes them for a call that needs gradients. Else nothing."""
+        if self.with_gradients is not None:
+            return self.with_gradients(args, is_traced) or {}
+        if self.mutates:
+            raise RuntimeError(f"{self.name} works in place: call it under torch.no_grad()")
+        if self.backward is not None:
+            return {}
+        if not is_traced:
+            self.check(args)
+        return self.reference(args)
+
+    def _through_library(self, args: Args) -> Outputs:
+        flat = self.layout.flatten(args)
+        tensors = self.layout.tensors(flat)
+        if any(hasattr(x, "placements") for x in tensors):
+            return self._on_shards(args)
+        wants_gradient = is_grad_enabled() and any(x.requires_grad for x in tensors)
+        if wants_gradient and (results := self._own_gradients(args, True)):
+            return results
+        # torch.library would drop tangents, and torch.func can neither differentiate one of its
+        # operators nor follow one that works in place.
+        differentiates = has_tangents(tensors) or (wants_gradient and is_transforming())
+        if differentiates and isinstance(self.backward, str):
+            raise NotImplementedError(f"hopkern cannot differentiate {self.name}: {self.backward}")
+        if differentiates or (self.mutates and is_transforming()):
+            if not torch.compiler.is_compiling():
+                fall_back(self.name, "forward-mode AD or torch.func cannot follow the kernel")
+            return self.reference(args)
+        results_in_order = self._library(*flat)
+        return by_name(
+            self.outputs, [results_in_order] if len(self.outputs) == 1 else results_in_order
+        )
+
+    def _on_shards(self, args: Args) -> Outputs:
+        from hopkern._runtime.sharding import run_on_shards  # Importing DTensor takes a second.
+
+        def record(named: dict[str, Any]) -> Any:
+            return self.layout.unflatten(list(named.values()))
+
+        return run_on_shards(
+            dict(zip(self.layout.names, self.layout.flatten(args), strict=True)),
+            self.splits(args),
+            self.mutates,
+            run=lambda named: self(record(named)),
+            allocate=lambda named: self.allocate(record(named)),
+        )
+
+    def _fake(self, *flat: Any) -> Any:
+        # One meta tensor brings a call here, and must not leave real outputs unwritten.
+        if len(devices := {str(x.device) for x in self.layout.tensors(flat)}) > 1:
+            raise ValueError(f"{self.name}'s tensors must be on one device, got {sorted(devices)}")
+        return fill_gaps(self.outputs, self.allocate(self.layout.unflatten(flat)))
+
+
+def operator(**description: Any) -> Callable[[Callable[[Args], Outputs]], Operator[Args]]:
+    """Makes an `Operator` of the function that allocates its outputs."""
+    return partial(Operator, **description)

@@ -1,0 +1,144 @@
+"""Attention as an operator, and the calls that every signature ends in."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hopkern._runtime import Outputs, Split, operator
+from hopkern._runtime.backend import fall_back
+from hopkern._runtime.gradients import pull_back
+from hopkern.ops.attention import reference
+from hopkern.ops.attention.args import AttentionArgs, BackwardArgs, Extras
+from hopkern.ops.tensors import cast, contiguous_like, is_castable
+
+Result = tuple[Tensor, Tensor | None]
+
+_DIFFERENTIABLE = ("q", "k", "v", "sinks")
+_BATCH = dict.fromkeys(("q", "k", "v", "out", "lse", "rows_k_lengths"), 0) | {"mask": -4}
+_HEADS = dict.fromkeys(("q", "k", "v", "out", "cache_k", "cache_v"), -2) | {
+    "lse": -1,
+    "sinks": 0,
+    "mask": -3,
+}
+
+
+def dispatch(args: AttentionArgs, out: Tensor | None = None, lse: Tensor | None = None) -> Result:
+    """Returns the output, and the LSE or None: in `out` and `lse` where those are given."""
+    into = None
+    if out is not None:
+        into = {"out": out}
+        if args.with_lse and isinstance(args.q, Tensor):
+            into["lse"] = _new_lse(args.q).fill_(-math.inf) if lse is None else lse
+    results = attention(args, into)
+    return results["out"], results.get("lse")
+
+
+def dispatch_extras(args: AttentionArgs, extras: Extras) -> Result:
+    """`dispatch`, or the reference if one of the extras is set."""
+    if extras.dropout == 0 and extras.bias is None and extras.alibi_slopes is None:
+        return dispatch(args)
+    if not 0 <= extras.dropout <= 1:
+        raise ValueError(f"dropout_p must be between 0 and 1, got {extras.dropout}")
+    args = attention.prepare(args)
+    trains = torch.is_grad_enabled() and _wants_gradient(args)
+    if not trains and not torch.compiler.is_compiling():
+        fall_back("attention", "no kernel has dropout, ALiBi or an additive bias")
+    results = reference.attention(args, extras)
+    return results["out"], results.get("lse")
+
+
+def _autocast(args: AttentionArgs, dtype: torch.dtype, into: Outputs | None) -> AttentionArgs:
+    """Lowers q, k and v as for PyTorch's attention, unless a buffer fixes the dtype."""
+    if args.cache is not None and is_castable(args.cache.k):
+        dtype = args.cache.k.dtype
+    elif into is not None and is_castable(into["out"]):
+        dtype = into["out"].dtype
+    q, k, v = cast(args.q, dtype), cast(args.k, dtype), cast(args.v, dtype)
+    return args._replace(q=q, k=k, v=v, sinks=cast(args.sinks, torch.float32))
+
+
+def _wants_gradient(args: AttentionArgs) -> bool:
+    inputs = {name: getattr(args, name) for name in _DIFFERENTIABLE}
+    if args.cache is not None:
+        inputs |= {"the cache of keys": args.cache.k, "the cache of values": args.cache.v}
+    names = [name for name, x in inputs.items() if getattr(x, "requires_grad", False)]
+    if names and args.cache is not None:
+        raise RuntimeError(
+            f"attention over a cache is for inference, but {names[0]} requires a gradient: "
+            "call it under torch.no_grad() or torch.inference_mode()"
+        )
+    return bool(names)
+
+
+def _on_pytorch(args: AttentionArgs, is_traced: bool) -> Outputs | None:
+    """There is no backward kernel. But a trace must not hold lengths that were read on the host."""
+    if not _wants_gradient(args) or (is_traced and not reference.is_one_call(args)):
+        return None
+    if not is_traced:
+        attention.check(args)
+    return reference.attention(args)
+
+
+def _differentiate(args: AttentionArgs, grads: Outputs, wanted: dict[str, bool]) -> Outputs:
+    return attention_backward(BackwardArgs(args, grads.get("out"), grads.get("lse")))
+
+
+def _splits(args: AttentionArgs) -> list[Split]:
+    is_dense = args.q.ndim == 4 and args.cache is None and args.packed_mask is None
+    return [_BATCH, _HEADS] if is_dense else [_HEADS]
+
+
+def _written_rows(args: AttentionArgs) -> Tensor | None:
+    """Those of packed queries that belong to a sequence."""
+    if args.rows is None or (starts := args.rows.q_starts) is None:
+        return None
+    tokens, lengths = args.q.shape[0], args.rows.q_lengths
+    if lengths is None:
+        rows = torch.arange(tokens, device=starts.device)
+        return (rows >= starts[0]) & (rows < starts[-1])
+    starts = starts[: lengths.shape[0]].long()
+    edges = torch.cat([starts, starts + lengths]).clamp(0, tokens)
+    steps = torch.cat([torch.ones_like(starts), -torch.ones_like(starts)])
+    return starts.new_zeros(tokens + 1).index_add(0, edges, steps).cumsum(0)[:tokens] > 0
+
+
+def _new_lse(q: Tensor) -> Tensor:
+    return q.new_empty(q.shape[:-1], dtype=torch.float32)
+
+
+@operator(
+    reference=reference.attention,
+    backward=_differentiate,
+    outputs=("out", "lse"),
+    autocast=_autocast,
+    with_gradients=_on_pytorch,
+    splits=_splits,
+    written_rows=_written_rows,
+    spelling=lambda args: args.spelling,
+)
+def attention(args: AttentionArgs) -> Outputs:
+    q = args.q
+    values: Any = args.v if args.cache is None else args.cache.v
+    shape = [*q.shape]
+    shape[-1] = values.shape[-1]
+    out = q.new_empty(*shape)  # PyTorch parses separate sizes sooner than a tuple.
+    return {"out": out, "lse": _new_lse(q)} if args.with_lse else {"out": out}
+
+
+def _pull_back(args: BackwardArgs) -> Outputs:
+    grads = {"out": args.grad_out, "lse": args.grad_lse}
+    given = {name: x for name, x in grads.items() if x is not None}
+    return pull_back(reference.attention, args.attention, _DIFFERENTIABLE, given)
+
+
+@operator(
+    reference=_pull_back,
+    backward="traced attention has no second derivative",
+    outputs=_DIFFERENTIABLE,
+    has_kernel=False,
+)
+def attention_backward(args: BackwardArgs) -> Outputs:
+    inputs = {name: getattr(args.attention, name) for name in _DIFFERENTIABLE}
+    return {name: contiguous_like(x) for name, x in inputs.items() if x is not None}

@@ -1,0 +1,52 @@
+"""The short causal convolution in plain PyTorch, rounded once."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hopkern._runtime.gradients import pull_back
+from hopkern.ops.tensors import widen
+
+
+class ConvArgs(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    length: int
+    positions: Tensor | None = None
+
+
+class ConvBackwardArgs(NamedTuple):
+    layer: ConvArgs
+    grad_out: Tensor
+
+
+class ConvStepArgs(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    history: Tensor
+
+
+def forward(args: ConvArgs) -> dict[str, Tensor]:
+    x, weight, length, positions = args
+    tokens, taps = x.shape[0], weight.shape[1]
+    if positions is None:
+        positions = torch.arange(tokens, device=x.device) % length
+    reach = positions.clamp_min(0)[:, None]
+    padded = functional.pad(widen(x), (0, 0, taps, 0))
+    y = torch.zeros_like(padded[taps:])
+    for back in range(taps):
+        earlier = padded[taps - back :][:tokens].where(reach >= back, 0)
+        y = y + earlier * weight[:, -1 - back]
+    return {"out": functional.silu(y).to(x.dtype)}
+
+
+def backward(args: ConvBackwardArgs) -> dict[str, Tensor]:
+    return pull_back(forward, args.layer, ("x",), {"out": args.grad_out})
+
+
+def step(args: ConvStepArgs) -> dict[str, Tensor]:
+    x, weight, history = args
+    history.copy_(torch.cat([history[..., 1:], x[..., None]], dim=-1))
+    return {"out": functional.silu((widen(history) * weight).sum(-1)).to(x.dtype)}

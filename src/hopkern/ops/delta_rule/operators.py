@@ -1,0 +1,67 @@
+"""The delta rule's two passes, and its step in generation."""
+
+import torch
+
+from hopkern._runtime import Outputs, operator
+from hopkern.ops.delta_rule import reference
+from hopkern.ops.delta_rule.args import DIFFERENTIABLE, BackwardArgs, DecodeArgs, RuleArgs
+from hopkern.ops.tensors import cast, contiguous_like
+
+_TOKENS = ("q", "k", "v", "g", "beta", "out")
+_STATES = ("initial_state", "final_state")
+_BATCH = dict.fromkeys((*_TOKENS, *_STATES), 0)
+_HEADS = dict.fromkeys(_TOKENS, 2) | dict.fromkeys(_STATES, 1) | {"a_log": 0, "dt_bias": 0}
+
+
+def _autocast(args: RuleArgs, dtype: torch.dtype, into: Outputs | None) -> RuleArgs:
+    return args._replace(q=cast(args.q, dtype), k=cast(args.k, dtype), v=cast(args.v, dtype))
+
+
+def _differentiate(args: RuleArgs, grads: Outputs, wanted: dict[str, bool]) -> Outputs:
+    grad_out = grads["out"] if "out" in grads else torch.zeros_like(args.v)
+    return gated_delta_rule_backward(BackwardArgs(args, grad_out, grads.get("final_state")))
+
+
+@operator(
+    reference=reference.forward,
+    backward=_differentiate,
+    outputs=("out", "final_state"),
+    autocast=_autocast,
+    splits=lambda args: [_BATCH, _HEADS] if args.cu_seqlens is None else [_HEADS],
+)
+def gated_delta_rule(args: RuleArgs) -> Outputs:
+    q, v, offsets = args.q, args.v, args.cu_seqlens
+    if not args.return_state:
+        return {"out": contiguous_like(v)}
+    sequences = v.shape[0] if offsets is None else torch.sym_max(offsets.shape[0] - 1, 0)
+    sizes = (v.shape[3], q.shape[3]) if args.state_v_first else (q.shape[3], v.shape[3])
+    dtype = torch.float64 if v.dtype == torch.float64 else torch.float32
+    state = v.new_empty(sequences, v.shape[2], *sizes, dtype=dtype)
+    return {"out": contiguous_like(v), "final_state": state}
+
+
+@operator(
+    reference=reference.backward,
+    backward="the delta rule has no second derivative",
+    outputs=DIFFERENTIABLE,
+)
+def gated_delta_rule_backward(args: BackwardArgs) -> Outputs:
+    return {name: contiguous_like(x) for name, x in args.rule.differentiable().items()}
+
+
+def _refuse_gradients(args: DecodeArgs, is_traced: bool) -> None:
+    raise ValueError(
+        "state_indices must be None in a call that needs gradients, got a tensor: "
+        "update a pool under torch.no_grad()"
+    )
+
+
+@operator(
+    reference=reference.decode,
+    mutates=("rule_initial_state",),
+    autocast=lambda args, dtype, into: args._replace(rule=_autocast(args.rule, dtype, into)),
+    with_gradients=_refuse_gradients,
+    splits=lambda args: [{"out": 2} | {f"rule_{name}": dim for name, dim in _HEADS.items()}],
+)
+def gated_delta_rule_decode(args: DecodeArgs) -> Outputs:
+    return {"out": contiguous_like(args.rule.v)}

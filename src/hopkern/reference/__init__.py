@@ -1,1 +1,0 @@
-"""Private: each operator in plain PyTorch."""
