@@ -1,6 +1,7 @@
 // Cuts a call into jobs: whole tiles or, where there are few, pieces of their keys.
 #include "ops/attention/entries.h"
 
+#include <algorithm>
 #include <vector>
 
 #include "core/layout.h"
@@ -109,6 +110,29 @@ float join(const Row& to, int count, Parts part) {
   return top + std::log(total);
 }
 
+// Gives the packed rows of no sequence zeros, and an LSE of -inf.
+void clear_unused_rows(const Call& call, const Problem& problem) {
+  constexpr int64_t kJobTokens = 64;
+  const AttentionArgs& args = problem.args;
+  const int64_t tokens = args.q.size(0);
+  std::vector<uint8_t> used(tokens);
+  for (int b = 0; b < problem.geometry.batch; ++b) {
+    const Sequence sequence = problem.sequence(b);
+    std::fill_n(used.begin() + sequence.q_start, sequence.queries, 1);
+  }
+  if (std::ranges::find(used, 0) == used.end()) return;
+  call.for_each(ceil_div(tokens, kJobTokens), [&](int64_t job) {
+    const int64_t end = std::min((job + 1) * kJobTokens, tokens);
+    for (int64_t token = job * kJobTokens; token < end; ++token) {
+      if (used[token] != 0) continue;
+      for (int64_t head = 0; head < args.q.size(1); ++head) {
+        write_zeros(row_at(args.out, {token, head}));
+        if (args.lse) row_at(*args.lse, {token}).at<float>(head) = -kInfinity;
+      }
+    }
+  });
+}
+
 }  // namespace
 
 template <>
@@ -117,6 +141,7 @@ void run(ThisTarget /*target*/, const Context& context, const Forward& forward) 
   if (args.q.numel() == 0) return;
   const Problem problem(args);
   Call call(context);
+  if (args.clear_unused_rows && args.q.rank == 3) clear_unused_rows(call, problem);
   const Plan plan = plan_jobs(problem, call.threads());
   const Matrix partials = new_matrix(call, plan.partial_rows, args.out.size(-1));
   auto* partial_lse = call.scratch<float>(plan.partial_rows);
