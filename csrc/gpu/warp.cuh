@@ -18,6 +18,14 @@ HOPKERN_DEVICE uint32_t opaque(uint32_t value) {
 HOPKERN_DEVICE int warp_index() { return uniform(static_cast<int>(threadIdx.x / kWarp)); }
 HOPKERN_DEVICE int warpgroup_index() { return uniform(static_cast<int>(threadIdx.x / kWarpgroup)); }
 
+// The whole warp calls visit(lane) for each lane that is `chosen`, in rising order.
+template <class Visit>
+HOPKERN_DEVICE void for_each_lane(bool chosen, Visit visit) {
+  for (unsigned lanes = __ballot_sync(kAllLanes, chosen); lanes != 0; lanes &= lanes - 1) {
+    visit(__ffs(lanes) - 1);
+  }
+}
+
 // Over each run of kLanes lanes. All of them get the result.
 template <int kLanes = kWarp, class T>
 HOPKERN_DEVICE T lane_sum(T value) {

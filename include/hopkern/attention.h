@@ -5,7 +5,10 @@
 //   s = scale * q.k;  s = softcap * tanh(s / softcap);  s *= temperature(p)
 // and the output is the softmax of s, times v. A row that sees no key gives zeros.
 //
-// Index tensors are int32 or int64 and live on the tensors' device. Kernels clamp their values.
+// Index tensors are int32 or int64 and live on the tensors' device. On the CPU a value out of range
+// is a ValueError. On a GPU, a sequence whose keys' extent does not fit, or that reads a slot or
+// page out of range, gets NaN in `out` and `lse`. Rows that cannot see the bad slot may be right
+// instead. Queries' offsets are clamped.
 #pragma once
 
 #include <cstdint>

@@ -27,6 +27,9 @@ struct TileShape {
 };
 
 struct Sequence {
+  // The start of keys whose extent does not fit their tensor. There are then none of that kind.
+  static constexpr int kInvalid = -1;
+
   int q_start = 0;
   int queries = 0;
   int cache_start = 0;
@@ -36,6 +39,7 @@ struct Sequence {
 
   // Of the first query.
   [[nodiscard]] HOPKERN_HOST_DEVICE int position() const { return cached + fresh - queries; }
+  [[nodiscard]] HOPKERN_HOST_DEVICE bool is_invalid() const { return (cache_start | k_start) < 0; }
 };
 
 // What is the same for all sequences.

@@ -8,6 +8,7 @@
 #include "ops/attention/sm90/indices.cuh"
 #include "ops/attention/sm90/kernels.h"
 #include "ops/attention/sm90/scores.cuh"
+#include "ops/attention/sm90/unused_rows.cuh"
 
 namespace hopkern::attn {
 namespace {
@@ -29,6 +30,7 @@ struct DecodeShared {
   };
   SharedTile<T, kKeys, kValueSize> values;
   Barrier landed;  // the inbox
+  bool has_bad_slot;
 };
 
 template <class T, int kKeySize, int kValueSize, int kKeys>
@@ -41,6 +43,7 @@ class Decoder {
 
   HOPKERN_DEVICE void run() {
     if (threadIdx.x == 0) {
+      shared_.has_bad_slot = false;
       shared_.landed.init(1);
       fence_barrier_init();
     }
@@ -67,6 +70,11 @@ class Decoder {
       if (index > 0) __syncthreads();  // the inbox has been read
       attend(index % 2);
     }
+    if (p_.output.clears_unused_rows && may_border_unused_rows(batch)) {
+      const int block = static_cast<int>(blockIdx.y) * cluster() + rank();
+      clear_unused_rows(p_, block * kWarps + gather_.warp,
+                        p_.geometry.kv_heads.value * cluster() * kWarps);
+    }
   }
 
  private:
@@ -75,6 +83,15 @@ class Decoder {
 
   HOPKERN_DEVICE static int rank() { return static_cast<int>(blockIdx.x); }
   HOPKERN_DEVICE static int cluster() { return static_cast<int>(gridDim.x); }
+
+  // No warp is spare here. But between offsets there is no gap, so the first and last sequences'
+  // blocks know, with no further load, that a usual call has nothing to clear.
+  HOPKERN_DEVICE bool may_border_unused_rows(int batch) const {
+    const Sequence& sequence = work_.sequence;
+    if (p_.q_extents.ends_are_lengths) return batch == 0;
+    const bool ends_early = sequence.q_start + sequence.queries < p_.q_extents.limit;
+    return (batch == 0 && sequence.q_start > 0) || (batch + 1 == p_.geometry.batch && ends_early);
+  }
 
   HOPKERN_DEVICE void attend(int parity) {
     const int rows = uniform(work_.place.rows);
@@ -93,8 +110,9 @@ class Decoder {
     Softmax<T> softmax;
     sweep(out, softmax);
 
-    const auto top = softmax.finish(0, sinks[0]);
-    const auto bottom = softmax.finish(1, sinks[1]);
+    const bool is_invalid = shared_.has_bad_slot || work_.sequence.is_invalid();
+    const auto top = softmax.finish(0, is_invalid ? NAN : sinks[0]);
+    const auto bottom = softmax.finish(1, is_invalid ? NAN : sinks[1]);
     cluster_wait();
     if (gather_.warp * kWarpRows < rows) {
       shared_.inbox.send(shared_.landed, out,
@@ -167,7 +185,8 @@ class Decoder {
       const int key = first_key + gather_.own_row(0);
       if (key >= end_key_) return nullptr;
       if (key < sequence.cached) {
-        return find_slot(p_.cache, entry, key).in(values ? p_.cache.v : p_.cache.k, place.kv_head);
+        const Slot slot = find_slot(p_.cache, entry, key, shared_.has_bad_slot);
+        return slot.in(values ? p_.cache.v : p_.cache.k, place.kv_head);
       }
       return (values ? p_.v : p_.k)
           .row(place.batch, sequence.k_start + key - sequence.cached, place.kv_head);

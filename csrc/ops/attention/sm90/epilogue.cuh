@@ -14,7 +14,7 @@ HOPKERN_DEVICE float2 finish_softmax(const Softmax& softmax, const Params& p, co
   using T = typename Storage::Element;
   const float v_scale = work.keys.steps == work.keys.cached_steps ? work.v_scale : 1;
   const bool wants_lse = work.slot >= 0 || p.output.lse.data;
-  if (!uniform(wants_lse || work.has_sink)) {
+  if (!uniform(wants_lse || work.has_sink || work.is_invalid)) {
     return {softmax.finish(0, -INFINITY).factor * v_scale,
             softmax.finish(1, -INFINITY).factor * v_scale};
   }
@@ -23,7 +23,7 @@ HOPKERN_DEVICE float2 finish_softmax(const Softmax& softmax, const Params& p, co
   for (int half = 0; half < 2; ++half) {
     const Query query = own_query(p, work, first_row, half);
     const float sink = work.has_sink ? read_sink<T>(p, query.head) : -INFINITY;
-    const auto [factor, lse] = softmax.finish(half, sink);
+    const auto [factor, lse] = softmax.finish(half, work.is_invalid ? NAN : sink);
     factors[half] = factor * v_scale;
     const int row = first_row + Accumulator<8>::row(2 * half);
     if (!wants_lse || row >= work.place.rows || lane_index() % 4 != 0) continue;

@@ -1,4 +1,8 @@
 // Reads the index tensors. Whatever they hold, the rows that they name are inside their tensors.
+//
+// Queries' offsets are clamped. Keys that do not exist mark their sequence as invalid, and the
+// epilogue then gives it a sink of NaN. That reaches the output and the LSE past any mask, and
+// through the combination of splits, so no main loop has to know.
 #pragma once
 
 #include "gpu/elements.cuh"
@@ -6,17 +10,42 @@
 
 namespace hopkern::attn {
 
-// An index as it was loaded. Nothing waits for the load until at_most().
+// An index as it was loaded. Nothing waits for the load until its first use.
 struct RawIndex {
   int low;
   int high;
 
   HOPKERN_DEVICE int at_most(int limit) const { return high == 0 ? clamp(low, 0, limit) : 0; }
+
+  // Whether it is in [0, limit].
+  HOPKERN_DEVICE bool is_within(int limit) const {
+    return high == 0 && static_cast<uint32_t>(low) <= static_cast<uint32_t>(limit);
+  }
 };
 
 HOPKERN_DEVICE RawIndex read_index(const Indices& indices, int64_t i, int absent = 0) {
   const int* words = static_cast<const int*>(indices.data) + (i * indices.stride << indices.wide);
   return {indices ? words[0] : absent, indices.wide ? words[1] : 0};
+}
+
+struct Span {
+  int start;
+  int length;
+};
+
+HOPKERN_DEVICE Span clamped_span(const Extents& extents, RawIndex first, RawIndex end) {
+  const int start = first.at_most(extents.limit);
+  const int length = end.at_most(extents.limit) - (extents.ends_are_lengths ? 0 : start);
+  return {start, clamp(length, 0, extents.limit - start)};
+}
+
+HOPKERN_DEVICE Span checked_span(const Extents& extents, RawIndex first, RawIndex end) {
+  // Unsigned, so that negative values count as too large, and differences may wrap.
+  const uint32_t start = first.low;
+  const uint32_t length = end.low - (extents.ends_are_lengths ? 0 : start);
+  const bool fits =
+      first.is_within(extents.limit) && end.high == 0 && length <= extents.limit - start;
+  return {fits ? first.low : Sequence::kInvalid, fits ? static_cast<int>(length) : 0};
 }
 
 // All six loads come before the first use.
@@ -29,13 +58,10 @@ HOPKERN_DEVICE Sequence read_sequence(const Params& p, int batch) {
     starts[i] = read_index(extents[i]->starts, batch);
     ends[i] = read_index(extents[i]->ends, batch, extents[i]->limit);
   }
-  const auto start = [&](int i) { return starts[i].at_most(extents[i]->limit); };
-  const auto length = [&](int i) {
-    const int limit = extents[i]->limit;
-    return clamp(ends[i].at_most(limit) - (extents[i]->ends_are_lengths ? 0 : start(i)), 0,
-                 limit - start(i));
-  };
-  return {start(0), length(0), start(1), length(1), start(2), length(2)};
+  const Span queries = clamped_span(p.q_extents, starts[0], ends[0]);
+  const Span cached = checked_span(p.cache_extents, starts[1], ends[1]);
+  const Span fresh = checked_span(p.k_extents, starts[2], ends[2]);
+  return {queries.start, queries.length, cached.start, cached.length, fresh.start, fresh.length};
 }
 
 // The slot or page of a sequence's cached key.
@@ -60,8 +86,11 @@ struct Slot {
   }
 };
 
-HOPKERN_DEVICE Slot find_slot(const Cache& cache, RawIndex raw, int key) {
-  const int entry = raw.at_most(cache.last_index);
+// An entry that is out of range sets `is_invalid`, in shared memory, and counts as 0.
+HOPKERN_DEVICE Slot find_slot(const Cache& cache, RawIndex raw, int key, bool& is_invalid) {
+  const bool exists = raw.is_within(cache.last_index);
+  if (!exists) is_invalid = true;
+  const int entry = exists ? raw.low : 0;
   const int position = cache.is_table ? key : entry;
   const int page = cache.page_size.quotient(position);
   return {static_cast<uint32_t>(cache.is_table ? entry : page),

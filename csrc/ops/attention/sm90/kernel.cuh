@@ -14,7 +14,7 @@ template <class Storage>
 HOPKERN_DEVICE void produce(const Params& p, Storage& shared, int warp) {
   if (warp == 0) return Scheduler<Storage>(p, shared).run();
   Loader<Storage> loader(p, shared, warp - 1);
-  for_each_work(shared, [&](const Work& work) { loader.load(work); });
+  for_each_work(shared, [&](Work& work) { loader.load(work); });
   commit_copies();
   wait_copies();
 }

@@ -19,7 +19,7 @@ class Loader {
   HOPKERN_DEVICE Loader(const Params& p, Storage& shared, int warp)
       : p_(p), shared_(shared), gather_{{warp}} {}
 
-  HOPKERN_DEVICE void load(const Work& work) {
+  HOPKERN_DEVICE void load(Work& work) {
     const int steps = uniform(work.keys.steps);
     if (steps == 0) return;
     const int cached_steps = uniform(work.keys.cached_steps);
@@ -146,17 +146,19 @@ class Loader {
     return entries;
   }
 
-  HOPKERN_DEVICE Source<Kind::kCached> locate_cached(const Work& work, int step,
+  HOPKERN_DEVICE Source<Kind::kCached> locate_cached(Work& work, int step,
                                                      const Entries& entries) const {
     Source<Kind::kCached> source{work.keys.first_cached + step * kC.keys, work.sequence.cached};
 #pragma unroll
     for (int round = 0; round < KeyGather::kRounds; ++round) {
       Slot& slot = source.slots[round];
-      slot = find_slot(p_.cache, entries.rounds[round], own_cached_key(work, step, round));
+      slot = find_slot(p_.cache, entries.rounds[round], own_cached_key(work, step, round),
+                       work.is_invalid);
       // Used after the next entries' loads have begun, these would wait for those too.
       pin(slot.page);
       pin(slot.token);
     }
+    __syncwarp();  // One lane's arrival releases all the lanes' writes to `work`.
     return source;
   }
 

@@ -75,6 +75,7 @@ struct Output {
   Rows out;
   Rows lse;
   int value_size = 0;
+  bool clears_unused_rows = false;
 };
 
 // The results of the pieces of shared tiles, in two slots for each block.

@@ -72,7 +72,7 @@ inline Plan plan_with_pairing(Workload work, KernelTraits kernel, bool paired) {
     const int64_t most_tiles =
         geometry.kv_heads.value *
         (work.query_tokens * geometry.group.value / kernel.shape.rows + geometry.batch);
-    plan.blocks = plan.split ? sms : static_cast<int>(std::min<int64_t>(sms, most_tiles));
+    plan.blocks = plan.split ? sms : static_cast<int>(std::clamp<int64_t>(most_tiles, 1, sms));
   } else {
     plan.split = cut > 0 && split < dealt && cut * plan.job_cost < kMaxLine;
     plan.cut_jobs = plan.split ? static_cast<int>(cut) : 0;
@@ -112,7 +112,8 @@ inline int plan_decode(const Workload& work, int keys_in_step) {
     const int usable = cluster > 2 && blocks_per_sm > 1 ? places * 10 / 11 : places;
     return cluster <= kLargestCluster && groups * cluster <= usable;
   };
-  if (longest.queries * geometry.group.value > kDecodeRows || !fits(2, kBlocksPerSm)) return 0;
+  if (groups == 0 || longest.queries * geometry.group.value > kDecodeRows || !fits(2, kBlocksPerSm))
+    return 0;
   // With no lengths to read and nothing to join, the persistent kernel starts as quickly.
   if (!work.ragged && keys <= 2 * keys_in_step) return 0;
   int cluster = 2;

@@ -59,11 +59,11 @@ void set_extents(Params& p, const AttentionArgs& args) {
     p.cache_extents =
         extents_of(cache.rows, slots == 0 ? 0 : bounded("cached keys", keys, kMaxLength));
   }
-  p.ragged = p.q_extents.ends || p.k_extents.ends || args.cache || args.packed_mask;
+  p.ragged = args.q.rank == 3 || p.k_extents.ends || args.cache || args.packed_mask;
 }
 
 Workload workload_of(const Params& p, const AttentionArgs& args, int multiprocessors) {
-  const int batch = p.geometry.batch;
+  const int batch = std::max(p.geometry.batch, 1);
   const auto mean = [&](const Extents& extents) {
     return extents.starts ? ceil_div(extents.limit, batch) : extents.limit;
   };
@@ -114,10 +114,11 @@ bool begins(const Tensor& values, const Tensor& keys) {
 void set_rows(Params& p, gpu::Call& call, const AttentionArgs& args,
               std::optional<TileShape> tile) {
   const Tensor q = call.aligned(args.q);
-  const Tensor out = call.aligned_output(args.out, /*keep=*/args.q.rank == 3);
+  const bool is_packed = q.rank == 3;
+  const Tensor out = call.aligned_output(args.out, /*keep=*/is_packed && !args.clear_unused_rows);
   p.q = rows_of(q);
   p.output = {rows_of(out), args.lse ? rows_of(*args.lse, 0) : Rows{},
-              static_cast<int>(out.size(-1))};
+              static_cast<int>(out.size(-1)), is_packed && args.clear_unused_rows};
   const int group = p.geometry.group.value;
   if (!tile || kWarpRows % group != 0) return;
   p.has_row_maps = true;
@@ -268,7 +269,7 @@ std::string obstacle(sm90::Target /*target*/, const Forward& forward) {
 void run(sm90::Target /*target*/, const Context& context, const Forward& forward) {
   const auto& [args] = forward;
   const std::span<const Variant> variants = variants_for(args);
-  if (args.q.numel() == 0 || count_sequences(args) == 0) return;
+  if (args.q.numel() == 0 || (count_sequences(args) == 0 && !args.clear_unused_rows)) return;
   Params p{
       .geometry = geometry_of(args), .key_size = static_cast<int>(args.q.size(-1)), .v_in_k = true};
   set_extents(p, args);

@@ -4,6 +4,7 @@
 
 #include "ops/attention/sm90/indices.cuh"
 #include "ops/attention/sm90/shared.cuh"
+#include "ops/attention/sm90/unused_rows.cuh"
 
 namespace hopkern::attn {
 
@@ -24,6 +25,9 @@ class Scheduler {
       search();
     }
     publish([](Work& work) { work.place.rows = 0; });
+    // Meanwhile the other warps have up to three tiles to go. Packed rows are ragged, so the
+    // previous kernel has ended.
+    if (p_.output.clears_unused_rows) clear_unused_rows(p_, block(), p_.plan.blocks);
   }
 
  private:
@@ -45,10 +49,8 @@ class Scheduler {
       const JobRun own = p_.ragged ? find_ragged(base) : find_last_wave();
       shared_.found[lane_index()].run = own;
       __syncwarp();
-      for (unsigned lanes = __ballot_sync(kAllLanes, own.count > 0); lanes; lanes &= lanes - 1) {
-        const int lane = __ffs(lanes) - 1;
-        hand_out_run(shared_.found[lane], base + lane);
-      }
+      for_each_lane(own.count > 0,
+                    [&](int lane) { hand_out_run(shared_.found[lane], base + lane); });
       __syncwarp();
     }
   }
@@ -130,6 +132,7 @@ class Scheduler {
     const bool whole = sharing.blocks == 1;
     work.slot = whole ? -1 : partial_slot(block(), sharing);
     work.has_sink = p_.sinks != nullptr && (whole || block() == sharing.first_block);
+    work.is_invalid = sequence.is_invalid();
     if (!whole) p_.partials.headers[work.slot] = {place, sharing};
 
     const Cache& cache = p_.cache;

@@ -46,6 +46,8 @@ struct Work {
   int clear_end;
   int slot;       // of the partial result, or -1 if the piece is the whole tile
   bool has_sink;  // one piece of each tile does
+  // The result must be NaN. The loaders set this too, before they fill the stage of a bad slot.
+  bool is_invalid;
   float k_scale;  // of the cached keys
   float v_scale;  // of the cached values
   uint64_t mask_start;
@@ -161,7 +163,7 @@ template <class Storage, class Visit>
 HOPKERN_DEVICE void for_each_work(Storage& shared, Visit visit) {
   for (Cursor<Storage::kWorkStages> cursor;; release(shared.work_ring, cursor)) {
     shared.work_ring.wait(cursor);
-    const Work& work = shared.work[cursor.stage];
+    Work& work = shared.work[cursor.stage];
     if (uniform(work.place.rows) == 0) return;
     visit(work);
   }
