@@ -24,4 +24,9 @@ void launch(const Call& call, const LaunchShape& shape, const Params& params) {
   launch_kernel(kKernel<kFunction, kSharedBytes>, call.device(), call.stream(), shape, &params);
 }
 
+template <auto kFunction, int kSharedBytes = 0>
+int max_active_clusters(const Call& call, const LaunchShape& shape) {
+  return max_active_clusters(kKernel<kFunction, kSharedBytes>, call.device(), shape);
+}
+
 }  // namespace hopkern::gpu

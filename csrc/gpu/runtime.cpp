@@ -5,6 +5,7 @@
 
 #include <limits>
 #include <map>
+#include <tuple>
 #include <vector>
 
 #include "core/check.h"
@@ -201,6 +202,28 @@ void launch_kernel(const Kernel& kernel, Device device, void* stream, const Laun
   check(
       static_cast<cudaError_t>(launch(&config, driver_handle(kernel, device), &argument, nullptr)),
       "launch a kernel");
+}
+
+int max_active_clusters(const Kernel& kernel, Device device, const LaunchShape& shape) {
+  thread_local std::map<std::tuple<const Kernel*, int, int, int, int>, int> answers;
+  const std::tuple key(&kernel, device.index, shape.cluster, shape.threads, shape.shared_bytes);
+  if (const auto found = answers.find(key); found != answers.end()) return found->second;
+
+  prepare(kernel, device);
+  const LaunchShape one_cluster{.grid = {shape.cluster},
+                                .threads = shape.threads,
+                                .shared_bytes = shape.shared_bytes,
+                                .cluster = shape.cluster};
+  Attributes attributes{};
+  const cudaLaunchConfig_t config = configure(kernel, one_cluster, attributes);
+  int clusters = 0;
+  const cudaError_t status = cudaOccupancyMaxActiveClusters(&clusters, kernel.entry, &config);
+  if (status == cudaErrorInvalidClusterSize) {
+    cudaGetLastError();
+    return answers[key] = 0;
+  }
+  check(status, "count the clusters that fit");
+  return answers[key] = clusters;
 }
 
 KernelInfo describe(const Kernel& kernel) {

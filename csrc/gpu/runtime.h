@@ -80,6 +80,10 @@ struct LaunchShape {
 void launch_kernel(const Kernel& kernel, Device device, void* stream, const LaunchShape& shape,
                    const void* params);
 
+// How many of the launch's clusters the device holds at once, whatever its grid. On a part of a GPU
+// (MIG, MPS) that may be none, and the launch would fail.
+int max_active_clusters(const Kernel& kernel, Device device, const LaunchShape& shape);
+
 KernelInfo describe(const Kernel& kernel);
 
 // A function of the driver's. The library does not link to libcuda, so that it loads on a machine

@@ -17,6 +17,14 @@ void demand(bool condition, const char* rule) {
   if (!condition) fail<DeviceError>("emulator: ", rule);
 }
 
+int setting(const char* name, int usual) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? usual : std::stoi(value);
+}
+
+// A test may ask for less, as on a part of a GPU.
+int largest_cluster() { return setting("HOPKERN_EMULATED_CLUSTER", 8); }
+
 }  // namespace
 
 namespace gpu {
@@ -26,10 +34,7 @@ std::string obstacle(Device device) {
 }
 
 // An H100's, unless a test asks for few, so that small shapes take several waves.
-int multiprocessors(Device /*device*/) {
-  const char* count = std::getenv("HOPKERN_EMULATED_SMS");
-  return count == nullptr ? 132 : std::stoi(count);
-}
+int multiprocessors(Device /*device*/) { return setting("HOPKERN_EMULATED_SMS", 132); }
 
 DeviceGuard::DeviceGuard(Device /*device*/) {}
 DeviceGuard::~DeviceGuard() { previous_ = -1; }
@@ -52,7 +57,7 @@ void launch_kernel(const Kernel& kernel, Device /*device*/, void* /*stream*/,
   demand(std::min({grid.x, grid.y, grid.z}) > 0, "an empty grid");
   demand(grid.x < int64_t{1} << 31 && std::max(grid.y, grid.z) < 1 << 16, "too large a grid");
   demand(shape.threads > 0 && shape.threads <= 1024 && shape.threads % 32 == 0, "bad block size");
-  demand(shape.cluster > 0 && shape.cluster <= 8 && grid.x % shape.cluster == 0,
+  demand(shape.cluster > 0 && shape.cluster <= largest_cluster() && grid.x % shape.cluster == 0,
          "bad cluster size");
   demand(exact.shared_bytes <= kernel.max_shared_bytes, "more shared memory than was declared");
   kernel.prepared_devices = 1;
@@ -60,6 +65,13 @@ void launch_kernel(const Kernel& kernel, Device /*device*/, void* /*stream*/,
   if (std::getenv("HOPKERN_EMULATED_DRY_RUN") != nullptr) return;
   emulator::run_grid(reinterpret_cast<emulator::Entry>(const_cast<void*>(kernel.entry)), params,
                      exact);
+}
+
+// At two blocks on an SM. A cluster lies within one GPC, so larger ones leave some SMs out.
+int max_active_clusters(const Kernel& /*kernel*/, Device device, const LaunchShape& shape) {
+  if (shape.cluster > largest_cluster()) return 0;
+  const int blocks = 2 * multiprocessors(device);
+  return (shape.cluster > 2 ? blocks * 10 / 11 : blocks) / shape.cluster;
 }
 
 KernelInfo describe(const Kernel& kernel) {

@@ -129,23 +129,32 @@ TEST(AttentionPlan, CutsOnlyANearlyEmptyLastWave) {
   EXPECT_EQ(tiny.blocks, 4);
 }
 
-int decode_cluster(int batch, Sequence longest, int left = kUnbounded) {
+int decode_cluster(int batch, Sequence longest, int left = kUnbounded, int largest = 8) {
+  // As on an H100, where larger clusters fill only 240 of the 264 places.
+  const auto max_clusters = [=](int size) {
+    return size > largest ? 0 : (size > 2 ? 240 : 264) / size;
+  };
   return plan_decode({.geometry = {.batch = batch, .group = Divisor(16), .left = left},
                       .longest = longest,
                       .ragged = true,
                       .multiprocessors = 132},
-                     96);
+                     96, max_clusters);
 }
 
 TEST(AttentionPlan, SharesFewKeysAmongACluster) {
   EXPECT_EQ(decode_cluster(16, {.queries = 1, .cached = 1000}), 8);
   EXPECT_EQ(decode_cluster(32, {.queries = 1, .cached = 1000}), 4);
   EXPECT_EQ(decode_cluster(30, {.queries = 4, .cached = 1000}), 8);
-  // Clusters of eight fill only 240 of the 264 places.
   EXPECT_EQ(decode_cluster(31, {.queries = 4, .cached = 1000}), 4);
   EXPECT_EQ(decode_cluster(32, {.queries = 1, .cached = 100'000}, 128), 4);
   EXPECT_EQ(decode_cluster(132, {.queries = 1, .cached = 700}), 2);
   EXPECT_EQ(decode_cluster(1, {.queries = 1, .cached = 20}), 2);
+}
+
+TEST(AttentionPlan, TakesNoClusterThatTheDeviceCannotHold) {
+  EXPECT_EQ(decode_cluster(1, {.queries = 1, .cached = 700}, kUnbounded, 4), 4);
+  EXPECT_EQ(decode_cluster(1, {.queries = 1, .cached = 700}, kUnbounded, 2), 2);
+  EXPECT_EQ(decode_cluster(1, {.queries = 1, .cached = 700}, kUnbounded, 1), 0);
 }
 
 TEST(AttentionPlan, LeavesLargeWorkToThePersistentKernel) {

@@ -218,22 +218,25 @@ __global__ void __launch_bounds__(kWarpgroup, 2) decode_kernel(const __grid_cons
 }
 
 template <int kKeySize, int kValueSize, int kKeys>
-void launch_decode(const Call& call, DType dtype, const Params& params, int cluster) {
+constexpr DecodeVariant variant() {
   using Fp16 = Decoder<Half, kKeySize, kValueSize, kKeys>;
   using Bf16 = Decoder<BFloat16, kKeySize, kValueSize, kKeys>;
   constexpr int kBytes = sizeof(typename Fp16::Storage);
-  const Geometry& geometry = params.geometry;
-  const LaunchShape shape{.grid = {cluster, geometry.kv_heads.value, geometry.batch},
-                          .threads = kWarpgroup,
-                          .cluster = cluster,
-                          .overlap = true};
-  dtype == DType::kFloat16 ? launch<decode_kernel<Fp16>, kBytes>(call, shape, params)
-                           : launch<decode_kernel<Bf16>, kBytes>(call, shape, params);
-}
-
-template <int kKeySize, int kValueSize, int kKeys>
-constexpr DecodeVariant variant() {
-  return {kKeySize, kValueSize, kKeys, launch_decode<kKeySize, kValueSize, kKeys>};
+  const auto launch_decode = [](const Call& call, DType dtype, const Params& params, int cluster) {
+    const Geometry& geometry = params.geometry;
+    const LaunchShape shape{.grid = {cluster, geometry.kv_heads.value, geometry.batch},
+                            .threads = kWarpgroup,
+                            .cluster = cluster,
+                            .overlap = true};
+    dtype == DType::kFloat16 ? launch<decode_kernel<Fp16>, kBytes>(call, shape, params)
+                             : launch<decode_kernel<Bf16>, kBytes>(call, shape, params);
+  };
+  const auto max_clusters = [](const Call& call, DType dtype, int cluster) {
+    const LaunchShape shape{.threads = kWarpgroup, .cluster = cluster};
+    return dtype == DType::kFloat16 ? max_active_clusters<decode_kernel<Fp16>, kBytes>(call, shape)
+                                    : max_active_clusters<decode_kernel<Bf16>, kBytes>(call, shape);
+  };
+  return {kKeySize, kValueSize, kKeys, launch_decode, max_clusters};
 }
 
 }  // namespace

@@ -27,6 +27,7 @@ struct DecodeVariant {
   int value_size;
   int keys;  // in a step
   void (*launch)(const gpu::Call& call, DType dtype, const Params& params, int cluster);
+  int (*max_clusters)(const gpu::Call& call, DType dtype, int cluster);
 };
 
 // By rising head size.

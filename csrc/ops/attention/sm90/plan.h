@@ -98,29 +98,30 @@ inline constexpr int kLargestCluster = 8;
 
 // How many blocks of the decode kernel share one KV head of a sequence. 0 if the call is better
 // left to the persistent kernel, which can spread long or uneven work over the whole chip.
-inline int plan_decode(const Workload& work, int keys_in_step) {
-  constexpr int kBlocksPerSm = 2;
+// max_clusters(size) is how many clusters of that size the device holds at once.
+template <class MaxClusters>
+int plan_decode(const Workload& work, int keys_in_step, MaxClusters max_clusters) {
   constexpr int kFewestKeys = 16;  // that are worth a block
   constexpr int kMostSteps = 4;
   const Geometry& geometry = work.geometry;
   const Sequence& longest = work.longest;
   const int keys = std::min(longest.cached + longest.fresh, geometry.left + longest.queries);
   const int64_t groups = int64_t{geometry.batch} * geometry.kv_heads.value;
-  const auto fits = [&](int cluster, int blocks_per_sm) {
-    const int places = work.multiprocessors * blocks_per_sm;
-    // A cluster lies within one GPC, so larger ones leave some places empty.
-    const int usable = cluster > 2 && blocks_per_sm > 1 ? places * 10 / 11 : places;
-    return cluster <= kLargestCluster && groups * cluster <= usable;
-  };
-  if (groups == 0 || longest.queries * geometry.group.value > kDecodeRows || !fits(2, kBlocksPerSm))
-    return 0;
+  if (groups == 0 || longest.queries * geometry.group.value > kDecodeRows) return 0;
   // With no lengths to read and nothing to join, the persistent kernel starts as quickly.
   if (!work.ragged && keys <= 2 * keys_in_step) return 0;
+
+  const auto fits = [&](int size) {
+    return size <= kLargestCluster && groups <= max_clusters(size);
+  };
+  // Twice the blocks pay if each has an SM to itself, or if they save a step.
+  const auto doubling_pays = [&](int size) {
+    return (groups * 2 * size <= work.multiprocessors && keys >= 2 * size * kFewestKeys) ||
+           keys > size * keys_in_step;
+  };
+  if (!fits(2)) return 0;
   int cluster = 2;
-  while ((fits(2 * cluster, 1) && keys >= 2 * cluster * kFewestKeys) ||
-         (fits(2 * cluster, kBlocksPerSm) && keys > cluster * keys_in_step)) {
-    cluster *= 2;
-  }
+  while (doubling_pays(cluster) && fits(2 * cluster)) cluster *= 2;
   return keys <= kMostSteps * cluster * keys_in_step ? cluster : 0;
 }
 

@@ -243,7 +243,9 @@ bool try_decode(Params& p, gpu::Call& call, const AttentionArgs& args, const Wor
   if (args.packed_mask || (args.cache && !is_plain(*args.cache))) return false;
   for (const DecodeVariant& variant : decode_variants()) {
     if (p.key_size > variant.key_size || args.out.size(-1) > variant.value_size) continue;
-    const int cluster = plan_decode(workload, variant.keys);
+    const int cluster = plan_decode(workload, variant.keys, [&](int size) {
+      return variant.max_clusters(call, args.q.dtype, size);
+    });
     if (cluster == 0) return false;
     set_operands(p, call, args, std::nullopt);
     variant.launch(call, args.q.dtype, p, cluster);

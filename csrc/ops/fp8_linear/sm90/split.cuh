@@ -351,11 +351,18 @@ void launch_tiles(const Call& call, const Product& product, const Plan& plan) {
   }
   constexpr int kExclusiveBytes = C::kSharedBytes + (C::kResident > 1 ? 2048 : 0);
   const bool needs_last_warp = C::kMovesRegisters || params.prefetch.pause > 0;
-  const LaunchShape shape{.grid = {count_blocks(extents, plan)},
-                          .threads = C::kThreads - (needs_last_warp ? 0 : kWarp),
-                          .shared_bytes = plan.exclusive ? kExclusiveBytes : C::kSharedBytes,
-                          .cluster = plan.split,
-                          .overlap = true};
+  LaunchShape shape{.grid = {count_blocks(extents, plan)},
+                    .threads = C::kThreads - (needs_last_warp ? 0 : kWarp),
+                    .shared_bytes = plan.exclusive ? kExclusiveBytes : C::kSharedBytes,
+                    .cluster = plan.split,
+                    .overlap = true};
+  // A part of a GPU may have no room for a cluster. A tile that can be split can be split less.
+  while (shape.cluster > 1 &&
+         max_active_clusters<fp8_linear_split<C>, kExclusiveBytes>(call, shape) == 0) {
+    shape.cluster /= 2;
+    shape.grid.x /= 2;
+    params.split = Divisor(shape.cluster);
+  }
   launch<fp8_linear_split<C>, kExclusiveBytes>(call, shape, params);
 }
 
