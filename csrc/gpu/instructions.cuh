@@ -35,7 +35,7 @@ HOPKERN_DEVICE uint32_t shared_address(const void* pointer) {
 // The SM's cycles, which wrap around.
 HOPKERN_DEVICE uint32_t cycles() { return static_cast<uint32_t>(clock()); }
 
-// ---- Dependent launch
+// ---- Programmatic dependent launch
 
 // Until this returns, the previous kernel in the stream may still read and write global memory.
 HOPKERN_DEVICE void wait_for_previous_grid() {

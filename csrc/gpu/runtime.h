@@ -73,8 +73,9 @@ struct LaunchShape {
   int threads = 0;
   int shared_bytes = -1;  // the kernel's maximum if negative
   int cluster = 1;        // blocks along x
-  // May start before the previous kernel has ended: every block calls wait_for_previous_grid().
-  bool overlap = false;
+  // Programmatic dependent launch: it may start before the previous kernel has ended, so every
+  // block calls wait_for_previous_grid().
+  bool dependent_launch = false;
 };
 
 void launch_kernel(const Kernel& kernel, Device device, void* stream, const LaunchShape& shape,

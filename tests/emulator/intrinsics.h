@@ -30,6 +30,18 @@ inline void __threadfence() {}
 inline void __threadfence_block() {}
 [[noreturn]] inline void __trap() { hopkern::emulator::crash("trap"); }
 
+inline int __syncthreads_or(int vote) {
+  static bool votes[8];  // one for each block of the running cluster
+  bool& any = votes[hopkern::emulator::cluster_rank()];
+  any = false;
+  __syncthreads();
+  any |= vote != 0;
+  __syncthreads();
+  const bool result = any;
+  __syncthreads();
+  return result ? 1 : 0;
+}
+
 template <class T>
 T __shfl_sync(unsigned mask, T value, int source, int width = 32) {
   if (mask != ~0U) hopkern::emulator::crash("the emulator shuffles whole warps only");

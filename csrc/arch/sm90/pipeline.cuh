@@ -1,11 +1,11 @@
-// A ring of buffers between producers and consumers.
+// A circular pipeline of stages between producers and consumers.
 #pragma once
 
 #include "arch/sm90/instructions.cuh"
 
 namespace hopkern::sm90 {
 
-// A place in a ring. Producers and consumers each keep their own.
+// A stage, and its barriers' phase. Producers and consumers each keep their own.
 template <int kStages>
 struct Cursor {
   int stage = 0;
@@ -19,11 +19,9 @@ struct Cursor {
   }
 };
 
-// The ring's barriers, in shared memory.
+// The stages' barriers, in shared memory.
 template <int kStages>
 struct Pipeline {
-  using Place = Cursor<kStages>;
-
   // One thread calls this, then fence_barrier_init(), and then the block syncs.
   HOPKERN_DEVICE void init(int producer_arrivals, int consumer_arrivals) {
 #pragma unroll
@@ -34,14 +32,14 @@ struct Pipeline {
   }
 
   // Producer: waits until the stage is free, and returns the barrier that says it is filled.
-  HOPKERN_DEVICE Barrier& acquire(Place place) {
-    empty[place.stage].wait(place.parity ^ 1);
-    return full[place.stage];
+  HOPKERN_DEVICE Barrier& acquire(Cursor<kStages> cursor) {
+    empty[cursor.stage].wait(cursor.parity ^ 1);
+    return full[cursor.stage];
   }
 
   // Consumer.
-  HOPKERN_DEVICE void wait(Place place) { full[place.stage].wait(place.parity); }
-  HOPKERN_DEVICE void release(Place place) { empty[place.stage].arrive(); }
+  HOPKERN_DEVICE void wait(Cursor<kStages> cursor) { full[cursor.stage].wait(cursor.parity); }
+  HOPKERN_DEVICE void release(Cursor<kStages> cursor) { empty[cursor.stage].arrive(); }
 
   Barrier full[kStages];
   Barrier empty[kStages];

@@ -29,7 +29,7 @@ struct Operand {
 };
 
 // A [kRows, kColumns] tile in the layout that TMA writes and wgmma reads: panels kSwizzleBytes
-// wide, one after another, with the 16-byte pieces of each row permuted against bank conflicts.
+// wide, one after another, with the 16-byte chunks of each row permuted against bank conflicts.
 template <class T, int kTileRows, int kTileColumns,
           int kSwizzle = lesser<int>(128, kTileColumns * sizeof(T))>
 struct alignas(8 * kSwizzle) SharedTile {
@@ -178,15 +178,15 @@ HOPKERN_DEVICE Fragment<T, kColumns> narrow(const Accumulator<kColumns>& wide) {
 // the tile. If transposed, the fragment's rows run along the tile's columns.
 template <bool kTransposed, class Tile>
 HOPKERN_DEVICE void* matrix_row(Tile& tile, int row, int column, int step) {
-  constexpr int kPiece = 16 / sizeof(typename Tile::Element);
+  constexpr int kChunk = 16 / sizeof(typename Tile::Element);
   const int lane = lane_index();
   const int down = static_cast<int>(threadIdx.x % kWarpgroup / kWarp) * 16 + lane / 8 % 2 * 8;
-  const int across = lane / 16 * kPiece;
+  const int across = lane / 16 * kChunk;
   if constexpr (kTransposed) {
     // The swizzle repeats every 8 rows, so one address register serves every step.
     return tile.at(row + across + lane % 8, column + down) + step * 16 * Tile::kPanelColumns;
   } else {
-    return tile.at(row + down + lane % 8, column + across + 2 * step * kPiece);
+    return tile.at(row + down + lane % 8, column + across + 2 * step * kChunk);
   }
 }
 

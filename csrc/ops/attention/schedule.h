@@ -3,8 +3,9 @@
 // The query heads of one KV head are packed together: row r of a sequence is head r % group of
 // token r / group. A *tile* is some rows, and a *step* is one tile against one tile of keys. A
 // *job* is a tile or, under a causal mask, a long tile with a short one, so that a sequence's jobs
-// cost about the same. Jobs are either dealt out whole, or laid end to end and cut into equal
-// lengths, one for each block (stream-K). What a block gets of a tile is a *piece*.
+// cost about the same. Jobs either go to the blocks whole, round-robin, or are laid end to end and
+// cut into equal lengths, one for each block (stream-K). A block then gets a *split* of some tiles'
+// keys (split-KV), and a second kernel combines the splits.
 #pragma once
 
 #include <climits>
@@ -35,10 +36,10 @@ struct Sequence {
   int cache_start = 0;
   int cached = 0;
   int k_start = 0;
-  int fresh = 0;  // new keys
+  int new_keys = 0;
 
   // Of the first query.
-  [[nodiscard]] HOPKERN_HOST_DEVICE int position() const { return cached + fresh - queries; }
+  [[nodiscard]] HOPKERN_HOST_DEVICE int position() const { return cached + new_keys - queries; }
   [[nodiscard]] HOPKERN_HOST_DEVICE bool is_invalid() const { return (cache_start | k_start) < 0; }
 };
 
@@ -101,7 +102,8 @@ HOPKERN_HOST_DEVICE Tile make_tile(const Geometry& geometry, const Sequence& seq
   tile.last_position =
       sequence.position() + geometry.group.quotient(tile.first_row + tile.rows - 1);
   const int begin = greater(tile.first_position - geometry.left, 0);
-  const int end = lesser(tile.last_position + geometry.right + 1, sequence.cached + sequence.fresh);
+  const int end =
+      lesser(tile.last_position + geometry.right + 1, sequence.cached + sequence.new_keys);
   const auto steps = [&](int from, int to, bool skip) {
     return skip ? 0 : ceil_div(greater(to - from, 0), shape.keys);
   };
@@ -125,28 +127,29 @@ HOPKERN_HOST_DEVICE int job_cost(const Geometry& geometry, const Sequence& seque
   return cost;
 }
 
-// A job's place on the line that is cut every `quantum` steps, seen by one block. The defaults
-// describe a whole job.
-struct Cut {
+// A job's place among all jobs' steps, seen by one block. The defaults describe a whole job.
+struct StreamK {
   int position = 0;
   int cost = 1;
-  int quantum = INT_MAX;
+  int block_steps = INT_MAX;
   int block = 0;
 };
 
-// Consecutive blocks share a tile.
+// The consecutive blocks that have a split of one tile.
 struct Sharing {
   int first_block = 0;
   int blocks = 0;
 };
 
-// Calls visit(tile, sharing) for each piece of the job that falls to cut.block. tile.keys is the
-// piece's. Steps beyond the job's nominal cost stay with the block that has its end.
+// Calls visit(tile, sharing) for each split of the job that falls to cut.block. tile.keys is the
+// split's. Steps beyond the job's nominal cost stay with the block that has its end.
 template <class Visit>
-HOPKERN_HOST_DEVICE void for_each_piece(const Geometry& geometry, const Sequence& sequence, int job,
-                                        TileShape shape, Cut cut, Visit visit) {
+HOPKERN_HOST_DEVICE void for_each_split(const Geometry& geometry, const Sequence& sequence, int job,
+                                        TileShape shape, StreamK cut, Visit visit) {
   const auto owner = [&](int offset) {
-    return cut.quantum == INT_MAX ? 0 : (cut.position + lesser(offset, cut.cost - 1)) / cut.quantum;
+    return cut.block_steps == INT_MAX
+               ? 0
+               : (cut.position + lesser(offset, cut.cost - 1)) / cut.block_steps;
   };
   int index = count_tiles(geometry, sequence, shape) - 1 - job;
   for (int offset = kTileOverhead;; index = job) {
@@ -155,9 +158,9 @@ HOPKERN_HOST_DEVICE void for_each_piece(const Geometry& geometry, const Sequence
     const int first = owner(offset);
     const int last = owner(offset + greater(steps, 1) - 1);
     if (first <= cut.block && cut.block <= last) {
-      const int step_at_cut = cut.block * cut.quantum - cut.position - offset;
+      const int step_at_cut = cut.block * cut.block_steps - cut.position - offset;
       tile.keys = tile.keys.slice(cut.block == first ? 0 : step_at_cut,
-                                  cut.block == last ? steps : step_at_cut + cut.quantum, shape);
+                                  cut.block == last ? steps : step_at_cut + cut.block_steps, shape);
       visit(tile, Sharing{first, last - first + 1});
     }
     if (!geometry.paired || index == job) return;
@@ -170,7 +173,7 @@ struct JobRun {
   int first = 0;
   int count = 0;
   int cost = 0;      // of each, if they are cut. They are then consecutive, else `blocks` apart
-  int position = 0;  // job 0's on the line
+  int position = 0;  // job 0's, among all steps
 
   // A cut run's first job comes last: it alone starts in the middle of its keys, and blocks that
   // move through the keys in step share them in the L2 cache.
@@ -178,29 +181,29 @@ struct JobRun {
     return first + (cost == 0 ? i * blocks : i + 1 == count ? 0 : i + 1);
   }
 
-  [[nodiscard]] HOPKERN_HOST_DEVICE Cut cut(int job, int quantum, int block) const {
-    return cost == 0 ? Cut{} : Cut{position + job * cost, cost, quantum, block};
+  [[nodiscard]] HOPKERN_HOST_DEVICE StreamK cut(int job, int block_steps, int block) const {
+    return cost == 0 ? StreamK{} : StreamK{position + job * cost, cost, block_steps, block};
   }
 };
 
 // Of `jobs` jobs, every blocks-th from `first` on.
-HOPKERN_HOST_DEVICE JobRun dealt_jobs(int jobs, int first, int blocks) {
+HOPKERN_HOST_DEVICE JobRun round_robin_jobs(int jobs, int first, int blocks) {
   return {first, first < jobs ? (jobs - first - 1) / blocks + 1 : 0};
 }
 
-// Of `jobs` jobs from cut.position on, those that reach into cut.block's length of the line.
-HOPKERN_HOST_DEVICE JobRun cut_jobs(int jobs, Cut cut) {
-  const int from = greater(cut.block * cut.quantum - cut.position, 0);
-  const int to = lesser((cut.block + 1) * cut.quantum - cut.position, jobs * cut.cost);
+// Of `jobs` jobs from cut.position on, those that reach into cut.block's steps.
+HOPKERN_HOST_DEVICE JobRun stream_k_jobs(int jobs, StreamK cut) {
+  const int from = greater(cut.block * cut.block_steps - cut.position, 0);
+  const int to = lesser((cut.block + 1) * cut.block_steps - cut.position, jobs * cut.cost);
   if (from >= to) return {};
   const int first = from / cut.cost;
   return {first, (to - 1) / cut.cost - first + 1, cut.cost, cut.position};
 }
 
-// A line longer than this is not cut, so that places on it fit an int.
-inline constexpr int kMaxLine = 1 << 30;
+// A call with more steps does not use stream-K, so that positions fit an int.
+inline constexpr int kMaxSteps = 1 << 30;
 
-// A block has at most two pieces of shared tiles: the end or middle of one, and the start of
+// A block has at most two splits of tiles: the end or middle of one, and the start of
 // another.
 HOPKERN_HOST_DEVICE int partial_slot(int block, Sharing sharing) {
   return 2 * block + (block == sharing.first_block ? 1 : 0);

@@ -29,7 +29,7 @@ Problem random_problem(std::mt19937& random) {
            .skip_cached = below(8) == 0,
            .skip_new = below(8) == 0,
            .paired = below(2) == 0},
-          {.queries = 1 + below(50), .cached = below(2) * below(90), .fresh = below(60)}};
+          {.queries = 1 + below(50), .cached = below(2) * below(90), .new_keys = below(60)}};
 }
 
 bool is_visible(const Problem& problem, int row, int key) {
@@ -57,7 +57,7 @@ struct Ledger {
     for (int step = 0; step < tile.keys.steps; ++step) {
       const int first = tile.keys.first_key(step, kShape);
       const int end =
-          problem.sequence.cached + (step < tile.keys.cached_steps ? 0 : problem.sequence.fresh);
+          problem.sequence.cached + (step < tile.keys.cached_steps ? 0 : problem.sequence.new_keys);
       EXPECT_LT(first, end);
       for (int key = first; key < lesser(first + kShape.keys, end); ++key) {
         for (int row = 0; row < tile.rows; ++row) ++visits[{tile.first_row + row, key}];
@@ -72,7 +72,7 @@ struct Ledger {
       EXPECT_EQ(static_cast<int>(sharers.size()), expected_blocks[row]);
     }
     for (int row = 0; row < sequence.queries * geometry.group.value; ++row) {
-      for (int key = 0; key < sequence.cached + sequence.fresh; ++key) {
+      for (int key = 0; key < sequence.cached + sequence.new_keys; ++key) {
         if (is_visible(problem, row, key)) {
           ASSERT_EQ((visits[{row, key}]), 1) << row << ", " << key;
         }
@@ -90,15 +90,15 @@ TEST(AttentionSchedule, EachVisibleKeyMeetsEachRowOnce) {
     const int jobs = count_jobs(geometry, problem.sequence, kShape);
     const int cost = job_cost(geometry, problem.sequence, kShape);
     const int before = static_cast<int>(random() % 20);  // other sequences' part of the line
-    const int quantum = ceil_div(before + jobs * cost, blocks);
+    const int block_steps = ceil_div(before + jobs * cost, blocks);
     Ledger ledger{problem};
     for (int block = 0; block < blocks; ++block) {
-      const JobRun run = trial % 4 == 0 ? dealt_jobs(jobs, block, blocks)
-                                        : cut_jobs(jobs, {before, cost, quantum, block});
+      const JobRun run = trial % 4 == 0 ? round_robin_jobs(jobs, block, blocks)
+                                        : stream_k_jobs(jobs, {before, cost, block_steps, block});
       for (int i = 0; i < run.count; ++i) {
         const int job = run.job(i, blocks);
-        for_each_piece(
-            geometry, problem.sequence, job, kShape, run.cut(job, quantum, block),
+        for_each_split(
+            geometry, problem.sequence, job, kShape, run.cut(job, block_steps, block),
             [&](const Tile& tile, Sharing sharing) { ledger.add(block, tile, sharing); });
       }
     }
@@ -108,7 +108,7 @@ TEST(AttentionSchedule, EachVisibleKeyMeetsEachRowOnce) {
 
 Plan dense_plan(int tokens, int heads) {
   return make_plan({.geometry = {.batch = 1, .kv_heads = Divisor(heads)},
-                    .typical = {.queries = tokens, .fresh = tokens},
+                    .typical = {.queries = tokens, .new_keys = tokens},
                     .multiprocessors = 132},
                    {{128, 128}, 1.5});
 }
@@ -121,8 +121,8 @@ TEST(AttentionPlan, CutsOnlyANearlyEmptyLastWave) {
   const Plan over = dense_plan(128 * 34, 8);
   EXPECT_TRUE(over.split);
   EXPECT_EQ(over.whole_jobs, 264);
-  EXPECT_EQ(over.cut_jobs, 8);
-  EXPECT_GE(over.blocks * over.quantum, over.cut_jobs * over.job_cost);
+  EXPECT_EQ(over.stream_k_jobs, 8);
+  EXPECT_GE(over.blocks * over.block_steps, over.stream_k_jobs * over.job_cost);
 
   const Plan tiny = dense_plan(128, 4);
   EXPECT_FALSE(tiny.split);

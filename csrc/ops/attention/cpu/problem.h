@@ -50,7 +50,8 @@ class Problem {
       return bounded(what, count, kMaxLength);
     };
     sequence.queries = find("query tokens", args.q_rows, args.q.size(-3), sequence.q_start);
-    if (args.k) sequence.fresh = find("new keys", args.k_rows, args.k->size(-3), sequence.k_start);
+    if (args.k)
+      sequence.new_keys = find("new keys", args.k_rows, args.k->size(-3), sequence.k_start);
     if (args.cache)
       sequence.cached = find("cached keys", args.cache->rows, 0, sequence.cache_start);
     return sequence;
@@ -96,7 +97,7 @@ class Problem {
     if (const auto& mask = args.packed_mask) {
       const Sequence& sequence = place.sequence;
       const int64_t skipped = mask->offsets ? Indices(mask->offsets)[place.batch] : 0;
-      const int64_t width = skipped + sequence.cached + sequence.fresh;
+      const int64_t width = skipped + sequence.cached + sequence.new_keys;
       const int64_t first = Indices(mask->starts)[place.batch] + token(row) * width + skipped;
       const int64_t stride = mask->values.stride(0);
       visit(MaskRow{static_cast<const uint8_t*>(mask->values.data) + first * stride, stride,

@@ -1,4 +1,4 @@
-// Cuts a call into jobs: whole tiles or, where there are few, pieces of their keys.
+// Cuts a call into jobs: whole tiles or, where there are few, splits of their keys (split-KV).
 #include "ops/attention/entries.h"
 
 #include <algorithm>
@@ -14,15 +14,15 @@ constexpr int kStepKeys = 96;  // a panel's scores and the step's values fit the
 constexpr int kMostRows = 256;
 constexpr int kLeastRows = 64;
 constexpr int kJobsPerThread = 6;
-constexpr int kEnoughPieces = 32;
-constexpr int kLeastPieceSteps = 8;
+constexpr int kEnoughSplits = 32;
+constexpr int kLeastSplitSteps = 8;
 
 struct Job {
   Place place;
   Tile tile;
-  int piece = 0;
-  int pieces = 1;
-  int64_t first_partial = 0;  // a tile's pieces follow each other
+  int split = 0;
+  int splits = 1;
+  int64_t first_partial = 0;  // a tile's splits follow each other
 };
 
 struct Plan {
@@ -30,12 +30,12 @@ struct Plan {
   std::vector<Job> jobs;
   int64_t partial_rows = 0;
 
-  void add(const Place& place, const Tile& tile, int pieces) {
-    for (int piece = 0; piece < pieces; ++piece) {
-      const auto step = [&](int64_t at) { return static_cast<int>(at * tile.keys.steps / pieces); };
-      jobs.push_back({place, tile, piece, pieces, partial_rows});
-      jobs.back().tile.keys = tile.keys.slice(step(piece), step(piece + 1), shape);
-      if (pieces > 1) partial_rows += tile.rows;
+  void add(const Place& place, const Tile& tile, int splits) {
+    for (int split = 0; split < splits; ++split) {
+      const auto step = [&](int64_t at) { return static_cast<int>(at * tile.keys.steps / splits); };
+      jobs.push_back({place, tile, split, splits, partial_rows});
+      jobs.back().tile.keys = tile.keys.slice(step(split), step(split + 1), shape);
+      if (splits > 1) partial_rows += tile.rows;
     }
   }
 };
@@ -56,11 +56,11 @@ Plan plan_jobs(const Problem& problem, int threads) {
       tiles += count_tiles(geometry, sequence, {rows, kStepKeys});
     return tiles * geometry.kv_heads.value;
   };
-  const auto most_pieces = static_cast<int>(ceil_div(kEnoughPieces, all_tiles(kLeastRows)));
+  const auto most_splits = static_cast<int>(ceil_div(kEnoughSplits, all_tiles(kLeastRows)));
   // A tile converts its keys once for all its rows, so it is as tall as leaves each thread enough
   // jobs. That changes no bit, as long as every tile's steps start from the first key.
   int& rows = plan.shape.rows;
-  if (most_pieces == 1 && geometry.left == kUnbounded) {
+  if (most_splits == 1 && geometry.left == kUnbounded) {
     while (rows < kMostRows && all_tiles(2 * rows) >= kJobsPerThread * threads) rows *= 2;
   }
   rows = std::min(rows, most_rows);
@@ -71,7 +71,7 @@ Plan plan_jobs(const Problem& problem, int threads) {
       for (int index = count_tiles(geometry, sequences[b], plan.shape) - 1; index >= 0; --index) {
         const Tile tile = make_tile(geometry, sequences[b], index, plan.shape);
         plan.add({b, kv_head, sequences[b]}, tile,
-                 clamp(tile.keys.steps / kLeastPieceSteps, 1, most_pieces));
+                 clamp(tile.keys.steps / kLeastSplitSteps, 1, most_splits));
       }
     }
   }
@@ -86,7 +86,7 @@ struct Part {
 
 // Writes the result for the keys of all `count` parts, and returns its LSE. `to` may be a part's.
 template <class Parts>
-float join(const Row& to, int count, Parts part) {
+float combine(const Row& to, int count, Parts part) {
   float top = -kInfinity;
   for (int i = 0; i < count; ++i) {
     if (!(part(i).lse <= top) && !std::isnan(top)) top = part(i).lse;
@@ -97,15 +97,15 @@ float join(const Row& to, int count, Parts part) {
   constexpr int64_t kColumns = 128;
   for (int64_t first = 0; first < to.size; first += kColumns) {
     const int64_t columns = std::min(kColumns, to.size - first);
-    float joined[kColumns]{};
+    float combined[kColumns]{};
     float values[kColumns];
     for (int i = 0; i < count; ++i) {
       const auto [out, lse] = part(i);
       if (lse == -kInfinity) continue;  // it saw no key, and may hold anything
       read(values, out.slice(first, columns));
-      add_scaled(joined, values, std::exp(lse - top) / total, columns);
+      add_scaled(combined, values, std::exp(lse - top) / total, columns);
     }
-    write(to.slice(first, columns), joined);
+    write(to.slice(first, columns), combined);
   }
   return top + std::log(total);
 }
@@ -159,8 +159,8 @@ void run(ThisTarget /*target*/, const Context& context, const Forward& forward) 
   const auto new_worker = [&] { return TileWorker(call, problem, plan.shape); };
   call.for_each(std::ssize(plan.jobs), new_worker, [&](TileWorker& worker, int64_t index) {
     const Job& job = plan.jobs[index];
-    worker.attend(job.place, job.tile, /*with_sinks=*/job.piece == 0);
-    if (job.pieces == 1) {
+    worker.attend(job.place, job.tile, /*with_sinks=*/job.split == 0);
+    if (job.splits == 1) {
       return write_tile(job, [&](int i, const Row& to) { return worker.finish(i, to); });
     }
     for (int i = 0; i < job.tile.rows; ++i) {
@@ -171,10 +171,10 @@ void run(ThisTarget /*target*/, const Context& context, const Forward& forward) 
   if (plan.partial_rows == 0) return;
   call.for_each(std::ssize(plan.jobs), [&](int64_t index) {
     const Job& job = plan.jobs[index];
-    if (job.pieces == 1 || job.piece > 0) return;
+    if (job.splits == 1 || job.split > 0) return;
     write_tile(job, [&](int i, const Row& to) {
-      return join(to, job.pieces, [&](int piece) {
-        const int64_t row = job.first_partial + piece * job.tile.rows + i;
+      return combine(to, job.splits, [&](int split) {
+        const int64_t row = job.first_partial + split * job.tile.rows + i;
         return Part{partial(row), partial_lse[row]};
       });
     });
@@ -195,7 +195,7 @@ void run(ThisTarget /*target*/, const Context& context, const Merge& args) {
       const Part parts[]{{nth_row(a.out, row), nth_row(lse_a, row).at<float>(0)},
                          {nth_row(b.out, row), nth_row(lse_b, row).at<float>(0)}};
       nth_row(lse, row).at<float>(0) =
-          join(nth_row(merged.out, row), 2, [&](int i) { return parts[i]; });
+          combine(nth_row(merged.out, row), 2, [&](int i) { return parts[i]; });
     }
   });
 }

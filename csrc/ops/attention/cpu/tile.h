@@ -43,9 +43,10 @@ class TileWorker {
         const int skipped = keys.begin - loaded.begin;
         const Matrix scores = score(keys_.some_rows(skipped, keys.size()), rows);
         if (problem_.args.softcap) cap(scores, rows, static_cast<float>(*problem_.args.softcap));
-        hide(scores, keys, rows);
+        apply_masks(scores, keys, rows);
         float rescale[kPanel];
-        soften(scores, rows, rescale);
+        online_softmax(scores, rows, rescale);
+        // O = rescale O + P V    [queries, keys] x [keys, value size]
         multiply(out_.some_rows(row, rows.size()), transposed(scores),
                  values_.some_rows(skipped, keys.size()), {rescale});
       }
@@ -107,7 +108,7 @@ class TileWorker {
     const Sequence& sequence = place_.sequence;
     const bool is_cached = step < tile_.keys.cached_steps;
     const int begin = tile_.keys.first_key(step, shape_);
-    const int limit = std::min(sequence.cached + (is_cached ? 0 : sequence.fresh),
+    const int limit = std::min(sequence.cached + (is_cached ? 0 : sequence.new_keys),
                                tile_.last_position + problem_.geometry.right + 1);
     const Span keys{begin, std::min(begin + shape_.keys, limit)};
     KeyRows coming[kAhead];
@@ -131,6 +132,7 @@ class TileWorker {
             std::min(keys.end, positions_[rows.end - 1] + problem_.geometry.right + 1)};
   }
 
+  // Sᵀ = K Qᵀ    [keys, head size] x [head size, queries]
   [[nodiscard]] Matrix score(const Matrix& keys, Span rows) const {
     const Matrix scores = scores_.top(keys.rows).left(rows.size());
     if (!is_narrow()) {
@@ -161,7 +163,7 @@ class TileWorker {
     }
   }
 
-  void hide(Matrix scores, Span keys, Span rows) const {
+  void apply_masks(Matrix scores, Span keys, Span rows) const {
     const int left = problem_.geometry.left;
     const int right = problem_.geometry.right;
     const bool is_edge = keys.begin < positions_[rows.end - 1] - left ||
@@ -186,8 +188,9 @@ class TileWorker {
     }
   }
 
-  // Turns scores into weights. What has been summed so far must be multiplied by `rescale`.
-  void soften(Matrix scores, Span rows, float* rescale) const {
+  // P = exp(S - running max), in place. What has been summed so far must be multiplied by
+  // `rescale`.
+  void online_softmax(Matrix scores, Span rows, float* rescale) const {
     for (int i = 0; i < rows.size(); i += kLanes) {
       float* const row_max = max_ + rows.begin + i;
       float* const row_sum = sum_ + rows.begin + i;

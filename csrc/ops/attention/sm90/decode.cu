@@ -1,9 +1,9 @@
 // Attention of a few rows over a few hundred keys, where all the time is latency.
 //
-// A cluster has one KV head of one sequence, and its blocks take equal shares of the visible keys.
+// A cluster has one KV head of one sequence, and its blocks take equal splits of the visible keys.
 // A block is one warpgroup, which reads the lengths, gathers the rows and multiplies them itself.
 #include "gpu/launch.cuh"
-#include "ops/attention/sm90/decode_join.cuh"
+#include "ops/attention/sm90/decode_combine.cuh"
 #include "ops/attention/sm90/gather.cuh"
 #include "ops/attention/sm90/indices.cuh"
 #include "ops/attention/sm90/kernels.h"
@@ -30,7 +30,6 @@ struct DecodeShared {
   };
   SharedTile<T, kKeys, kValueSize> values;
   Barrier landed;  // the inbox
-  bool has_bad_slot;
 };
 
 template <class T, int kKeySize, int kValueSize, int kKeys>
@@ -43,7 +42,6 @@ class Decoder {
 
   HOPKERN_DEVICE void run() {
     if (threadIdx.x == 0) {
-      shared_.has_bad_slot = false;
       shared_.landed.init(1);
       fence_barrier_init();
     }
@@ -108,9 +106,9 @@ class Decoder {
     }
     Accumulator<kValueSize> out;
     Softmax<T> softmax;
-    sweep(out, softmax);
+    bool is_invalid = work_.sequence.is_invalid() || is_bad_entry(p_.cache, entry);
+    mainloop(out, softmax, is_invalid);
 
-    const bool is_invalid = shared_.has_bad_slot || work_.sequence.is_invalid();
     const auto top = softmax.finish(0, is_invalid ? NAN : sinks[0]);
     const auto bottom = softmax.finish(1, is_invalid ? NAN : sinks[1]);
     cluster_wait();
@@ -119,27 +117,31 @@ class Decoder {
                          {{{top.lse, top.factor}, {bottom.lse, bottom.factor}}}, rank(), cluster());
     }
     shared_.landed.wait(parity);
-    shared_.inbox.template join<T>(p_, work_.place, rank(), cluster());
+    shared_.inbox.template combine<T>(p_, work_.place, rank(), cluster());
   }
 
   // The next keys travel during a step's softmax, and the next values during the next scores. A
-  // block with no keys takes one step too.
-  HOPKERN_DEVICE void sweep(Accumulator<kValueSize>& out, Softmax<T>& softmax) {
+  // block with no keys takes one step too. `is_invalid` starts as this thread's, and ends as the
+  // block's.
+  HOPKERN_DEVICE void mainloop(Accumulator<kValueSize>& out, Softmax<T>& softmax,
+                               bool& is_invalid) {
     out.fill(0);
     const int flags = Step::kShort | Step::kWindowed | (p_.mask.data ? Step::kMasked : 0) |
-                      (is_reshaped(p_, p_.scale) ? Step::kReshaped : 0);
+                      (has_score_mod(p_, p_.scale) ? Step::kScoreMod : 0);
 #pragma unroll 1
     for (int key = first_key_;; key += kKeys) {
       const bool last = key + kKeys >= end_key_;
       const RawIndex entry = locate(key + kKeys);
 
-      Accumulator<kKeys> products;
-      receive();
+      Accumulator<kKeys> scores;
+      await_older_tile();
+      __syncthreads();
       begin_products();
-      multiply<kKeySize>(products, shared_.scored.queries.operand(), shared_.scored.keys.operand(),
+      // S = Q Kᵀ    [64, key size] x [key size, keys]
+      multiply<kKeySize>(scores, shared_.scored.queries.operand(), shared_.scored.keys.operand(),
                          false);
       wgmma_commit();
-      finish_products(products);
+      finish_products(scores);
       if (last) {
         cluster_arrive_relaxed();
         commit_copies();
@@ -149,25 +151,27 @@ class Decoder {
       }
 
       Fragment<T, kKeys> weights;
-      const float scale = adjust_scores(products, p_, work_, {key, end_key_, p_.scale, flags}, 0);
-      softmax.weigh(weights, products, scale, key == first_key_,
-                    [&](float2 factors) { scale_rows(out, factors); });
-      receive();
+      const float scale = adjust_scores(scores, p_, work_, {key, end_key_, p_.scale, flags}, 0);
+      softmax.exponentiate(weights, scores, scale, key == first_key_,
+                           [&](float2 factors) { scale_rows(out, factors); });
+      await_older_tile();
+      is_invalid = __syncthreads_or(is_invalid) != 0;
       begin_products(weights, out);
+      // O += P V    [64, keys] x [keys, value size]
       multiply(out, weights, shared_.values.transposed().in_cluster(), true);
       wgmma_commit();
       finish_products(out);
       if (last) return;
       __syncthreads();
       load(shared_.values, key + kKeys, entry, true);
+      is_invalid |= is_bad_entry(p_.cache, entry);
     }
   }
 
-  // Waits for the older of the two tiles that are on their way.
-  HOPKERN_DEVICE static void receive() {
+  // Waits for this thread's part of the older of the two tiles that are on their way.
+  HOPKERN_DEVICE static void await_older_tile() {
     wait_copies<1>();
     fence_async_shared();
-    __syncthreads();
   }
 
   // The cache's index for this lane's row of a step.
@@ -185,8 +189,7 @@ class Decoder {
       const int key = first_key + gather_.own_row(0);
       if (key >= end_key_) return nullptr;
       if (key < sequence.cached) {
-        const Slot slot = find_slot(p_.cache, entry, key, shared_.has_bad_slot);
-        return slot.in(values ? p_.cache.v : p_.cache.k, place.kv_head);
+        return find_slot(p_.cache, entry, key).in(values ? p_.cache.v : p_.cache.k, place.kv_head);
       }
       return (values ? p_.v : p_.k)
           .row(place.batch, sequence.k_start + key - sequence.cached, place.kv_head);
@@ -227,7 +230,7 @@ constexpr DecodeVariant variant() {
     const LaunchShape shape{.grid = {cluster, geometry.kv_heads.value, geometry.batch},
                             .threads = kWarpgroup,
                             .cluster = cluster,
-                            .overlap = true};
+                            .dependent_launch = true};
     dtype == DType::kFloat16 ? launch<decode_kernel<Fp16>, kBytes>(call, shape, params)
                              : launch<decode_kernel<Bf16>, kBytes>(call, shape, params);
   };

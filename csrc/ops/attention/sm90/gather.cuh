@@ -7,12 +7,13 @@ namespace hopkern::attn {
 
 using namespace sm90;
 
-// One instruction of a warp moves 16 bytes a lane: 128 bytes of each of four rows. The warps take
-// turns at these bands of four. Before that, each lane finds the address of one row.
+// One instruction of a warp moves 16 bytes a lane: 128 bytes of each of four rows. These bands of
+// four are interleaved among the warps, and a *pass* is one band for each warp. Before that, each
+// lane finds the address of one row.
 template <int kRows, int kWarps>
 struct Gather {
   static constexpr int kBand = 4;
-  static constexpr int kTurn = kBand * kWarps;
+  static constexpr int kPass = kBand * kWarps;
   static constexpr int kRound = kWarp * kWarps;
   static constexpr int kRounds = ceil_div(kRows, kRound);
 
@@ -22,7 +23,7 @@ struct Gather {
 
   // The row whose address this lane finds. It may be past kRows.
   HOPKERN_DEVICE int own_row(int round) const {
-    return round * kRound + lane_index() / kBand * kTurn + first_row() + lane_index() % kBand;
+    return round * kRound + lane_index() / kBand * kPass + first_row() + lane_index() % kBand;
   }
 
   // Calls visit(place in the first panel, row's address, column) for each of this lane's rows.
@@ -36,14 +37,14 @@ struct Gather {
     for (int round = 0; round < kRounds; ++round) {
       const auto own = reinterpret_cast<uintptr_t>(find(round));
 #pragma unroll
-      for (int turn = 0; turn < kRound / kTurn; ++turn) {
-        const int top = round * kRound + turn * kTurn;
-        if (top >= kRows || (top + kTurn > kRows && top + first_row() >= kRows)) break;
+      for (int pass = 0; pass < kRound / kPass; ++pass) {
+        const int top = round * kRound + pass * kPass;
+        if (top >= kRows || (top + kPass > kRows && top + first_row() >= kRows)) break;
         const int row = top + first_row() + static_cast<int>(lane / 8);
-        const uintptr_t address = __shfl_sync(kAllLanes, own, turn * kBand + lane / 8);
+        const uintptr_t address = __shfl_sync(kAllLanes, own, pass * kBand + lane / 8);
         const int column = lane % 8 * 8;
-        // The swizzle repeats every two turns.
-        const int skipped = top / (2 * kTurn) * 2 * kTurn;
+        // The swizzle repeats every two passes.
+        const int skipped = top / (2 * kPass) * 2 * kPass;
         auto* place = reinterpret_cast<char*>(tile.at(row - skipped, column)) + skipped * 128;
         visit(place, reinterpret_cast<const char*>(address), column);
       }

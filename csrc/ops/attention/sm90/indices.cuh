@@ -60,8 +60,9 @@ HOPKERN_DEVICE Sequence read_sequence(const Params& p, int batch) {
   }
   const Span queries = clamped_span(p.q_extents, starts[0], ends[0]);
   const Span cached = checked_span(p.cache_extents, starts[1], ends[1]);
-  const Span fresh = checked_span(p.k_extents, starts[2], ends[2]);
-  return {queries.start, queries.length, cached.start, cached.length, fresh.start, fresh.length};
+  const Span new_keys = checked_span(p.k_extents, starts[2], ends[2]);
+  return {queries.start, queries.length, cached.start,
+          cached.length, new_keys.start, new_keys.length};
 }
 
 // The slot or page of a sequence's cached key.
@@ -86,11 +87,13 @@ struct Slot {
   }
 };
 
-// An entry that is out of range sets `is_invalid`, in shared memory, and counts as 0.
-HOPKERN_DEVICE Slot find_slot(const Cache& cache, RawIndex raw, int key, bool& is_invalid) {
-  const bool exists = raw.is_within(cache.last_index);
-  if (!exists) is_invalid = true;
-  const int entry = exists ? raw.low : 0;
+HOPKERN_DEVICE bool is_bad_entry(const Cache& cache, RawIndex raw) {
+  return !raw.is_within(cache.last_index);
+}
+
+// A bad entry counts as 0.
+HOPKERN_DEVICE Slot find_slot(const Cache& cache, RawIndex raw, int key) {
+  const int entry = is_bad_entry(cache, raw) ? 0 : raw.low;
   const int position = cache.is_table ? key : entry;
   const int page = cache.page_size.quotient(position);
   return {static_cast<uint32_t>(cache.is_table ? entry : page),

@@ -1,10 +1,11 @@
-// The attention kernel: a scheduler warp, three loader warps and two or three consumer warpgroups.
+// The attention kernel: a scheduler warp, three producer warps and two or three consumer
+// warpgroups.
 #pragma once
 
 #include "gpu/launch.cuh"
 #include "ops/attention/sm90/consumer.cuh"
 #include "ops/attention/sm90/kernels.h"
-#include "ops/attention/sm90/loader.cuh"
+#include "ops/attention/sm90/producer.cuh"
 #include "ops/attention/sm90/scheduler.cuh"
 #include "ops/attention/sm90/wide_consumer.cuh"
 
@@ -13,8 +14,8 @@ namespace hopkern::attn {
 template <class Storage>
 HOPKERN_DEVICE void produce(const Params& p, Storage& shared, int warp) {
   if (warp == 0) return Scheduler<Storage>(p, shared).run();
-  Loader<Storage> loader(p, shared, warp - 1);
-  for_each_work(shared, [&](Work& work) { loader.load(work); });
+  Producer<Storage> producer(p, shared, warp - 1);
+  for_each_work(shared, [&](Work& work) { producer.load(work); });
   commit_copies();
   wait_copies();
 }
@@ -71,7 +72,7 @@ __global__ void __launch_bounds__(Tuning::kConfig.threads(), 1)
 template <class Tuning>
 void launch_attention(const Call& call, DType dtype, const Params& params) {
   const LaunchShape shape{
-      .grid = {params.plan.blocks}, .threads = Tuning::kConfig.threads(), .overlap = true};
+      .grid = {params.plan.blocks}, .threads = Tuning::kConfig.threads(), .dependent_launch = true};
   constexpr int kBytes = sizeof(Shared<Half, Tuning>);
   if (dtype == DType::kFloat16) {
     launch<attention_kernel<Half, Tuning>, kBytes>(call, shape, params);

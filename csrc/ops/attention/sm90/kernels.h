@@ -34,6 +34,6 @@ struct DecodeVariant {
 std::span<const DecodeVariant> decode_variants();
 
 // Follows a launch that may have split tiles.
-void launch_join(const gpu::Call& call, DType dtype, const Params& params, int tile_rows);
+void launch_combine(const gpu::Call& call, DType dtype, const Params& params, int tile_rows);
 
 }  // namespace hopkern::attn

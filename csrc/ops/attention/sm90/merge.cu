@@ -29,12 +29,12 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__
   };
   const int64_t row = int64_t{blockIdx.x} * (kThreads / kWarp) + warp_index();
   if (row >= p.rows) return;
-  const float reference = fmaxf(fmaxf(p.a.lse[row], p.b.lse[row]), kNoMaximum);
-  const float weight_a = expf(p.a.lse[row] - reference);
-  const float weight_b = expf(p.b.lse[row] - reference);
+  const float max_lse = fmaxf(fmaxf(p.a.lse[row], p.b.lse[row]), kNoMaximum);
+  const float weight_a = expf(p.a.lse[row] - max_lse);
+  const float weight_b = expf(p.b.lse[row] - max_lse);
   const float sum = weight_a + weight_b;
   __syncwarp();  // the result may overwrite an input
-  if (lane_index() == 0) p.merged.lse[row] = reference + logf(sum);
+  if (lane_index() == 0) p.merged.lse[row] = max_lse + logf(sum);
 
   // A side with no keys counts for nothing, whatever its output holds.
   const auto part = [](T value, float share) { return share == 0 ? 0 : float{value} * share; };

@@ -42,7 +42,7 @@ struct Cache {
   int last_index = 0;     // the largest valid entry
   bool is_table = false;  // entries are pages, not slots
   bool is_fp8 = false;
-  bool copies_whole = false;  // FP8 rows are made of aligned pieces of 16 bytes
+  bool copies_whole = false;  // FP8 rows are made of aligned vectors of 16 bytes
   float k_scale = 1;
   float v_scale = 1;
   const float* k_scale_tensor = nullptr;
@@ -78,7 +78,7 @@ struct Output {
   bool clears_unused_rows = false;
 };
 
-// The results of the pieces of shared tiles, in two slots for each block.
+// The results of splits, in two slots for each block.
 struct Partials {
   struct alignas(16) Header {
     TilePlace place;
@@ -96,7 +96,7 @@ struct Params {
   sm90::TensorMap q_map;      // a box is a tile's rows
   sm90::TensorMap out_map;    // a box is a warp's rows
   bool has_row_maps = false;  // the last two, which need boxes of whole tokens
-  Divisor jobs_per_head;      // where sequences are alike
+  Divisor jobs_per_head;      // of a dense call
   Geometry geometry;
   Plan plan;
   bool ragged = false;

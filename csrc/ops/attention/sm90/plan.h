@@ -27,19 +27,19 @@ struct KernelTraits {
 struct Plan {
   int blocks = 0;
   bool paired = false;
-  bool split = false;  // tiles may be cut, and a second launch joins their pieces
-  // Where sequences are alike: the jobs that are dealt out whole, and the rest.
+  bool split = false;  // stream-K, with a second launch that combines the splits
+  // Dense calls only: the jobs that go round-robin, and those of stream-K.
   int whole_jobs = 0;
-  int cut_jobs = 0;
+  int stream_k_jobs = 0;
   int job_cost = 1;
-  int quantum = 1;
+  int block_steps = 1;
   double microseconds = 0;  // a forecast, to compare kernels
 };
 
 // Rough times: a tile's first and last products with its output, and what writing and
-// joining partial results adds to a call.
+// combining partial results adds to a call.
 inline constexpr double kTileMicroseconds = 1.2;
-inline constexpr double kJoinMicroseconds = 6;
+inline constexpr double kCombineMicroseconds = 6;
 
 inline Plan plan_with_pairing(Workload work, KernelTraits kernel, bool paired) {
   Geometry& geometry = work.geometry;
@@ -52,14 +52,15 @@ inline Plan plan_with_pairing(Workload work, KernelTraits kernel, bool paired) {
   const int tiles = paired && count_tiles(geometry, work.typical, kernel.shape) > 1 ? 2 : 1;
   const double job_time = (plan.job_cost - tiles * kTileOverhead) * kernel.step_microseconds +
                           tiles * kTileMicroseconds;
-  const double dealt = static_cast<double>(waves) * job_time;
+  const double round_robin = static_cast<double>(waves) * job_time;
 
-  // Alike sequences cut only their last, partial wave. Ragged ones cut everything.
+  // A dense call uses stream-K only for its last, partial wave, and a ragged one for everything.
   const int64_t cut = work.ragged ? jobs : jobs % sms;
-  const int64_t quantum = ceil_div(cut * plan.job_cost, sms);
+  const int64_t block_steps = ceil_div(cut * plan.job_cost, sms);
   const int64_t whole_waves = (jobs - cut) / sms;
   const double split = static_cast<double>(whole_waves) * job_time +
-                       static_cast<double>(quantum) * kernel.step_microseconds + kJoinMicroseconds;
+                       static_cast<double>(block_steps) * kernel.step_microseconds +
+                       kCombineMicroseconds;
 
   if (work.ragged) {
     // Unknown lengths are likely to be uneven. But blocks that each work through a KV head of
@@ -67,20 +68,20 @@ inline Plan plan_with_pairing(Workload work, KernelTraits kernel, bool paired) {
     constexpr double kUnevenness = 1.5;
     const bool shares_keys = 3 * groups <= sms || jobs <= 2 * groups;
     const int64_t most_waves = work.typical.cached > 0 ? 16 : 4;
-    plan.split = split < dealt * (geometry.batch > 1 ? kUnevenness : 1) &&
+    plan.split = split < round_robin * (geometry.batch > 1 ? kUnevenness : 1) &&
                  (shares_keys || waves <= most_waves);
     const int64_t most_tiles =
         geometry.kv_heads.value *
         (work.query_tokens * geometry.group.value / kernel.shape.rows + geometry.batch);
     plan.blocks = plan.split ? sms : static_cast<int>(std::clamp<int64_t>(most_tiles, 1, sms));
   } else {
-    plan.split = cut > 0 && split < dealt && cut * plan.job_cost < kMaxLine;
-    plan.cut_jobs = plan.split ? static_cast<int>(cut) : 0;
-    plan.whole_jobs = static_cast<int>(jobs) - plan.cut_jobs;
-    plan.quantum = plan.split ? static_cast<int>(quantum) : 1;
+    plan.split = cut > 0 && split < round_robin && cut * plan.job_cost < kMaxSteps;
+    plan.stream_k_jobs = plan.split ? static_cast<int>(cut) : 0;
+    plan.whole_jobs = static_cast<int>(jobs) - plan.stream_k_jobs;
+    plan.block_steps = plan.split ? static_cast<int>(block_steps) : 1;
     plan.blocks = plan.split ? sms : static_cast<int>(std::min<int64_t>(sms, jobs));
   }
-  plan.microseconds = plan.split ? split : dealt;
+  plan.microseconds = plan.split ? split : round_robin;
   return plan;
 }
 
@@ -89,7 +90,7 @@ inline Plan make_plan(const Workload& work, KernelTraits kernel) {
   const bool triangular = work.geometry.right != kUnbounded && work.geometry.left == kUnbounded;
   if (!triangular) return single;
   const Plan paired = plan_with_pairing(work, kernel, true);
-  // A cut assumes that a sequence's jobs cost the same, which only pairs do.
+  // Stream-K assumes that a sequence's jobs cost the same, which only pairs do.
   return single.split || paired.microseconds < single.microseconds ? paired : single;
 }
 
@@ -105,10 +106,10 @@ int plan_decode(const Workload& work, int keys_in_step, MaxClusters max_clusters
   constexpr int kMostSteps = 4;
   const Geometry& geometry = work.geometry;
   const Sequence& longest = work.longest;
-  const int keys = std::min(longest.cached + longest.fresh, geometry.left + longest.queries);
+  const int keys = std::min(longest.cached + longest.new_keys, geometry.left + longest.queries);
   const int64_t groups = int64_t{geometry.batch} * geometry.kv_heads.value;
   if (groups == 0 || longest.queries * geometry.group.value > kDecodeRows) return 0;
-  // With no lengths to read and nothing to join, the persistent kernel starts as quickly.
+  // With no lengths to read and nothing to combine, the persistent kernel starts as quickly.
   if (!work.ragged && keys <= 2 * keys_in_step) return 0;
 
   const auto fits = [&](int size) {

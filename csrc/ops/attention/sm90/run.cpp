@@ -77,10 +77,10 @@ Workload workload_of(const Params& p, const AttentionArgs& args, int multiproces
   return {.geometry = p.geometry,
           .typical = {.queries = mean(p.q_extents),
                       .cached = mean(p.cache_extents),
-                      .fresh = mean(p.k_extents)},
+                      .new_keys = mean(p.k_extents)},
           .longest = {.queries = most_queries,
                       .cached = longest(p.cache_extents),
-                      .fresh = longest(p.k_extents)},
+                      .new_keys = longest(p.k_extents)},
           .ragged = p.ragged,
           .query_tokens = args.q.numel() / args.q.size(-1) / args.q.size(-2),
           .multiprocessors = multiprocessors};
@@ -145,7 +145,7 @@ bool is_aligned(const Rows& rows, int64_t bytes) {
   return bits % bytes == 0;
 }
 
-// The loaders can read eight columns at a time, so FP8 rows need half the usual alignment.
+// The producers can read eight columns at a time, so FP8 rows need half the usual alignment.
 Rows cache_rows(gpu::Call& call, const Tensor& given) {
   const bool fits = given.stride(-1) == 1 && is_aligned(rows_of(given), 8 * size_of(given.dtype));
   const Tensor tensor = fits ? given : call.aligned(given);
@@ -230,7 +230,7 @@ void run_persistent(Params& p, gpu::Call& call, const AttentionArgs& args, const
   if (p.plan.split)
     p.partials = allocate_partials(call, p.plan.blocks, shape.rows, p.output.value_size);
   variant.launch(call, args.q.dtype, p);
-  if (p.plan.split) launch_join(call, args.q.dtype, p, shape.rows);
+  if (p.plan.split) launch_combine(call, args.q.dtype, p, shape.rows);
 }
 
 // The decode kernel mixes cached and new keys in a step, so it takes no option that tells them

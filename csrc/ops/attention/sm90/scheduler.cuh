@@ -18,7 +18,7 @@ class Scheduler {
 #pragma unroll 1
     for (int job = block(); job < p_.plan.whole_jobs; job += p_.plan.blocks) {
       const int group = p_.jobs_per_head.quotient(job);
-      hand_out<false>(alike(), 0, group, p_.jobs_per_head.remainder(job), {});
+      schedule<false>(dense_sequence(), 0, group, p_.jobs_per_head.remainder(job), {});
     }
     if (p_.ragged || p_.plan.split) {
       wait_for_previous_grid();
@@ -35,14 +35,14 @@ class Scheduler {
 
   HOPKERN_DEVICE static int block() { return static_cast<int>(blockIdx.x); }
 
-  HOPKERN_DEVICE Sequence alike() const {
-    return {.queries = p_.q_extents.limit, .fresh = p_.k_extents.limit};
+  HOPKERN_DEVICE Sequence dense_sequence() const {
+    return {.queries = p_.q_extents.limit, .new_keys = p_.k_extents.limit};
   }
 
   HOPKERN_DEVICE void search() {
     if (p_.plan.split && lane_index() < 2)
       p_.partials.headers[2 * block() + lane_index()].sharing = {};
-    quantum_ = p_.ragged ? 0 : p_.plan.quantum;
+    block_steps_ = p_.ragged ? 0 : p_.plan.block_steps;
     measuring_ = p_.plan.split;
 #pragma unroll 1
     for (int base = 0; base < (p_.ragged ? p_.geometry.batch : 1); base += kWarp) {
@@ -50,19 +50,19 @@ class Scheduler {
       shared_.found[lane_index()].run = own;
       __syncwarp();
       for_each_lane(own.count > 0,
-                    [&](int lane) { hand_out_run(shared_.found[lane], base + lane); });
+                    [&](int lane) { schedule_run(shared_.found[lane], base + lane); });
       __syncwarp();
     }
   }
 
   HOPKERN_DEVICE JobRun find_last_wave() {
-    shared_.found[lane_index()].sequence = alike();
-    return cut_jobs(lane_index() == 0 ? p_.plan.cut_jobs : 0,
-                    {0, p_.plan.job_cost, quantum_, block()});
+    shared_.found[lane_index()].sequence = dense_sequence();
+    return stream_k_jobs(lane_index() == 0 ? p_.plan.stream_k_jobs : 0,
+                         {0, p_.plan.job_cost, block_steps_, block()});
   }
 
-  // Each lane takes one of the sequences from `base` on. Where jobs may be cut, the first call
-  // goes through all the sequences to measure the line, and ends with those at `base`.
+  // Each lane takes one of the sequences from `base` on. Under stream-K, the first call
+  // goes through all the sequences to count the steps, and ends with those at `base`.
   HOPKERN_DEVICE JobRun find_ragged(int base) {
     const Geometry& geometry = p_.geometry;
     const int blocks = p_.plan.blocks;
@@ -79,23 +79,23 @@ class Scheduler {
                  ? count_jobs(geometry, sequence, kShape) * geometry.kv_heads.value
                  : 0;
       cost = job_cost(geometry, sequence, kShape);
-      length = static_cast<int>(lesser<int64_t>(length + int64_t{jobs} * cost, kMaxLine));
+      length = static_cast<int>(lesser<int64_t>(length + int64_t{jobs} * cost, kMaxSteps));
     }
     if (measuring_) {
-      const int64_t line = lane_sum(int64_t{length});
-      quantum_ = line < kMaxLine ? ceil_div(static_cast<int>(line), blocks) : 0;
+      const int64_t all_steps = lane_sum(int64_t{length});
+      block_steps_ = all_steps < kMaxSteps ? ceil_div(static_cast<int>(all_steps), blocks) : 0;
       measuring_ = false;
     }
-    // Cut jobs follow each other on the line, and dealt ones round the blocks.
-    const int size = quantum_ > 0 ? jobs * cost : jobs % blocks;
+    // Stream-K lays the jobs end to end. Otherwise they go round-robin.
+    const int size = block_steps_ > 0 ? jobs * cost : jobs % blocks;
     const int end = before_ + lane_prefix_sum(size);
-    before_ = __shfl_sync(kAllLanes, quantum_ > 0 ? end : end % blocks, kWarp - 1);
-    if (quantum_ > 0) return cut_jobs(jobs, {end - size, cost, quantum_, block()});
-    return dealt_jobs(jobs, (block() + blocks - (end - size) % blocks) % blocks, blocks);
+    before_ = __shfl_sync(kAllLanes, block_steps_ > 0 ? end : end % blocks, kWarp - 1);
+    if (block_steps_ > 0) return stream_k_jobs(jobs, {end - size, cost, block_steps_, block()});
+    return round_robin_jobs(jobs, (block() + blocks - (end - size) % blocks) % blocks, blocks);
   }
 
   // Jobs are numbered by sequence, then KV head, from `first_batch` on.
-  HOPKERN_DEVICE void hand_out_run(const Found& found, int first_batch) {
+  HOPKERN_DEVICE void schedule_run(const Found& found, int first_batch) {
     const JobRun& run = found.run;
 #pragma unroll 1
     for (int i = 0; i < uniform(run.count); ++i) {
@@ -103,16 +103,16 @@ class Scheduler {
       const int number = job + p_.plan.whole_jobs;
       const int jobs_per_head = count_jobs(p_.geometry, found.sequence, kShape);
       const int group = number < jobs_per_head ? 0 : number / jobs_per_head;
-      hand_out<true>(found.sequence, first_batch, group, number - group * jobs_per_head,
-                     run.cut(job, quantum_, block()));
+      schedule<true>(found.sequence, first_batch, group, number - group * jobs_per_head,
+                     run.cut(job, block_steps_, block()));
     }
   }
 
   template <bool kGeneral>
-  HOPKERN_DEVICE void hand_out(const Sequence& sequence, int first_batch, int group, int job,
-                               Cut cut) {
+  HOPKERN_DEVICE void schedule(const Sequence& sequence, int first_batch, int group, int job,
+                               StreamK cut) {
     const Geometry& geometry = p_.geometry;
-    for_each_piece(geometry, sequence, job, kShape, cut, [&](const Tile& tile, Sharing sharing) {
+    for_each_split(geometry, sequence, job, kShape, cut, [&](const Tile& tile, Sharing sharing) {
       const TilePlace place{first_batch + geometry.kv_heads.quotient(group),
                             geometry.kv_heads.remainder(group), sequence.q_start, tile.first_row,
                             tile.rows};
@@ -120,7 +120,7 @@ class Scheduler {
     });
   }
 
-  // Only a general piece can have a cache or a packed mask.
+  // Only general work can have a cache or a packed mask.
   template <bool kGeneral>
   HOPKERN_DEVICE void describe(Work& work, const TilePlace& place, const Sequence& sequence,
                                const Tile& tile, Sharing sharing) const {
@@ -143,7 +143,7 @@ class Scheduler {
     if (kGeneral && mask.starts) {
       const uint64_t offset = mask.offsets ? mask.offsets[place.batch] : 0;
       work.mask_start = mask.starts[place.batch] + offset;
-      work.mask_token_stride = offset + sequence.cached + sequence.fresh;
+      work.mask_token_stride = offset + sequence.cached + sequence.new_keys;
     } else if (mask.data) {
       work.mask_start = place.batch * mask.batch_stride;
       work.mask_token_stride = mask.token_stride;
@@ -152,7 +152,7 @@ class Scheduler {
 
   template <class Fill>
   HOPKERN_DEVICE void publish(Fill fill) {
-    Barrier& filled = shared_.work_ring.acquire(cursor_);
+    Barrier& filled = shared_.work_pipeline.acquire(cursor_);
     if (elect_one()) {
       fill(shared_.work[cursor_.stage]);
       filled.arrive();
@@ -163,8 +163,8 @@ class Scheduler {
   const Params& p_;
   Storage& shared_;
   Cursor<Storage::kWorkStages> cursor_;
-  int quantum_ = 0;  // 0 if no job is cut
-  int before_ = 0;   // the share of the sequences already seen
+  int block_steps_ = 0;  // 0 without stream-K
+  int before_ = 0;       // the share of the sequences already seen
   bool measuring_ = false;
 };
 

@@ -1,4 +1,4 @@
-// What happens to a tile of products before the softmax: caps, temperature and masks.
+// What happens to a tile of Q Kᵀ before the softmax: caps, temperature and masks.
 #pragma once
 
 #include "ops/attention/sm90/shared.cuh"
@@ -71,17 +71,17 @@ HOPKERN_DEVICE auto visible_scores(const Params& p, const Work& work, const Step
   return shown_scores<kKeys>(mask.data + row, mask.key_stride, visible);
 }
 
-// Afterwards the scores in base 2 are `products` times the result, which is positive.
+// Afterwards `scores` times the result, which is positive, is in base 2.
 // `first_row` is the warpgroup's, in the tile.
 template <int kKeys>
-HOPKERN_DEVICE float adjust_scores(Accumulator<kKeys>& products, const Params& p, const Work& work,
+HOPKERN_DEVICE float adjust_scores(Accumulator<kKeys>& scores, const Params& p, const Work& work,
                                    const Step& step, int first_row) {
   float scale = step.scale;
-  if (step.flags & Step::kReshaped) {
+  if (step.flags & Step::kScoreMod) {
     if (p.softcap > 0) {
       const float inner = scale * fast_reciprocal(p.softcap);
 #pragma unroll
-      for (float& value : products.values) value = fast_tanh(value * inner);
+      for (float& value : scores.values) value = fast_tanh(value * inner);
       scale = p.softcap;
     }
     if (p.temperature_length > 0 || !(scale > 0)) {
@@ -95,7 +95,7 @@ HOPKERN_DEVICE float adjust_scores(Accumulator<kKeys>& products, const Params& p
             scale * (warm ? fast_log2(position) * fast_reciprocal(fast_log2(length)) : 1);
       }
 #pragma unroll
-      for (int i = 0; i < products.kSize; ++i) products[i] *= factors[products.half(i)];
+      for (int i = 0; i < scores.kSize; ++i) scores[i] *= factors[scores.half(i)];
       scale = 1;
     }
   }
@@ -109,8 +109,8 @@ HOPKERN_DEVICE float adjust_scores(Accumulator<kKeys>& products, const Params& p
       }
     }
 #pragma unroll
-    for (int i = 0; i < products.kSize; ++i) {
-      if (!(visible[products.half(i)] >> ScoreBits<kKeys>::bit_of(i) & 1)) products[i] = -INFINITY;
+    for (int i = 0; i < scores.kSize; ++i) {
+      if (!(visible[scores.half(i)] >> ScoreBits<kKeys>::bit_of(i) & 1)) scores[i] = -INFINITY;
     }
   }
   return scale;

@@ -29,24 +29,24 @@ struct Config {
   [[nodiscard]] constexpr TileShape shape() const { return {rows(), keys}; }
 };
 
-// The first warpgroup is one scheduler warp and these.
-inline constexpr int kLoaderWarps = 3;
+// The first warpgroup is the scheduler warp and these.
+inline constexpr int kProducerWarps = 3;
 
-// At a stage's barrier, each lane of the loaders arrives for its rows, and one for the rest.
-inline constexpr int kLoaderWarpArrivals = kWarp + 1;
+// At a stage's barrier, each lane of the producers arrives for its rows, and one for the rest.
+inline constexpr int kProducerWarpArrivals = kWarp + 1;
 
 inline constexpr float kLog2E = 1.4426950408889634F;
 
-// A piece of a tile, from the scheduler to all other warps.
+// A tile or a split of one, from the scheduler to all other warps.
 struct Work {
   TilePlace place;  // no rows: there is no more work
   Sequence sequence;
   KeyRange keys;
   int clear_begin;  // no window hides the keys in [clear_begin, clear_end) from any row
   int clear_end;
-  int slot;       // of the partial result, or -1 if the piece is the whole tile
-  bool has_sink;  // one piece of each tile does
-  // The result must be NaN. The loaders set this too, before they fill the stage of a bad slot.
+  int slot;       // of the partial result, or -1 for a whole tile
+  bool has_sink;  // one split of each tile does
+  // The result must be NaN. The producers set this too, before they fill the stage of a bad slot.
   bool is_invalid;
   float k_scale;  // of the cached keys
   float v_scale;  // of the cached values
@@ -60,13 +60,13 @@ struct Found {
   JobRun run;
 };
 
-// From the loaders to the consumers, with each tile of keys.
+// From the producers to the consumers, with each tile of keys.
 struct alignas(16) Step {
   enum Flag {
     kShort = 1,     // end_key falls inside the tile
     kWindowed = 2,  // so does some row's window bound
     kMasked = 4,
-    kReshaped = 8,         // scores are more than a positive scale times the products
+    kScoreMod = 8,         // scores are more than a positive scale times the products
     kRescalesOutput = 16,  // the output so far is of cached values, and lacks their scale
   };
 
@@ -76,25 +76,26 @@ struct alignas(16) Step {
   int flags;
 };
 
-HOPKERN_DEVICE bool is_reshaped(const Params& p, float scale) {
+HOPKERN_DEVICE bool has_score_mod(const Params& p, float scale) {
   return p.softcap > 0 || p.temperature_length > 0 || !(scale > 0);
 }
 
-// From the first consumer of a wide kernel to the same thread of the second.
+// A one-stage pipeline for P, from each thread of a wide kernel's leader to its twin in the
+// follower.
 template <int kKeys>
-struct Mailbox {
-  static constexpr int kPosts = 2;  // in a step
+struct Handoff {
+  static constexpr int kParts = 2;  // of a step's keys
 
   HOPKERN_DEVICE void init(int warp) {
 #pragma unroll
-    for (auto& post : posted) post[warp].init(kWarp);
-    collected[warp].init(kWarp);
+    for (auto& part : full) part[warp].init(kWarp);
+    empty[warp].init(kWarp);
   }
 
   uint4 weights[kKeys / 16][kWarpgroup];
-  float2 factors[kPosts][kWarpgroup / 4];  // four lanes have the same rows
-  Barrier posted[kPosts][4];               // for each pair of warps
-  Barrier collected[4];
+  float2 factors[kParts][kWarpgroup / 4];  // four lanes have the same rows
+  Barrier full[kParts][4];                 // for each pair of warps
+  Barrier empty[4];
 };
 
 template <class T, class Tuning>
@@ -110,16 +111,16 @@ struct Shared {
 
   QueryTile queries[kC.query_stages];
   KeyTile keys[kC.stages];
-  // A wide kernel has no room for values of their own. They go through the keys' ring.
-  std::conditional_t<kC.wide(), Mailbox<kC.keys>, ValueTile[kC.stages]> rest;
+  // A wide kernel has no room for values of their own. They go through the keys' pipeline.
+  std::conditional_t<kC.wide(), Handoff<kC.keys>, ValueTile[kC.stages]> rest;
   [[no_unique_address]] std::conditional_t<kC.staged_output, OutputTile, std::monostate> output;
   Step steps[kC.stages];
   Work work[kWorkStages];
   Found found[kWarp];
-  Pipeline<kWorkStages> work_ring;
-  Pipeline<kC.query_stages> query_ring;
-  Pipeline<kC.stages> key_ring;
-  Pipeline<kC.stages> value_ring;
+  Pipeline<kWorkStages> work_pipeline;
+  Pipeline<kC.query_stages> query_pipeline;
+  Pipeline<kC.stages> key_pipeline;
+  Pipeline<kC.stages> value_pipeline;
 
   HOPKERN_DEVICE ValueTile& values(int stage) {
     if constexpr (kC.wide()) {
@@ -131,18 +132,18 @@ struct Shared {
 
   // The warps share this out.
   HOPKERN_DEVICE void init(int warp) {
-    constexpr int kLoaders = kLoaderWarps * kLoaderWarpArrivals;
-    if (warp == 0) work_ring.init(1, kWarp * (kLoaderWarps + kConsumerWarps));
-    if (warp == 1) query_ring.init(kLoaders, kWarp * (kC.wide() ? 4 : kConsumerWarps));
-    if (warp == 2) key_ring.init(kLoaders, kWarp * kConsumerWarps);
-    if (warp == 3) value_ring.init(kLoaders, kWarp * kConsumerWarps);
+    constexpr int kProducers = kProducerWarps * kProducerWarpArrivals;
+    if (warp == 0) work_pipeline.init(1, kWarp * (kProducerWarps + kConsumerWarps));
+    if (warp == 1) query_pipeline.init(kProducers, kWarp * (kC.wide() ? 4 : kConsumerWarps));
+    if (warp == 2) key_pipeline.init(kProducers, kWarp * kConsumerWarps);
+    if (warp == 3) value_pipeline.init(kProducers, kWarp * kConsumerWarps);
     if constexpr (kC.wide()) {
       if (warp >= 8) rest.init(warp - 8);
     }
   }
 };
 
-// One warp's places in the rings.
+// One warp's cursors in the pipelines.
 template <class Storage>
 struct Cursors {
   Cursor<Storage::kC.query_stages> query;
@@ -152,17 +153,17 @@ struct Cursors {
 
 // For a whole warp: it is done with this stage, and moves to the next.
 template <int kStages>
-HOPKERN_DEVICE void release(Pipeline<kStages>& ring, Cursor<kStages>& cursor) {
+HOPKERN_DEVICE void release(Pipeline<kStages>& pipeline, Cursor<kStages>& cursor) {
   __syncwarp();  // The compiler then keeps the cursor in uniform registers.
-  ring.release(cursor);
+  pipeline.release(cursor);
   cursor.advance();
 }
 
-// Calls visit(work) for each piece that the scheduler hands out.
+// Calls visit(work) for each tile or split that the scheduler hands out.
 template <class Storage, class Visit>
 HOPKERN_DEVICE void for_each_work(Storage& shared, Visit visit) {
-  for (Cursor<Storage::kWorkStages> cursor;; release(shared.work_ring, cursor)) {
-    shared.work_ring.wait(cursor);
+  for (Cursor<Storage::kWorkStages> cursor;; release(shared.work_pipeline, cursor)) {
+    shared.work_pipeline.wait(cursor);
     Work& work = shared.work[cursor.stage];
     if (uniform(work.place.rows) == 0) return;
     visit(work);

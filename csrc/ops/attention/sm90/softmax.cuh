@@ -18,36 +18,35 @@ HOPKERN_DEVICE void scale_rows(Accumulator<kColumns>& tile, float2 factors) {
   for (int i = 0; i < tile.kSize; ++i) tile[i] *= tile.half(i) ? factors.y : factors.x;
 }
 
-// Weights are 2^(score - reference). Any reference gives the same softmax, so it need not be the
-// running maximum: it stays where it is until a weight grows too large for T. Most steps then
-// find no maximum and rescale nothing.
+// P = 2^(S - m), where m is the running max. Any m gives the same softmax, so it is updated lazily:
+// only when a weight grows too large for T. Most steps then find no max and rescale nothing.
 template <class T>
 class Softmax {
  public:
-  // Calls rescale(factors) if what was summed so far must shrink.
+  // weights = 2^(scores * scale - m). Calls rescale(factors) if what was summed so far must shrink.
   template <int kKeys, class Rescale>
-  HOPKERN_DEVICE void weigh(Fragment<T, kKeys>& weights, const Accumulator<kKeys>& products,
-                            float scale, bool first, Rescale rescale) {
+  HOPKERN_DEVICE void exponentiate(Fragment<T, kKeys>& weights, const Accumulator<kKeys>& scores,
+                                   float scale, bool first, Rescale rescale) {
     constexpr float kLargest = std::is_same_v<T, Half> ? 0x1p15F : 0x1p20F;
     float sums[2];
 #pragma unroll 1
     for (bool exact = first;; exact = true) {
       if (exact) {
-        const float2 factors = raise_references(products, scale);
+        const float2 factors = update_max(scores, scale);
         if (!first) rescale(factors);
       }
 #pragma unroll
-      for (int i = 0; i < products.kSize; i += 2) {
-        const int half = products.half(i);
-        const float low = fast_exp2(fmaf(products[i], scale, -references_[half]));
-        const float high = fast_exp2(fmaf(products[i + 1], scale, -references_[half]));
+      for (int i = 0; i < scores.kSize; i += 2) {
+        const int half = scores.half(i);
+        const float low = fast_exp2(fmaf(scores[i], scale, -running_max_[half]));
+        const float high = fast_exp2(fmaf(scores[i + 1], scale, -running_max_[half]));
         sums[half] = i < 4 ? low + high : sums[half] + (low + high);
         weights.values[i / 2] = pack<T>(low, high);
       }
       if (exact || __all_sync(kAllLanes, sums[0] + sums[1] <= kLargest)) break;
     }
-    sums_[0] += sums[0];
-    sums_[1] += sums[1];
+    running_sum_[0] += sums[0];
+    running_sum_[1] += sums[1];
   }
 
   struct Result {
@@ -57,34 +56,34 @@ class Softmax {
 
   // `sink` is one more score, which has no value.
   HOPKERN_DEVICE Result finish(int half, float sink) const {
-    const float reference = fmaxf(references_[half], sink);
-    const float shrink = fast_exp2(references_[half] - reference);
-    const float sum = fmaf(lane_sum<4>(sums_[half]), shrink, fast_exp2(sink - reference));
-    return {sum == 0 ? 0 : shrink * fast_reciprocal(sum), reference + fast_log2(sum)};
+    const float max = fmaxf(running_max_[half], sink);
+    const float shrink = fast_exp2(running_max_[half] - max);
+    const float sum = fmaf(lane_sum<4>(running_sum_[half]), shrink, fast_exp2(sink - max));
+    return {sum == 0 ? 0 : shrink * fast_reciprocal(sum), max + fast_log2(sum)};
   }
 
  private:
   template <int kKeys>
-  HOPKERN_DEVICE float2 raise_references(const Accumulator<kKeys>& products, float scale) {
+  HOPKERN_DEVICE float2 update_max(const Accumulator<kKeys>& scores, float scale) {
     float largest[4];  // two chains for each row
 #pragma unroll
-    for (int i = 0; i < products.kSize; ++i) {
-      largest[i % 4] = i < 4 ? products[i] : fmaxf(largest[i % 4], products[i]);
+    for (int i = 0; i < scores.kSize; ++i) {
+      largest[i % 4] = i < 4 ? scores[i] : fmaxf(largest[i % 4], scores[i]);
     }
     float factors[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float top = lane_max<4>(fmaxf(largest[2 * half], largest[2 * half + 1]));
-      const float reference = fmaxf(references_[half], top * scale);
-      factors[half] = fast_exp2(references_[half] - reference);
-      references_[half] = reference;
-      sums_[half] *= factors[half];
+      const float max = fmaxf(running_max_[half], top * scale);
+      factors[half] = fast_exp2(running_max_[half] - max);
+      running_max_[half] = max;
+      running_sum_[half] *= factors[half];
     }
     return {factors[0], factors[1]};
   }
 
-  float references_[2] = {kNoMaximum, kNoMaximum};
-  float sums_[2] = {0, 0};  // over this thread's columns
+  float running_max_[2] = {kNoMaximum, kNoMaximum};
+  float running_sum_[2] = {0, 0};  // over this thread's columns
 };
 
 }  // namespace hopkern::attn

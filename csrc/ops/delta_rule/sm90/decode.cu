@@ -210,7 +210,7 @@ void launch_decode(const Call& call, DType dtype, const DecodeParams& params) {
   const LaunchShape shape{
       .grid = {sequences * params.problem.heads * params.problem.lanes_per_head.value},
       .threads = kThreads,
-      .overlap = true};
+      .dependent_launch = true};
   if (dtype == DType::kFloat16) {
     launch_for<Half>(call, shape, params);
   } else {

@@ -257,7 +257,8 @@ __global__ void sum_gate_gradients(const __grid_constant__ GradientParams params
 }  // namespace
 
 void launch_gradients(const Call& call, DType dtype, int blocks, const GradientParams& params) {
-  const LaunchShape shape{.grid = {blocks}, .threads = kConsumers + kWarpgroup, .overlap = true};
+  const LaunchShape shape{
+      .grid = {blocks}, .threads = kConsumers + kWarpgroup, .dependent_launch = true};
   if (dtype == DType::kFloat16) {
     launch<gradients<Half>, sizeof(Shared<Half>)>(call, shape, params);
   } else {
@@ -267,7 +268,7 @@ void launch_gradients(const Call& call, DType dtype, int blocks, const GradientP
 
 void launch_gate_sums(const Call& call, const GradientParams& params) {
   launch<sum_gate_gradients>(
-      call, {.grid = {params.problem.heads}, .threads = kWarp, .overlap = true}, params);
+      call, {.grid = {params.problem.heads}, .threads = kWarp, .dependent_launch = true}, params);
 }
 
 }  // namespace hopkern::delta

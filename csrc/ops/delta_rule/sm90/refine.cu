@@ -179,7 +179,7 @@ void launch_for(const Call& call, const RefineParams& params, int64_t sequences)
   if (!gates) return;
   const Grid chunks{heads * params.timeline.capacity};
   launch<refine_gates<T>, sizeof(GateShared)>(
-      call, {.grid = chunks, .threads = kColumnThreads, .overlap = true}, params);
+      call, {.grid = chunks, .threads = kColumnThreads, .dependent_launch = true}, params);
 }
 
 }  // namespace

@@ -139,7 +139,7 @@ __global__ void __launch_bounds__(kThreads, 1) relay(const __grid_constant__ Rel
 
 void launch_relay(const Call& call, const RelayParams& params, bool reverse) {
   const int runs = greater(1, call.multiprocessors() / kParts);
-  const LaunchShape shape{.grid = {runs * kParts}, .threads = kThreads, .overlap = true};
+  const LaunchShape shape{.grid = {runs * kParts}, .threads = kThreads, .dependent_launch = true};
   if (reverse) {
     launch<relay<true>, sizeof(Shared)>(call, shape, params);
   } else {

@@ -251,7 +251,7 @@ __global__ void __launch_bounds__(kThreads, 1) scan(const __grid_constant__ Scan
 
 template <Scan kScan>
 void launch_scan(const Call& call, DType dtype, int blocks, const ScanParams& params) {
-  const LaunchShape shape{.grid = {blocks}, .threads = kThreads, .overlap = true};
+  const LaunchShape shape{.grid = {blocks}, .threads = kThreads, .dependent_launch = true};
   if (dtype == DType::kFloat16) {
     launch<scan<kScan, Half>, sizeof(Shared<Half>)>(call, shape, params);
   } else {

@@ -61,7 +61,7 @@ __global__ void list_chunks(const __grid_constant__ TableParams params) {
 }  // namespace
 
 void launch_table(const Call& call, const TableParams& params) {
-  launch<list_chunks>(call, {.threads = kWarps * kWarp, .overlap = true}, params);
+  launch<list_chunks>(call, {.threads = kWarps * kWarp, .dependent_launch = true}, params);
 }
 
 }  // namespace hopkern::delta

@@ -175,7 +175,7 @@ void launch_backward(const gpu::Call& call, DType dtype, const Params& params) {
   const gpu::Grid grid = grid_of(params.tiling);
   with_config(dtype, params, [&]<class C>(C) {
     gpu::launch<dyt_backward_kernel<C>, sizeof(Shared<C>)>(
-        call, {.grid = grid, .threads = kThreads, .overlap = true}, params);
+        call, {.grid = grid, .threads = kThreads, .dependent_launch = true}, params);
   });
 }
 

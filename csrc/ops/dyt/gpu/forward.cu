@@ -47,8 +47,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm<C>)
 void launch_forward(const gpu::Call& call, DType dtype, const Params& params) {
   const gpu::Grid grid = grid_of(params.tiling);
   with_config(dtype, params, [&]<class C>(C) {
-    gpu::launch<dyt_forward_kernel<C>>(call, {.grid = grid, .threads = kThreads, .overlap = true},
-                                       params);
+    gpu::launch<dyt_forward_kernel<C>>(
+        call, {.grid = grid, .threads = kThreads, .dependent_launch = true}, params);
   });
 }
 

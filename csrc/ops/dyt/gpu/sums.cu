@@ -62,7 +62,7 @@ void launch_sums(const gpu::Call& call, DType dtype, const SumParams& params) {
   if (blocks == 0) return;
   with_element(dtype, [&]<class T>(T) {
     gpu::launch<dyt_sums_kernel<T>, sizeof(Terms)>(
-        call, {.grid = {blocks}, .threads = kSumThreads, .overlap = true}, params);
+        call, {.grid = {blocks}, .threads = kSumThreads, .dependent_launch = true}, params);
   });
 }
 

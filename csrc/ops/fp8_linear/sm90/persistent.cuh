@@ -325,7 +325,7 @@ void launch_tiles(const Call& call, const Product& product, const Plan& plan) {
       .epilogue = product.epilogue};
   const LaunchShape shape{.grid = {std::min(call.multiprocessors(), params.order.count())},
                           .threads = C::kThreads,
-                          .overlap = plan.overlaps};
+                          .dependent_launch = plan.overlaps};
   launch<fp8_linear_persistent<C>, sizeof(typename C::Shared)>(call, shape, params);
 }
 

@@ -140,7 +140,8 @@ int threads_for(int64_t count) {
 
 template <class T, int kBatch>
 void launch_static(const Call& call, Params params, int64_t blocks) {
-  LaunchShape shape{.grid = {ceil_div(blocks, kBatch)}, .threads = kThreads, .overlap = true};
+  LaunchShape shape{
+      .grid = {ceil_div(blocks, kBatch)}, .threads = kThreads, .dependent_launch = true};
   if (params.prefetch.weight != nullptr) {
     // A few blocks could not fetch it all in time. Those past the end of x do nothing else.
     shape.grid.x = std::max<int64_t>(shape.grid.x, call.multiprocessors() / 2);
@@ -156,7 +157,7 @@ void launch_for(Call& call, const Quantization& job, Granularity granularity, bo
                 const Prefetch& prefetch) {
   const int64_t segments = count_segments(job);
   const int64_t blocks = std::max<int64_t>(ceil_div(segments, kThreads / kWarp), 1);
-  const LaunchShape flat{.grid = {blocks}, .threads = kThreads, .overlap = true};
+  const LaunchShape flat{.grid = {blocks}, .threads = kThreads, .dependent_launch = true};
   Params params{job, nullptr, prefetch};
   if (!dynamic && blocks <= 4 * call.multiprocessors()) {
     launch_static<T, 1>(call, params, blocks);
@@ -166,14 +167,15 @@ void launch_for(Call& call, const Quantization& job, Granularity granularity, bo
   } else if (granularity == Granularity::kBlock) {
     launch<quantize_blocks<T>>(call, flat, params);
   } else if (granularity == Granularity::kToken) {
-    const LaunchShape by_row{
-        .grid = {job.padded_rows}, .threads = threads_for(job.segments.value), .overlap = true};
+    const LaunchShape by_row{.grid = {job.padded_rows},
+                             .threads = threads_for(job.segments.value),
+                             .dependent_launch = true};
     if (job.padded_rows > 0) launch<quantize_tokens<T>, sizeof(Shared)>(call, by_row, params);
   } else {
     params.partials = call.scratch<uint32_t>(kPartials);
     const LaunchShape by_part{.grid = {kPartials},
                               .threads = threads_for(ceil_div(segments, kPartials)),
-                              .overlap = true};
+                              .dependent_launch = true};
     launch<find_partials<T>, sizeof(Shared)>(call, by_part, params);
     launch<quantize_tensor<T>>(call, flat, params);
   }

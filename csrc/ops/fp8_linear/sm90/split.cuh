@@ -355,7 +355,7 @@ void launch_tiles(const Call& call, const Product& product, const Plan& plan) {
                     .threads = C::kThreads - (needs_last_warp ? 0 : kWarp),
                     .shared_bytes = plan.exclusive ? kExclusiveBytes : C::kSharedBytes,
                     .cluster = plan.split,
-                    .overlap = true};
+                    .dependent_launch = true};
   // A part of a GPU may have no room for a cluster. A tile that can be split can be split less.
   while (shape.cluster > 1 &&
          max_active_clusters<fp8_linear_split<C>, kExclusiveBytes>(call, shape) == 0) {

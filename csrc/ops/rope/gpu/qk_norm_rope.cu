@@ -166,8 +166,9 @@ void run(gpu::Target /*target*/, const Context& context, const QkNormRopeArgs& a
     if (positions.size(0) == 1) p.position_strides[0] = 0;
     p.frequency_step = static_cast<float>(-4 * std::log2(args.base) / static_cast<double>(size));
   }
-  const LaunchShape shape{
-      .grid = {ceil_div(q.numel(), kChannels * kThreads)}, .threads = kThreads, .overlap = true};
+  const LaunchShape shape{.grid = {ceil_div(q.numel(), kChannels * kThreads)},
+                          .threads = kThreads,
+                          .dependent_launch = true};
   if (q.dtype == DType::kFloat16) {
     launch<qk_norm_rope_kernel<Half>>(call, shape, p);
   } else {

@@ -1,22 +1,23 @@
-// Three warps fill the rings of queries, keys and values.
+// Three producer warps fill the pipelines of queries, keys and values.
 //
 // Queries and new keys come by TMA. The rest is gathered row by row with cp.async: cached keys, and
 // the last tile of a ragged sequence, where TMA would bring in the next sequence's rows.
 //
 // Keys are gathered only for ragged work, which the scheduler hands out after the previous kernel
-// has ended. The other loads wait for that themselves, at the last moment.
+// has ended (programmatic dependent launch). The other loads wait for that themselves, at the last
+// moment.
 #pragma once
 
+#include "ops/attention/sm90/fp8_gather.cuh"
 #include "ops/attention/sm90/indices.cuh"
-#include "ops/attention/sm90/narrow_gather.cuh"
 #include "ops/attention/sm90/shared.cuh"
 
 namespace hopkern::attn {
 
 template <class Storage>
-class Loader {
+class Producer {
  public:
-  HOPKERN_DEVICE Loader(const Params& p, Storage& shared, int warp)
+  HOPKERN_DEVICE Producer(const Params& p, Storage& shared, int warp)
       : p_(p), shared_(shared), gather_{{warp}} {}
 
   HOPKERN_DEVICE void load(Work& work) {
@@ -24,7 +25,7 @@ class Loader {
     if (steps == 0) return;
     const int cached_steps = uniform(work.keys.cached_steps);
     const int first_new = uniform(work.keys.first_new);
-    const int end = uniform(work.sequence.cached + work.sequence.fresh);
+    const int end = uniform(work.sequence.cached + work.sequence.new_keys);
     // Queries that are read from their one stage leave it only when the previous work ends. The
     // first keys need not wait for that.
     constexpr bool kQueriesFirst = kC.queries_in_registers || kC.query_stages > 1;
@@ -42,7 +43,7 @@ class Loader {
         const auto source = locate_cached(work, step, entries);
         entries = read_entries(work, step + 1);
         if (p_.cache.is_fp8) {
-          load_narrow_step(work, step, source, step + 1 == cached_steps);
+          load_fp8_step(work, step, source, step + 1 == cached_steps);
         } else {
           load_step(work, step, source);
         }
@@ -56,7 +57,7 @@ class Loader {
 
  private:
   static constexpr Config kC = Storage::kC;
-  using KeyGather = NarrowGather<kC.keys, kLoaderWarps>;
+  using KeyGather = Fp8Gather<kC.keys, kProducerWarps>;
 
   enum class Kind { kCached, kBox, kLast };
 
@@ -73,14 +74,14 @@ class Loader {
 
   template <Kind kKind>
   HOPKERN_DEVICE void load_step(const Work& work, int step, const Source<kKind>& source) {
-    Barrier& keys_filled = shared_.key_ring.acquire(at_.key);
+    Barrier& keys_filled = shared_.key_pipeline.acquire(at_.key);
     fill(shared_.keys[at_.key.stage], keys_filled, work, source, false);
-    post(work, source, step);
+    publish_step(work, source, step);
     arrive(keys_filled, kKind == Kind::kBox);
     at_.key.advance();
 
     if (!loads_values()) return;
-    Barrier& values_filled = value_ring().acquire(value_cursor());
+    Barrier& values_filled = value_pipeline().acquire(value_cursor());
     fill(shared_.values(value_cursor().stage), values_filled, work, source, true);
     arrive(values_filled, kKind == Kind::kBox);
     value_cursor().advance();
@@ -88,13 +89,13 @@ class Loader {
 
   // FP8 tiles have to land before they are widened. A step's values and the next step's keys get
   // their stages at the same time, so the values are widened while those keys travel.
-  HOPKERN_DEVICE void load_narrow_step(const Work& work, int step,
-                                       const Source<Kind::kCached>& source, bool last) {
+  HOPKERN_DEVICE void load_fp8_step(const Work& work, int step, const Source<Kind::kCached>& source,
+                                    bool last) {
     const int key_stage = at_.key.stage;
-    Barrier& keys_filled = shared_.key_ring.acquire(at_.key);
-    gather_.copy_narrow(shared_.keys[key_stage], p_.key_size, p_.cache.copies_whole,
-                        rows_of(work, source, false));
-    post(work, source, step);
+    Barrier& keys_filled = shared_.key_pipeline.acquire(at_.key);
+    gather_.copy_fp8(shared_.keys[key_stage], p_.key_size, p_.cache.copies_whole,
+                     rows_of(work, source, false));
+    publish_step(work, source, step);
     at_.key.advance();
     if (step > 0 && loads_values()) widen_values<1>();
     gather_.template widen<0>(shared_.keys[key_stage]);
@@ -102,29 +103,31 @@ class Loader {
     arrive(keys_filled, false);
 
     if (!loads_values()) return;
-    narrow_stage_ = value_cursor().stage;
-    value_ring().acquire(value_cursor());
-    gather_.copy_narrow(shared_.values(narrow_stage_), p_.output.value_size, p_.cache.copies_whole,
-                        rows_of(work, source, true));
+    fp8_stage_ = value_cursor().stage;
+    value_pipeline().acquire(value_cursor());
+    gather_.copy_fp8(shared_.values(fp8_stage_), p_.output.value_size, p_.cache.copies_whole,
+                     rows_of(work, source, true));
     value_cursor().advance();
     if (last) widen_values<0>();
   }
 
   template <int kPending>
   HOPKERN_DEVICE void widen_values() {
-    gather_.template widen<kPending>(shared_.values(narrow_stage_));
-    Barrier& filled = value_ring().full[narrow_stage_];
+    gather_.template widen<kPending>(shared_.values(fp8_stage_));
+    Barrier& filled = value_pipeline().full[fp8_stage_];
     filled.arrive();
     arrive(filled, false);
   }
 
-  // A wide kernel's values are in the keys' tile, or else follow them through their ring.
+  // A wide kernel's values are in the keys' tile, or else follow them through their pipeline.
   HOPKERN_DEVICE bool loads_values() const { return !(kC.wide() && p_.v_in_k); }
-  HOPKERN_DEVICE auto& value_ring() { return kC.wide() ? shared_.key_ring : shared_.value_ring; }
+  HOPKERN_DEVICE auto& value_pipeline() {
+    return kC.wide() ? shared_.key_pipeline : shared_.value_pipeline;
+  }
   HOPKERN_DEVICE auto& value_cursor() { return kC.wide() ? at_.key : at_.value; }
 
   template <Kind kKind>
-  HOPKERN_DEVICE void post(const Work& work, const Source<kKind>& source, int step) {
+  HOPKERN_DEVICE void publish_step(const Work& work, const Source<kKind>& source, int step) {
     if (gather_.warp == kStepWarp && elect_one()) {
       shared_.steps[at_.key.stage] = describe(work, source, step);
     }
@@ -152,8 +155,8 @@ class Loader {
 #pragma unroll
     for (int round = 0; round < KeyGather::kRounds; ++round) {
       Slot& slot = source.slots[round];
-      slot = find_slot(p_.cache, entries.rounds[round], own_cached_key(work, step, round),
-                       work.is_invalid);
+      slot = find_slot(p_.cache, entries.rounds[round], own_cached_key(work, step, round));
+      if (is_bad_entry(p_.cache, entries.rounds[round])) work.is_invalid = true;
       // Used after the next entries' loads have begun, these would wait for those too.
       pin(slot.page);
       pin(slot.token);
@@ -171,7 +174,7 @@ class Loader {
     if (source.first_key < work.clear_begin || lesser(end, source.end_key) > work.clear_end)
       flags |= Step::kWindowed;
     if (p_.mask.data && !(kCached && p_.mask.ignore_cached)) flags |= Step::kMasked;
-    if (is_reshaped(p_, scale)) flags |= Step::kReshaped;
+    if (has_score_mod(p_, scale)) flags |= Step::kScoreMod;
     if (!kCached && step > 0 && step == work.keys.cached_steps && work.v_scale != 1) {
       flags |= Step::kRescalesOutput;
     }
@@ -220,7 +223,7 @@ class Loader {
   HOPKERN_DEVICE void load_queries(const Work& work) {
     const TilePlace& place = work.place;
     auto& tile = shared_.queries[at_.query.stage];
-    Barrier& filled = shared_.query_ring.acquire(at_.query);
+    Barrier& filled = shared_.query_pipeline.acquire(at_.query);
     if (p_.has_row_maps && (!p_.q_extents.starts || uniform(place.rows) == kC.rows())) {
       if (gather_.warp == kQueryWarp) {
         const Query first(p_.geometry.group, place, 0);
@@ -230,7 +233,7 @@ class Loader {
       arrive(filled, true);
     } else {
       wait_for_previous_grid();
-      const Gather<kC.rows(), kLoaderWarps> gather{gather_.warp};
+      const Gather<kC.rows(), kProducerWarps> gather{gather_.warp};
       const auto find = [&](int round) {
         const int row = gather.own_row(round);
         return row < place.rows ? Query(p_.geometry.group, place, row).in(p_.q, place) : nullptr;
@@ -259,16 +262,16 @@ class Loader {
   static constexpr int kQueryWarp = 1;
   static constexpr int kStepWarp = 2;
 
-  // One lane arrives for what it has posted and, if the lanes had no rows to copy, for them all.
+  // One lane arrives for what it has written and, if the lanes had no rows to copy, for them all.
   HOPKERN_DEVICE static void arrive(Barrier& filled, bool for_all) {
-    if (elect_one()) filled.arrive(for_all ? kLoaderWarpArrivals : 1);
+    if (elect_one()) filled.arrive(for_all ? kProducerWarpArrivals : 1);
   }
 
   const Params& p_;
   Storage& shared_;
   KeyGather gather_;
   Cursors<Storage> at_;
-  int narrow_stage_ = 0;  // of the values that have yet to be widened
+  int fp8_stage_ = 0;  // of the values that have yet to be widened
   bool idle_ = true;
 };
 

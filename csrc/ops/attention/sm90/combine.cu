@@ -1,4 +1,5 @@
-// Joins the pieces of the tiles that blocks shared, in a fixed order.
+// Combines the splits of the tiles that blocks shared (split-KV), in a fixed order:
+//   L = log2 Σ 2^Lᵢ,  O = Σ 2^(Lᵢ − L) Oᵢ    [rows, value size]
 #include "gpu/launch.cuh"
 #include "ops/attention/sm90/kernels.h"
 #include "ops/attention/sm90/shared.cuh"
@@ -10,7 +11,7 @@ namespace {
 constexpr int kThreads = 512;
 constexpr int kLoads = 8;
 
-struct JoinParams {
+struct CombineParams {
   Partials partials;
   Output output;
   Divisor group;
@@ -18,33 +19,34 @@ struct JoinParams {
   int tile_rows;
 };
 
-// Four columns of a row, over the pieces so far.
+// Four columns of a row, over the splits so far.
 struct Sum {
   template <int kCount>
-  HOPKERN_DEVICE void add(const float (&lse)[kCount], const float4 (&pieces)[kCount]) {
-    float raised = reference;
+  HOPKERN_DEVICE void add(const float (&lse)[kCount], const float4 (&splits)[kCount]) {
+    float new_max = max_lse;
 #pragma unroll
-    for (const float each : lse) raised = fmaxf(raised, each);
-    const float shrink = fast_exp2(reference - raised);
-    reference = raised;
+    for (const float each : lse) new_max = fmaxf(new_max, each);
+    const float shrink = fast_exp2(max_lse - new_max);
+    max_lse = new_max;
     weights *= shrink;
     out = {out.x * shrink, out.y * shrink, out.z * shrink, out.w * shrink};
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      const float weight = fast_exp2(lse[i] - reference);
+      const float weight = fast_exp2(lse[i] - max_lse);
       weights += weight;
-      out = {fmaf(pieces[i].x, weight, out.x), fmaf(pieces[i].y, weight, out.y),
-             fmaf(pieces[i].z, weight, out.z), fmaf(pieces[i].w, weight, out.w)};
+      out = {fmaf(splits[i].x, weight, out.x), fmaf(splits[i].y, weight, out.y),
+             fmaf(splits[i].z, weight, out.z), fmaf(splits[i].w, weight, out.w)};
     }
   }
 
-  float reference = kNoMaximum;
+  float max_lse = kNoMaximum;
   float weights = 0;
   float4 out{};
 };
 
 template <class T>
-HOPKERN_DEVICE void store(const JoinParams& p, const TilePlace& place, int vector, const Sum& sum) {
+HOPKERN_DEVICE void store(const CombineParams& p, const TilePlace& place, int vector,
+                          const Sum& sum) {
   const float factor = sum.weights == 0 ? 0 : fast_reciprocal(sum.weights);
   const float4& out = sum.out;
   const Query query(p.group, place, p.vectors_per_row.quotient(vector));
@@ -53,37 +55,37 @@ HOPKERN_DEVICE void store(const JoinParams& p, const TilePlace& place, int vecto
       pack<T>(out.x * factor, out.y * factor), pack<T>(out.z * factor, out.w * factor)};
   if (column == 0 && p.output.lse.data) {
     *reinterpret_cast<float*>(query.in(p.output.lse, place)) =
-        (sum.reference + fast_log2(sum.weights)) * (1 / kLog2E);
+        (sum.max_lse + fast_log2(sum.weights)) * (1 / kLog2E);
   }
 }
 
-// A thread has kLoads loads in flight: of kPieces pieces, for each of several vectors.
-template <class T, int kPieces>
-HOPKERN_DEVICE void join(const JoinParams& p, const TilePlace& place, Sharing sharing, int begin,
-                         int end) {
-  constexpr int kVectors = kLoads / kPieces;
+// A thread has kLoads loads in flight: of kSplits splits, for each of several vectors.
+template <class T, int kSplits>
+HOPKERN_DEVICE void combine(const CombineParams& p, const TilePlace& place, Sharing sharing,
+                            int begin, int end) {
+  constexpr int kVectors = kLoads / kSplits;
   const auto* values = reinterpret_cast<const float4*>(p.partials.out);
 #pragma unroll 1
   for (int vector = begin + static_cast<int>(threadIdx.x); vector < end;
        vector += kVectors * kThreads) {
     Sum sums[kVectors];
 #pragma unroll 1
-    for (int first = 0; first < (kVectors > 1 ? 1 : sharing.blocks); first += kPieces) {
-      float lse[kVectors][kPieces];
-      float4 pieces[kVectors][kPieces];
+    for (int first = 0; first < (kVectors > 1 ? 1 : sharing.blocks); first += kSplits) {
+      float lse[kVectors][kSplits];
+      float4 splits[kVectors][kSplits];
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {
         const int own = vector + v * kThreads;
 #pragma unroll
-        for (int i = 0; i < kPieces; ++i) {
+        for (int i = 0; i < kSplits; ++i) {
           const bool there = own < end && first + i < sharing.blocks;
           const int top = partial_slot(sharing.first_block + first + i, sharing) * p.tile_rows;
           lse[v][i] = there ? p.partials.lse[top + p.vectors_per_row.quotient(own)] : -INFINITY;
-          pieces[v][i] = there ? values[top * p.vectors_per_row.value + own] : float4{};
+          splits[v][i] = there ? values[top * p.vectors_per_row.value + own] : float4{};
         }
       }
 #pragma unroll
-      for (int v = 0; v < kVectors; ++v) sums[v].add(lse[v], pieces[v]);
+      for (int v = 0; v < kVectors; ++v) sums[v].add(lse[v], splits[v]);
     }
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
@@ -92,10 +94,11 @@ HOPKERN_DEVICE void join(const JoinParams& p, const TilePlace& place, Sharing sh
   }
 }
 
-// A block is a slot, and all fit the chip at once. A tile in n pieces has n slots, and each joins
-// an n-th of the tile.
+// A block is a slot, and all fit the chip at once. A tile in n splits has n slots, and each
+// combines an n-th of the tile.
 template <class T>
-__global__ void __launch_bounds__(kThreads, 2) join_kernel(const __grid_constant__ JoinParams p) {
+__global__ void __launch_bounds__(kThreads, 2)
+    combine_kernel(const __grid_constant__ CombineParams p) {
   release_next_grid();
   wait_for_previous_grid();
   const auto [place, sharing] = p.partials.headers[blockIdx.x];
@@ -105,22 +108,23 @@ __global__ void __launch_bounds__(kThreads, 2) join_kernel(const __grid_constant
   const int begin = (static_cast<int>(blockIdx.x) / 2 - sharing.first_block) * share;
   const int end = lesser(begin + share, vectors);
   if (sharing.blocks <= 2) {
-    join<T, 2>(p, place, sharing, begin, end);
+    combine<T, 2>(p, place, sharing, begin, end);
   } else if (sharing.blocks <= 4) {
-    join<T, 4>(p, place, sharing, begin, end);
+    combine<T, 4>(p, place, sharing, begin, end);
   } else {
-    join<T, kLoads>(p, place, sharing, begin, end);
+    combine<T, kLoads>(p, place, sharing, begin, end);
   }
 }
 
 }  // namespace
 
-void launch_join(const Call& call, DType dtype, const Params& params, int tile_rows) {
-  const JoinParams join{params.partials, params.output, params.geometry.group,
-                        Divisor(params.output.value_size / 4), tile_rows};
-  const LaunchShape shape{.grid = {2 * params.plan.blocks}, .threads = kThreads, .overlap = true};
-  dtype == DType::kFloat16 ? launch<join_kernel<Half>>(call, shape, join)
-                           : launch<join_kernel<BFloat16>>(call, shape, join);
+void launch_combine(const Call& call, DType dtype, const Params& params, int tile_rows) {
+  const CombineParams combine{params.partials, params.output, params.geometry.group,
+                              Divisor(params.output.value_size / 4), tile_rows};
+  const LaunchShape shape{
+      .grid = {2 * params.plan.blocks}, .threads = kThreads, .dependent_launch = true};
+  dtype == DType::kFloat16 ? launch<combine_kernel<Half>>(call, shape, combine)
+                           : launch<combine_kernel<BFloat16>>(call, shape, combine);
 }
 
 }  // namespace hopkern::attn

@@ -1,4 +1,5 @@
-// The blocks of a cluster join their pieces of a tile, through each other's shared memory.
+// The blocks of a cluster combine their splits of a tile, through distributed shared memory:
+//   L = log2 Σ 2^Lᵢ,  O = Σ 2^(Lᵢ − L) Oᵢ    [rows, value size]
 #pragma once
 
 #include <array>
@@ -49,26 +50,27 @@ struct Inbox {
 
   // Stores this block's strips. A thread takes one row at a time, and every second strip of it.
   template <class T>
-  HOPKERN_DEVICE void join(const Params& p, const TilePlace& place, int rank, int cluster) const {
+  HOPKERN_DEVICE void combine(const Params& p, const TilePlace& place, int rank,
+                              int cluster) const {
     const int lane = lane_index();
     const int half = warp_index() % 2;
     const int first_strip = warp_index() / 2 * cluster;
 #pragma unroll 1
     for (int thread = lane, row = 8 * half + lane / 4; row < place.rows;
          thread += kWarp, row += kWarpRows) {
-      Total pieces[kLargestCluster];
-      float reference = kNoMaximum;
+      Total splits[kLargestCluster];
+      float max_lse = kNoMaximum;
 #pragma unroll
       for (int sender = 0; sender < kLargestCluster; ++sender) {
-        pieces[sender] = sender < cluster ? totals[sender][thread / 4][half] : Total{-INFINITY, 0};
-        reference = fmaxf(reference, pieces[sender].lse);
+        splits[sender] = sender < cluster ? totals[sender][thread / 4][half] : Total{-INFINITY, 0};
+        max_lse = fmaxf(max_lse, splits[sender].lse);
       }
       float sum = 0;
 #pragma unroll
-      for (Total& piece : pieces) {
-        const float weight = fast_exp2(piece.lse - reference);
+      for (Total& split : splits) {
+        const float weight = fast_exp2(split.lse - max_lse);
         sum += weight;
-        piece.factor *= weight;
+        split.factor *= weight;
       }
       const float normaliser = sum == 0 ? 0 : fast_reciprocal(sum);
 
@@ -81,19 +83,19 @@ struct Inbox {
 #pragma unroll
         for (int sender = 0; sender < kLargestCluster; ++sender) {
           const float2 part = sender < cluster ? values[first + sender][thread][half] : float2{};
-          const float weight = pieces[sender].factor;
+          const float weight = splits[sender].factor;
           pair = {fmaf(part.x, weight, pair.x), fmaf(part.y, weight, pair.y)};
         }
         out[4 * (first + rank)] = pack<T>(pair.x * normaliser, pair.y * normaliser);
       }
       if (p.output.lse.data && first_strip + rank + lane % 4 == 0) {
         *reinterpret_cast<float*>(query.in(p.output.lse, place)) =
-            (reference + fast_log2(sum)) * (1 / kLog2E);
+            (max_lse + fast_log2(sum)) * (1 / kLog2E);
       }
     }
   }
 
-  alignas(16) float2 values[kStrips][kWarpgroup][2];  // each owned strip, from each sender in turn
+  alignas(16) float2 values[kStrips][kWarpgroup][2];  // each owned strip, from each sender
   alignas(16) Totals totals[kLargestCluster][kWarpgroup / 4];
 };
 
