@@ -47,6 +47,13 @@ def test_window_cap_and_temperature(device, window):
     case.check(window=window, sinks=sinks_for(case.q, torch.bfloat16), **options)
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("largest", [1, 2, 4])
+def test_a_part_of_a_gpu_with_no_room_for_large_clusters(device, monkeypatch, largest):
+    monkeypatch.setenv("HOPKERN_EMULATED_CLUSTER", str(largest))
+    Extend(device, [(600, 1)]).check(causal=True)
+
+
 def test_scores_in_the_hundreds(device):
     case = Extend(device, [(2000, 1)], heads=(16, 1), sizes=(192, 128))
     case.q *= 4

@@ -15,10 +15,8 @@ from stress.problem import HALVES, Operator, Problem, bits, floating, integer, l
 FP8 = torch.float8_e4m3fn
 
 
-def named(results, rows=None):
-    """Rows past the last sequence are undefined, unless they are the caller's."""
+def named(results):
     results = results if isinstance(results, tuple) else (results,)
-    results = results if rows is None else [x[:rows] for x in results]
     return dict(zip(("out", "lse"), results, strict=False))
 
 
@@ -60,13 +58,16 @@ def ragged_problem(
     inputs |= {} if mask is None else case.random_masks(mask)
 
     def forward(**tensors):
-        results = named(call(**tensors, return_lse=with_lse, **rest), tokens)
-        return results | ({"padding": tensors["out"][tokens:]} if with_out else {})
+        return named(call(**tensors, return_lse=with_lse, **rest))
 
     def check(results):
         case.assert_result(results["out"], results.get("lse"), sinks=sinks, **rest)
         if with_out:
-            assert_unwritten(results["padding"])
+            assert_unwritten(results["out"][tokens:])
+        else:
+            assert (results["out"][tokens:] == 0).all(), "rows of no sequence are not zeros"
+        if with_lse:
+            assert (results["lse"][tokens:] == -math.inf).all()
 
     return Problem(inputs, forward, check, written=["out"])
 
