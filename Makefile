@@ -20,7 +20,7 @@ HEADERS := $(abspath $(VENV))/headers
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 export PATH := $(BIN):$(PATH)
 
-.PHONY: bench test stress sweep install emulator sanitize other-cpus dist test-dist test-wheel docs lint format clean
+.PHONY: bench test stress sweep test-transformers install emulator sanitize other-cpus dist test-dist test-wheel docs lint format clean
 
 bench: $(if $(HAS_GPU),$(VENV)/.peers) install
 	$(BIN)/hopkern bench $(ARGS)
@@ -41,6 +41,16 @@ stress: install $(VENV)/.test $(if $(EMULATE),emulator)
 # Every architecture of transformers and timm, tiny, against stock. ARGS="llama 'qwen*'" picks some.
 sweep: install $(VENV)/.test
 	PYTHONPATH=tests OMP_NUM_THREADS=1 $(BIN)/python -m sweep $(ARGS)
+
+# The tests that touch transformers, on the other end of its supported range than the one in .venv.
+HAS_OLDEST = $(shell $(BIN)/python -m pip list --format freeze | grep '^transformers==5\.17\.')
+TRANSFORMERS ?= transformers$(if $(HAS_OLDEST),,==5.17.*)
+
+test-transformers: install $(VENV)/.test
+	rm -rf build/transformers
+	$(PIP) --no-warn-conflicts --target build/transformers '$(TRANSFORMERS)'
+	PYTHONPATH=$(abspath build/transformers) $(BIN)/python -m pytest tests/models tests/integrations \
+	  tests/sweep tests/nn $(ARGS)
 
 TOOLS := $(VENV)/.build $(if $(filter 1,$(CUDA)),$(VENV)/.headers)
 SETTINGS := -Cbuild-dir=$(BUILD) -Ccmake.define.HOPKERN_CUDA=$(CUDA) -Ccmake.define.HOPKERN_TESTS=ON \

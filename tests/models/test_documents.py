@@ -17,7 +17,7 @@ def assert_close(ours, expected):
 
 @pytest.mark.parametrize("implementation", ["sdpa", "eager", "hopkern"])
 @pytest.mark.parametrize("batch", [1, 2])
-@pytest.mark.parametrize("kind", ["positions", "offsets", "both", "offsets and a mask"])
+@pytest.mark.parametrize("kind", ["positions", "offsets", "numbers", "both", "offsets and a mask"])
 def test_each_packed_document_gives_what_it_gives_alone(kind, batch, implementation):
     model, lengths = qwen(attn_implementation=implementation), [70, 1, 9, 2, 78]
     ids, weight = tokens(1, 160), model.model.layers[0].linear_attn.conv1d.weight

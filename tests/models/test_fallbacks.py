@@ -1,5 +1,6 @@
 """What a fused layer must not hide: the user's changes, the stock errors, and that it is unused."""
 
+import copy
 import warnings
 
 import pytest
@@ -10,6 +11,7 @@ from torch.nn.modules.module import register_module_forward_hook
 from torch.nn.utils import parametrize, prune
 
 import hopkern
+from checks import assert_accurate
 from models.tiny_qwen import assert_same, patched_copy, qwen, step, tokens, trainable
 
 pytestmark = pytest.mark.usefixtures("plain_pytorch_rule")
@@ -93,7 +95,7 @@ def test_a_model_that_fuses_and_generates_warns_of_nothing():
 @pytest.mark.parametrize(
     ("build", "cause", "count"),
     [
-        (lambda: trainable(), "the model is torch.float32, not bf16 or fp16", 4),
+        (lambda: trainable(), "the model is not bf16 or fp16", 4),
         (lambda: qwen().bfloat16(), "mlp.gate_proj is trained", 3),
         (lambda: trainable(torch.bfloat16, lora_dropout=0.1).eval(), "has LoRA dropout", 3),
         (lambda: trainable(torch.bfloat16, use_dora=True), "has DoRA", 3),
@@ -171,3 +173,19 @@ def test_tangents_are_right_or_refused(dual):
         assert "forward mode AD" in str(error)  # noqa: PT017
     else:
         torch.testing.assert_close(found, tangent(model), rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("patches_first", [False, True])
+def test_a_quantized_model(patches_first):
+    model, ids = qwen().bfloat16(), tokens(1, 12)
+    ours = patched_copy(model) if patches_first else copy.deepcopy(model)
+    for each in (model, ours):
+        hopkern.quantize(each)
+    report = hopkern.patch(ours)
+    assert "fused LoRA layer" not in report.changes.values()
+    with torch.no_grad():
+        logits, messages = fallbacks(lambda: ours(ids, use_cache=False).logits)
+        assert_accurate(logits, model(ids).logits, floor=0.1)  # A rounding may move an FP8 code.
+    assert ["FP8Linear" in message for message in messages] == [True]
+    assert ours.generate(ids, max_new_tokens=2).shape == (1, 14)
+    assert "FP8Linear" in hopkern.unpatch(ours).fallbacks["model.layers.0"]

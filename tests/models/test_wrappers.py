@@ -14,7 +14,6 @@ from checks import assert_accurate
 from models.tiny_qwen import assert_same, patched_copy, qwen, tokens, trainable
 
 pytestmark = pytest.mark.usefixtures("plain_pytorch_rule")
-VOCABULARY, TOKENS = 4096, 96
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +24,7 @@ def _fresh_accelerator():
 
 def builds_the_logits(model):
     """Also checks that they come as fp32, as from any model in mixed precision."""
-    ids = tokens(1, TOKENS)
+    ids = tokens(1, 8)
     result = model(ids, labels=ids)
     logits = dict(result.items())["logits"]
     assert logits.dtype == torch.float32

@@ -76,6 +76,7 @@ def packing(kind, lengths, batch):
     return {
         "positions": {"position_ids": positions},
         "offsets": {"cu_seq_lens_q": offsets},
+        "numbers": {"seq_idx": (positions == 0).flatten().cumsum(0).view(batch, -1).int()},
         "both": {"position_ids": positions, "cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets},
         "offsets and a mask": {"cu_seq_lens_q": offsets, "attention_mask": positions >= 0},
     }[kind]

@@ -25,10 +25,8 @@ class DocumentMask:
             return NotImplemented
         return _as_sdpa(*args, **kwargs or {})
 
-    def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, scale: float | None, dropout: float
-    ) -> Tensor:
-        """From and to `[batch, tokens, heads, size]`."""
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+        """From and to `[batch, tokens, heads, size]`, with the options of `attend_within`."""
         found = self.boundaries
         if found.device != q.device:  # The model's layers lie on several devices.
             offsets, keep = (
@@ -36,7 +34,7 @@ class DocumentMask:
             )
             runs = found.runs and Runs(*(x.to(q.device) for x in found.runs))
             found = replace(found, device=q.device, offsets=offsets, keep=keep, runs=runs, memo={})
-        return attend_within(q, k, v, found, causal=self.causal, scale=scale, dropout=dropout)
+        return attend_within(q, k, v, found, causal=self.causal, **options)
 
 
 def _as_sdpa(
@@ -53,4 +51,4 @@ def _as_sdpa(
     if is_causal:
         raise ValueError("is_causal must be False beside a mask of packed documents")
     q, k, v = (x.transpose(1, 2) for x in (query, key, value))
-    return attn_mask.attend(q, k, v, scale, dropout_p).transpose(1, 2)
+    return attn_mask.attend(q, k, v, scale=scale, dropout=dropout_p).transpose(1, 2)

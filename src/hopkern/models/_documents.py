@@ -23,7 +23,8 @@ _NO_CACHE = "packed documents cannot share a cache: pass use_cache=False and no 
 
 
 def without_offsets(kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in kwargs.items() if name not in _VARLEN_KEYWORDS}
+    """Without the keywords by which transformers' flattening collator marks documents."""
+    return {name: x for name, x in kwargs.items() if name not in (*_VARLEN_KEYWORDS, "seq_idx")}
 
 
 def tokens_in(inputs: dict[str, Any]) -> Tensor | None:
@@ -42,6 +43,8 @@ def find_documents(inputs: dict[str, Any], training: bool) -> Boundaries | None:
     """From a decoder's arguments. None if each row is one document."""
     x, mask = tokens_in(inputs), inputs.get("attention_mask")
     offsets, positions = inputs.get("cu_seq_lens_q"), inputs.get("position_ids")
+    if offsets is None and (numbers := inputs.get("seq_idx")) is not None:
+        offsets = numbers.flatten().diff().nonzero().squeeze(1) + 1
     if x is None or (offsets is None and (positions is None or x.shape[1] <= 1)):
         return None
     has_cache, padding = cache_in(inputs) is not None, padding_in(mask)

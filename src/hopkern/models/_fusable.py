@@ -87,7 +87,7 @@ class Reader:
         self.reads: list[Tensor] = []
         self._lora = getattr(sys.modules.get("peft.tuners.lora.layer"), "Linear", None)
         if x.dtype not in FUSED_DTYPES.get():
-            raise UnfusableError(f"the model is {x.dtype}, not bf16 or fp16")
+            raise UnfusableError("the model is not bf16 or fp16")
         require(not _has_any_global_hook(), "a global module hook is registered")
         if not is_preview:
             require(keeps_dtype(x), "autocast's dtype is not the model's")
@@ -117,6 +117,7 @@ class Reader:
         linears = [self._adapted_linear(owner._modules.get(name)) for name in names]
         for each in linears:
             require(each.weight.dtype == self.dtype, "has fp32 weights", owner)
+        require(linears[0].weight.ndim == 2, "has weights that are sharded", owner)  # by DeepSpeed
         require(linears[0].weight.shape[1] % 8 == 0, "has a width that is no multiple of 8", owner)
         return Projection(linears)
 

@@ -143,7 +143,7 @@ class TextModel(Replacement):
         inputs = dict(**dict(zip(_ARGUMENTS[: len(args)], args, strict=True)), **kwargs)
         documents = _documents.find_documents(inputs, self.training)
         mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
-        if inputs.get("cu_seq_lens_q") is not None:  # All that they say is in `documents`.
+        if inputs.get("cu_seq_lens_q") is not None or inputs.get("seq_idx") is not None:
             inputs = _documents.without_offsets(inputs)
         if documents is not None:
             inputs |= self._packed_inputs(documents, mask, inputs.get("is_causal"))

@@ -26,7 +26,14 @@ from hopkern.blocks.checkpoint import Attention, Checkpoint
 from hopkern.blocks.document_mask import DocumentMask
 from hopkern.models._causal_lm import FusedLoss
 from hopkern.models._documents import layer_documents
-from hopkern.models._fusable import TRAINED, Reader, UnfusableError, require, require_plain
+from hopkern.models._fusable import (
+    FUSED_DTYPES,
+    TRAINED,
+    Reader,
+    UnfusableError,
+    require,
+    require_plain,
+)
 from hopkern.models._replacement import Obstacle, Replacement, can_revert, stock_class
 from hopkern.models._transformers import CACHE_NAMES, cache_in
 from hopkern.nn._attention import is_intercepted
@@ -79,8 +86,8 @@ class DecoderLayer(Replacement):
 
     def obstacle(self: Any) -> Obstacle | None:
         # A linear layer's weight may be quantized, and a norm's wider than the activations.
-        dtypes = [x.dtype for x in self.parameters()]
-        dtype = next((x for x in dtypes if x in (torch.bfloat16, torch.float16)), dtypes[0])
+        dtypes = (x.dtype for x in self.parameters())
+        dtype = next((x for x in dtypes if x in FUSED_DTYPES.get()), torch.float32)
         x, angles = torch.empty(1, 1, 0, dtype=dtype), torch.empty(1, 1, 0, dtype=dtype)
         if self.block_type == "full_attention" and (config := getattr(self.mlp, "config", None)):
             share = config.rope_parameters.get("partial_rotary_factor", 1.0)
@@ -213,7 +220,7 @@ def _attend(module: Any, shape: torch.Size, kwargs: dict[str, Any], *qkv: Tensor
     q, k, v = (each.unflatten(0, shape[:2]) for each in qkv)
     mask, dropout = kwargs.get(_MASK), module.attention_dropout if module.training else 0.0
     if isinstance(mask, DocumentMask):  # Through SDPA, the keys' heads would be repeated first.
-        return mask.attend(q, k, v, module.scaling, dropout).reshape(qkv[0].shape)
+        return mask.attend(q, k, v, scale=module.scaling, dropout=dropout).reshape(qkv[0].shape)
     name = module.config._attn_implementation
     attend = ALL_ATTENTION_FUNCTIONS.get_interface(name, eager_attention_forward)
     rest = {key: x for key, x in kwargs.items() if key not in (_ANGLES, _MASK, *CACHE_NAMES)}

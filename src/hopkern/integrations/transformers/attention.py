@@ -61,7 +61,7 @@ def attention_forward(
         batch = max(x.shape[0] for x in (q, k, v))
         q, k, v = (x.expand(batch, -1, -1, -1) for x in (q, k, v))
     if isinstance(attention_mask, DocumentMask):  # A patched model has found its documents.
-        return attention_mask.attend(q, k, v, scaling, dropout), None
+        return attention_mask.attend(q, k, v, dropout=dropout, **options), None
     pattern = pattern_of(attention_mask)
     if attention_mask is None and q.shape[1] > 1 and _is_causal(module, is_causal):
         pattern = _unmasked_causal(q, k, kwargs.get("sliding_window"))

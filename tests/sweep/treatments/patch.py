@@ -1,0 +1,39 @@
+"""`hopkern.patch`: equal to the stock model, with packed documents apart, or refused unchanged."""
+
+import hopkern
+from sweep.subjects import run
+from sweep.verdicts import Verdict, compare, error, refused
+
+ALWAYS = ("qwen3_5", "qwen3_5_text", "dinov2", "vit", "depth_anything", "timm/vision_transformer")
+
+
+def check(subject):
+    model = subject.copy()
+    try:
+        report = hopkern.patch(model)
+    except (ValueError, RuntimeError) as failure:
+        if not _is_stock(subject, model):
+            return Verdict("wrong", f"changed, although refused: {failure}")
+        # A ValueError says that it is of no known family. The known ones must fit.
+        return refused(failure) if type(failure) is ValueError else Verdict("wrong", str(failure))
+
+    def references(name):
+        is_apart = name == "packed" and "packed documents" in report.changes.values()
+        return [subject.documents_alone if is_apart else subject.expected[name]]
+
+    verdict = compare(subject, model, references=references)
+    if verdict.kind == "right" and "packed documents" in report.changes.values():
+        on_sdpa = subject.build("sdpa")  # Documents reach it in another way than "eager".
+        hopkern.patch(on_sdpa)
+        verdict = compare(subject, on_sdpa, references=references)
+    hopkern.unpatch(model)
+    if not _is_stock(subject, model) or error(
+        run(subject.cases["plain"], model), subject.expected["plain"]
+    ):
+        return Verdict("wrong", "unpatch does not give the stock model back")
+    return verdict if verdict.kind == "wrong" else Verdict("right", str(report))
+
+
+def _is_stock(subject, model):
+    pairs = zip(model.modules(), subject.stock.modules(), strict=True)
+    return all(type(a) is type(b) and "_hopkern" not in vars(a) for a, b in pairs)
