@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from typing import Any
 from unittest import mock
 
@@ -61,12 +61,15 @@ def run(model: Any) -> list[Tensor]:
 
 @torch.no_grad()
 def _generate(model: Any, ids: Tensor) -> list[Tensor]:
-    """A prompt, a token, and three that could be rolled back. Also what the cache then holds."""
+    """A prompt, a token, and three of which one is rolled back. Also what the cache then holds."""
     first = model(ids[:, :2], use_cache=True)
     cache = first[CACHE]
     outputs = [first.logits, model(ids[:, 2:3], **{CACHE: cache}).logits]
-    with suppress(TypeError):  # Older versions keep no states.
+    rolls_back = hasattr(cache, "get_recurrent_states_to_keep")  # from 5.25 on
+    if rolls_back:
         cache.activate_past_recording(recurrent_states_to_keep=2)
     outputs.append(model(ids[:, 3:], **{CACHE: cache}).logits)
+    if rolls_back:
+        cache.crop(-1)
     held = tree_leaves([vars(layer) for layer in cache.layers])
     return outputs + [x for x in held if isinstance(x, Tensor)]
