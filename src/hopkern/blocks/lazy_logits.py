@@ -89,14 +89,14 @@ class LazyLogits(Tensor):
         return self.value
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:  # type: ignore[override]
+    ) -> Any:
         args, kwargs = tree_map_only(cls, cls.read, (args, kwargs or {}))
         return function(*args, **kwargs)
 
     tolist, numpy, data_ptr = _on_value("tolist"), _on_value("numpy"), _on_value("data_ptr")
-    __repr__, __dlpack__ = _on_value("__repr__"), _on_value("__dlpack__")
+    __repr__, __dlpack__ = _on_value("__repr__"), _on_value("__dlpack__")  # type: ignore[assignment]
     __reduce_ex__, __deepcopy__ = _on_value("__reduce_ex__"), _on_value("__deepcopy__")
 
     def float(self) -> Tensor:
@@ -116,7 +116,7 @@ class LazyLogits(Tensor):
 
     def register_hook(self, hook: Any) -> Any:
         self.product.is_watched |= self.is_claimed
-        return super().register_hook(hook)
+        return super().register_hook(hook)  # type: ignore[no-untyped-call]
 
     def retain_grad(self) -> None:
         self.product.is_watched |= self.is_claimed
@@ -131,7 +131,7 @@ class _Logits(torch.autograd.Function):
     """Unless a loss has read the logits, its backward pass gets None."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, product: _Product) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, product: _Product) -> Any:
         ctx.save_for_backward(x, weight)
         ctx.set_materialize_grads(False)
         ctx.product = product
@@ -150,7 +150,7 @@ class _Logits(torch.autograd.Function):
 
 class _Copy(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: LazyLogits, dtype: torch.dtype) -> Tensor:
+    def forward(ctx: Any, logits: LazyLogits, dtype: torch.dtype) -> Any:
         ctx.set_materialize_grads(False)
         return LazyLogits(logits.product, dtype, logits.is_claimed)
 

@@ -25,7 +25,7 @@ class OutputWithLazyLogits(CausalLMOutputWithPast):
     """Whoever asks for `logits` by name or place reads them. Walking or rebuilding it does not."""
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        super().__post_init__()  # type: ignore[no-untyped-call]
         _claim(vars(self).get("logits"), False)
 
     def __getattribute__(self, name: str) -> Any:
@@ -34,11 +34,11 @@ class OutputWithLazyLogits(CausalLMOutputWithPast):
 
     def __getitem__(self, key: Any) -> Any:
         if isinstance(key, str):
-            return _claim(super().__getitem__(key))
+            return _claim(super().__getitem__(key))  # type: ignore[no-untyped-call]
         found = tuple(self.values())[key]
         return tuple(map(_claim, found)) if isinstance(key, slice) else _claim(found)
 
-    def get(self, key: str, default: Any = None) -> Any:  # type: ignore[override]
+    def get(self, key: str, default: Any = None) -> Any:
         return _claim(super().get(key, default))
 
 

@@ -14,7 +14,9 @@ from hopkern.models._replacement import Obstacle
 from hopkern.ops.pack_linears.reference import AdaptedLinear
 
 # What the kernels take. The reference fuses fp32 too, where rounding cannot hide a mistake.
-FUSED_DTYPES = ContextVar("hopkern.fused_dtypes", default=(torch.bfloat16, torch.float16))
+FUSED_DTYPES: ContextVar[tuple[torch.dtype, ...]] = ContextVar(
+    "hopkern.fused_dtypes", default=(torch.bfloat16, torch.float16)
+)
 TRAINED = "is trained"
 
 
@@ -30,7 +32,7 @@ def require(condition: object, cause: str, part: nn.Module | None = None) -> Non
         raise UnfusableError(cause, part)
 
 
-def require_plain(module: Any, kind: type | None) -> None:
+def require_plain(module: Any, kind: Any) -> None:
     """Calling `module` must run the forward pass of `kind`, and nothing else."""
     if type(module) is not kind:
         raise UnfusableError(f"is a {type(module).__name__}", module)

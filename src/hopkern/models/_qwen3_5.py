@@ -71,7 +71,9 @@ class GatedDeltaNet(Replacement):
         result: Tensor = self.out_proj(out.reshape(*x.shape[:2], self.value_dim))
         return result
 
-    def _rule(self: Any, inputs: tuple[Tensor, ...], **options: Any) -> Any:
+    def _rule(
+        self: Any, inputs: tuple[Tensor, Tensor, Tensor, Tensor, Tensor], **options: Any
+    ) -> Any:
         gates = {"a_log": self.A_log, "dt_bias": self.dt_bias, "sigmoid_beta": True}
         return gated_delta_rule(*inputs, normalize_qk=True, **gates, **options)
 
@@ -155,7 +157,8 @@ class TextModel(Replacement):
         return super().forward(**inputs)
 
     def _packed_inputs(self: Any, documents: Any, mask: Any, causal: bool | None) -> dict[str, Any]:
-        full, keywords = mask.get("full_attention") if isinstance(mask, dict) else mask, {}
+        full = mask.get("full_attention") if isinstance(mask, dict) else mask
+        keywords: dict[str, Any] = {}
         if full is None or _documents.padding_in(full) is not None:  # Else it is the caller's own.
             causal = getattr(self.config, "is_causal", True) if causal is None else causal
             full, keywords = _documents.attention_inputs(self.config, documents, causal, self.dtype)

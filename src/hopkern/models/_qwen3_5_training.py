@@ -134,7 +134,7 @@ def _may_be_own_checkpoint(layer: Any, kwargs: dict[str, Any]) -> bool:
     if layer.block_type == "full_attention":
         # Dropout would need the generator's state, and a mask that trains its own gradient.
         trains = any(_is_differentiated(each) for each in kwargs.values())
-        if trains or getattr(layer.self_attn, "attention_dropout", 0):
+        if trains or getattr(layer.self_attn, "attention_dropout", None):
             return False
     return can_revert(layer) and not is_intercepted(layer)
 
