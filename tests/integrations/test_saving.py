@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers as tf
-from peft import LoraConfig, PeftModel, get_peft_model
+from peft import LoraConfig, PeftModel, PromptEncoderConfig, get_peft_model
 from torch import nn
 
 import hopkern
@@ -233,6 +233,41 @@ def test_an_adapters_file_holds_no_codes(tmp_path, options, first):
         if quantized:
             hopkern.quantize(other)
         assert relative_error(PeftModel.from_pretrained(other, tmp_path)(IDS)[0], expected) < 0.12
+
+
+def test_beside_another_librarys_format_our_layers_are_saved_dequantized(tmp_path):
+    hopkern.quantize(model := language_model())
+    option = tf.FineGrainedFP8Config()
+    model.hf_quantizer = tf.quantizers.AutoHfQuantizer.from_config(option)
+    model.save_pretrained(tmp_path)
+    state = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    assert not any("scale" in key for key in state)
+    assert torch.equal(state["lm_head.weight"], model.lm_head.weight)
+
+
+def test_transformers_own_adapter_file_holds_no_codes(tmp_path):
+    language_model().save_pretrained(tmp_path / "base")
+    model = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    model.resize_token_embeddings(48)  # so that the output layer is saved too
+    hopkern.quantize(model)
+    model.add_adapter(LoraConfig(r=4, target_modules=["q_proj"]))
+    model.save_pretrained(tmp_path)
+    state = safetensors.torch.load_file(tmp_path / "adapter_model.safetensors")
+    assert torch.equal(state["base_model.model.lm_head.weight"], model.lm_head.weight)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        LoraConfig(target_modules=[], target_parameters=["q_proj.weight"], init_lora_weights=False),
+        PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
+    ],
+)
+def test_other_kinds_of_adapter_are_left(config):
+    model = get_peft_model(language_model(), config).eval()
+    expected = model(IDS).logits
+    assert "is saved with an adapter" in hopkern.quantize(model).left.values()
+    assert relative_error(model(IDS).logits, expected) < 0.12
 
 
 WITHOUT_HOPKERN = """

@@ -169,3 +169,11 @@ def test_a_forward_pass_on_the_instance_is_judged_and_replaced():
     with pytest.warns(UserWarning, match=r"1 \(RMSNorm\), 2 \(RMSNorm\)"):
         convert_norms(model)
     torch.testing.assert_close(model[0](x), torch.tanh(x / 2))
+
+
+def test_a_16_bit_model_with_an_fp32_residual_stream():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.MambaConfig(vocab_size=40, hidden_size=32, num_hidden_layers=1)
+    model, tokens = convert_norms(transformers.MambaModel(config)), torch.randint(40, (2, 5))
+    expected = model(tokens)[0]
+    torch.testing.assert_close(model.bfloat16()(tokens)[0].float(), expected, atol=0.01, rtol=0.05)

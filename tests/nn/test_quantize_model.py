@@ -4,7 +4,9 @@ from unittest import mock
 
 import pytest
 import safetensors.torch
+import timm
 import torch
+import transformers as tf
 from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.nn.utils import prune
@@ -248,3 +250,21 @@ def test_patch_and_quantize_in_either_order(device, order, lora):
     assert {id(call.args[1]) for call in operator.call_args_list} == set(map(id, calls))
     assert relative_error(found.logits, stock.logits) < 0.3
     assert relative_error(found.loss, stock.loss) < 0.05
+
+
+@pytest.mark.parametrize("family", ["t5", "wavlm", "eva"])
+@torch.no_grad()
+def test_models_that_read_their_layers_weights_compile(family):
+    if family == "t5":
+        config = tf.T5Config(vocab_size=40, d_model=32, d_ff=64, d_kv=16, num_layers=1, num_heads=2)
+        model, x = tf.T5EncoderModel(config).encoder.block[0].layer[1], torch.randn(2, 8, 32)
+    elif family == "wavlm":
+        model = tf.models.wavlm.modeling_wavlm.WavLMAttention(32, 2)
+        x = torch.randn(2, 8, 32)
+    else:
+        model, x = timm.models.eva.EvaAttention(32, 2, scale_norm=False), torch.randn(2, 8, 32)
+    stock = model.eval()(x)[0]
+    hopkern.quantize(model)
+    found = torch.compile(model, backend="aot_eager", fullgraph=True)(x)[0]
+    assert relative_error(found, model(x)[0]) < 1e-3
+    assert relative_error(found, stock) < 0.1

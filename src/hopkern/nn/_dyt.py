@@ -59,6 +59,10 @@ class _Squash(nn.Module):
         raise NotImplementedError
 
     def forward(self, x: Tensor) -> Tensor:
+        # Some 16-bit models, such as Mamba and T5, hand their norms an fp32 residual stream.
+        is_wider = x.dtype is torch.float32 and self.weight.element_size() == 2
+        if is_wider and not torch.is_autocast_enabled("cuda" if x.is_cuda else "cpu"):
+            x = x.to(self.weight.dtype)
         rank = len(self.normalized_shape)
         if rank == 1:
             return self._squash(x, self.weight, self.bias)

@@ -120,11 +120,16 @@ def _tied(model: nn.Module) -> list[nn.Module]:
 
 
 def saved_with_adapter(name: str, module: Any) -> list[nn.Module]:
-    """If `module` is one of PEFT's wrappers, its parts that an adapter's file may hold."""
+    """If `module` is one of PEFT's, its parts that an adapter's file may hold."""
+    if type(module).__name__ in ("PrefixEncoder", "PromptEncoder", "XLoraClassifier"):
+        return list(module.modules())
     parts = getattr(type(module), "adapter_layer_names", None)
     if not isinstance(parts, tuple):
         return []
-    whole = name.endswith("lm_head") or "modules_to_save" in parts
+    # The last kind parametrizes its layer's weight at every call.
+    whole = (
+        name.endswith("lm_head") or "modules_to_save" in parts or hasattr(module, "parameter_name")
+    )
     children = [child for part, child in module.named_children() if whole or part in parts]
     return [layer for child in children for layer in child.modules()]
 

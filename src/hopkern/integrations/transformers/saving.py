@@ -46,8 +46,6 @@ def register() -> None:
 
 def _prepare(model: Any, arguments: dict[str, Any], stack: ExitStack) -> None:
     """Changes the config and `arguments`, and has `stack` undo what else this save needs."""
-    if getattr(model, "_hf_peft_config_loaded", False):  # Only the adapter is written.
-        return
     counts = count_converted(model)
     if not counts:
         describe(model, None)
@@ -57,7 +55,11 @@ def _prepare(model: Any, arguments: dict[str, Any], stack: ExitStack) -> None:
     norms = [name for name, module in modules.items() if isinstance(module, DyT | Derf)]
 
     rewrite: Callable[[dict[str, Any]], None]
-    if getattr(model, "hf_quantizer", None) is not None and not norms:
+    if getattr(model, "_hf_peft_config_loaded", False):
+        # Only the adapter is written, perhaps with the output layer, and no config.
+        head = model.get_output_embeddings()
+        rewrite = functools.partial(_dequantize, {k: x for k, x in layers.items() if x is head})
+    elif getattr(model, "hf_quantizer", None) is not None and not norms:
         # A checkpoint has one format, and the rest of this model is in another library's.
         rewrite = functools.partial(_dequantize, layers)
     else:
