@@ -131,6 +131,14 @@ def test_any_shape(device, m, k, n, scheme, dtype):
     check_both_entries(Problem.random(device, m, k, n, scheme, dtype), out_dtype=dtype)
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("largest", [1, 2])
+@pytest.mark.parametrize(("m", "k", "n"), [(8, 4368, 40), (130, 4096, 72)])
+def test_a_part_of_a_gpu_with_no_room_for_large_clusters(device, monkeypatch, m, k, n, largest):
+    monkeypatch.setenv("HOPKERN_EMULATED_CLUSTER", str(largest))
+    check_both_entries(Problem.random(device, m, k, n, "channel"))
+
+
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize("k", [0, 256])
 def test_zero_input_gives_the_bias(device, scheme, k):
