@@ -32,7 +32,7 @@ def check(subject):
 
     def references(name):
         if name.startswith("packed"):
-            yield from _packed_references(subject)
+            yield from _packed_references(subject, name)
             return
         yield subject.expected[name]
         if subject.stock._supports_sdpa:
@@ -57,7 +57,7 @@ def _masked(inputs, model):
     return cases.outputs(model(**packed, attention_mask=torch.ones_like(packed["input_ids"])))[:1]
 
 
-def _packed_references(subject):
+def _packed_references(subject, name):
     """Each document alone. If more than attention joins them, stock with attention kept apart."""
     yield subject.documents_alone
     inputs = cases.packed(subject.inputs)
@@ -74,6 +74,6 @@ def _packed_references(subject):
         return attention
 
     with mock.patch.object(AttentionInterface, "get_interface", kept_apart):
-        found = run(subject.cases["packed"], subject.stock)
+        found = run(subject.cases[name], subject.stock)
     if error(found, subject.documents_alone) > 1e-4:
         yield found

@@ -22,5 +22,5 @@ def register_on_import() -> None:
 def _register() -> None:
     for part in _PARTS:
         # A transformers that lacks a registry must still import. It then refuses our name itself.
-        with suppress(ImportError):
+        with suppress(ImportError, AttributeError):
             import_module(part).register()

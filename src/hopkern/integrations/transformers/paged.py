@@ -45,20 +45,16 @@ def attend_paged(
     kwargs: dict[str, Any],
 ) -> Tensor:
     """From `[1, H, T, D]` to `[1, T, H, D]`."""
-    q_offsets, k_offsets = kwargs["cu_seq_lens_q"], kwargs["cu_seq_lens_k"]
-    window, cache = kwargs.get(_WINDOW, kwargs.get("sliding_window")), kwargs.get("cache")
+    if (
+        cache := kwargs.get("cache")
+    ) is not None:  # Up to transformers 5.23, layers leave this to us.
+        if _takes_keywords(type(cache)):
+            key, value = cache.update(key, value, module.layer_idx, kwargs)
+        else:
+            key, value = _update(_update_by_indices, cache, key, value, module.layer_idx, kwargs)
     keys, values = source_of(key), source_of(value)
-    if cache is not None:  # Older layers leave the update to the attention function.
-        layer, indices = module.layer_idx, kwargs["read_index"]
-        window = cache.sliding_windows[layer] if cache.sliding_windows[layer] > 1 else None
-        if window is None:
-            group, place = cache.layer_index_to_group_indices[layer]
-            if indices[group].numel() > 0:
-                keys = _Slots(cache.key_cache[place], indices[group])
-                values = _Slots(cache.value_cache[place], indices[group])
-                indices = [each[:0] for each in indices]  # With nothing to read, it only writes.
-        new = cache.update(key, value, layer, indices, kwargs["write_index"])
-        key, value = (x.transpose(0, 1)[None] for x in new)
+    q_offsets, k_offsets = kwargs["cu_seq_lens_q"], kwargs["cu_seq_lens_k"]
+    window = kwargs.get(_WINDOW, kwargs.get("sliding_window"))
     if isinstance(k_offsets, dict):
         k_offsets = k_offsets["sliding_attention" if window else "full_attention"]
 
@@ -79,7 +75,7 @@ def register() -> None:
     from transformers.generation.continuous_batching.continuous_api import ContinuousBatchingManager
 
     _keep_our_name(ContinuousBatchingManager)
-    if "kwargs" in inspect.signature(PagedAttentionCache.update).parameters:
+    if _takes_keywords(PagedAttentionCache):
         _defer_gathering(PagedAttentionCache)
 
 
@@ -99,31 +95,58 @@ def _keep_our_name(manager: Any) -> None:
     manager.switch_to_cb_friendly_attn = switch
 
 
-def _defer_gathering(cache: Any) -> None:
+def _defer_gathering(cache_class: Any) -> None:
     """Newer layers call `update` themselves, which would copy every cached key at every step."""
-    stock = cache.update
+    stock = cache_class.update
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     @wraps(stock)
     def update(
         self: Any, key_states: Tensor, value_states: Tensor, layer_idx: int, kwargs: Any
     ) -> Any:
-        if not _is_ours(self.config):
-            return stock(self, key_states, value_states, layer_idx, kwargs)
-        allocator, indices = self.layer_to_allocator[layer_idx], kwargs["read_index"]
-        is_sliding = allocator.layer_type == "sliding_attention"
-        kwargs[_WINDOW] = allocator.sliding_window if is_sliding else None
-        views = getattr(allocator, "_kv_token_views", None)  # A cache of latents has none.
-        if is_sliding or views is None or indices[allocator.index].numel() == 0:
-            return stock(self, key_states, value_states, layer_idx, kwargs)
-        kwargs["read_index"] = [
-            each[:0] for each in indices
-        ]  # With nothing to read, it only writes.
-        stock(self, key_states, value_states, layer_idx, kwargs)
-        kwargs["read_index"] = indices
-        slots = min(len(view) for view in views[layer_idx])
-        return tuple(
-            _Slots(x[:slots], indices[allocator.index]).deferred() for x in views[layer_idx]
-        )
+        arguments = self, key_states, value_states, layer_idx, kwargs
+        return _update(stock, *arguments) if _is_ours(self.config) else stock(*arguments)
 
-    cache.update = update
+    cache_class.update = update
+
+
+@torch.compiler.assume_constant_result
+def _takes_keywords(cache_class: Any) -> bool:
+    """From transformers 5.21 on."""
+    return "kwargs" in inspect.signature(cache_class.update).parameters
+
+
+def _update_by_indices(cache: Any, key: Tensor, value: Tensor, layer: int, kwargs: Any) -> Any:
+    rows = cache.update(key, value, layer, kwargs["read_index"], kwargs["write_index"])
+    return [x.transpose(0, 1)[None] for x in rows]
+
+
+def _update(stock: Any, cache: Any, key: Tensor, value: Tensor, layer: int, kwargs: Any) -> Any:
+    """Stores the new keys and values, and returns all of them, deferred where that can be."""
+    group, kwargs[_WINDOW], stores = _layout(cache, layer)
+    indices = kwargs["read_index"]
+    is_gathered = kwargs[_WINDOW] or torch.compiler.is_compiling()
+    if is_gathered or stores is None or indices[group].numel() == 0:
+        return stock(cache, key, value, layer, kwargs)
+    kwargs["read_index"] = [each[:0] for each in indices]  # With nothing to read, it only writes.
+    stock(cache, key, value, layer, kwargs)
+    kwargs["read_index"] = indices
+    slots = min(len(store) for store in stores)
+    return [_Slots(store[:slots], indices[group]).deferred() for store in stores]
+
+
+def _layout(cache: Any, layer: int) -> tuple[int, int | None, tuple[Tensor, Tensor] | None]:
+    """A layer's group of indices, its window, and its keys and values, unless it holds latents."""
+    if not hasattr(cache, "layer_to_allocator"):  # transformers 5.17
+        (group, place), window = (
+            cache.layer_index_to_group_indices[layer],
+            cache.sliding_windows[layer],
+        )
+        return (
+            group,
+            window if window > 1 else None,
+            (cache.key_cache[place], cache.value_cache[place]),
+        )
+    allocator = cache.layer_to_allocator[layer]
+    window = getattr(allocator, "sliding_window", None)
+    return allocator.index, window, getattr(allocator, "_kv_token_views", {}).get(layer)

@@ -78,7 +78,7 @@ def uses_our_masks(layer_class: type) -> bool:
 
 @assume_constant_result
 def heeds_is_causal(layer_class: type) -> bool:
-    """If only "eager" has ever run the layer, nothing has read its `is_causal`, which may be wrong."""
+    """Where only "eager" runs a layer, nothing reads its `is_causal`, which may be wrong."""
     classes = (x for x in _names_beside(layer_class).values() if isinstance(x, type))
     return not uses_our_masks(layer_class) or any(map(claims_fused_attention, classes))
 
