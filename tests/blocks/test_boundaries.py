@@ -78,6 +78,8 @@ def test_attention(device, seed):
     boundaries = find_boundaries(*keep.shape, device, mask=keep, offsets=offsets)
     out, read = attend_within(*inputs, boundaries, **options), keep[:, -inputs[0].shape[1] :]
     assert out.isfinite().all()
+    if boundaries.runs is not None and options["causal"]:
+        assert not out[~read].any()  # Nothing stale, in rows that the kernel skips.
     right = expected(inputs, keep, offsets, options)
     torch.testing.assert_close(out[read].double(), right[read], atol=3e-3, rtol=3e-3)
 
