@@ -84,7 +84,8 @@ def _known(config):
 
 
 def tokens():
-    return torch.randint(10, 28, (BATCH, TOKENS))
+    """CLIP and its kin pool at the highest id, which must not be padding."""
+    return torch.randint(10, 27, (BATCH, TOKENS)).index_fill(1, torch.tensor(TOKENS // 2), 27)
 
 
 def _setting(config, *names, default=None):

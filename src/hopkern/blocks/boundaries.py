@@ -96,7 +96,7 @@ def find_boundaries(
 
 def is_traced(x: Tensor) -> bool:
     """Whether x only stands for a tensor of a later run, as under a compiler."""
-    is_recorded = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined]
+    is_recorded = torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
     return bool(is_recorded) or type(x) is not Tensor
 
 

@@ -49,9 +49,8 @@ def attend_within(
         rows = None if filled is None else Rows(k_lengths=filled)
         return _attend(args._replace(mask=mask, rows=rows), dropout)
     if keep is None:
-        packed = (x.flatten(0, 1) for x in (q, k, v))
-        out = _attend_packed(args, *packed, rows=Rows(offsets, None, offsets), dropout=dropout)
-        return out.unflatten(0, q.shape[:2])
+        q, k, v = (x.flatten(0, 1) for x in (q, k, v))
+        return _attend_packed(args, q, k, v, Rows(offsets, None, offsets), dropout)
     if window == (None, None):
         return _attend_gathered(args, k, v, keep.flatten(), offsets, dropout)
     # A window counts the holes too, so they cannot be closed.
@@ -67,7 +66,9 @@ def _attend(args: AttentionArgs, dropout: float) -> Tensor:
 def _attend_packed(
     args: AttentionArgs, q: Tensor, k: Tensor, v: Tensor, rows: Rows, dropout: float
 ) -> Tensor:
-    return _attend(args._replace(q=q, k=k, v=v, rows=rows), dropout)
+    """From packed rows, to the `[batch, tokens]` of `args.q`."""
+    out = _attend(args._replace(q=q, k=k, v=v, rows=rows), dropout)
+    return out.view(*args.q.shape[:2], *out.shape[1:])
 
 
 def _attend_runs(
@@ -81,7 +82,7 @@ def _attend_runs(
     if shape not in boundaries.memo:
         boundaries.memo[shape] = _rows(boundaries, *shape)
     rows = Rows(*boundaries.memo[shape])  # type: ignore[arg-type]
-    out = _attend_packed(args, q.flatten(0, 1), k, v, rows, dropout).unflatten(0, q.shape[:2])
+    out = _attend_packed(args, q.flatten(0, 1), k, v, rows, dropout)
     if is_aligned and keep is not None:
         out = out.where(keep[:, -q.shape[1] :, None, None], 0)
     return out
@@ -126,7 +127,6 @@ def _attend_gathered(
     """Documents with holes: the masked tokens move behind the last document, and back."""
     order = keep.logical_not().argsort(stable=True)
     closed = torch.nn.functional.pad(keep.cumsum(0), (1, 0))[offsets]
-    packed = (x.flatten(0, 1)[order] for x in (args.q, k, v))
-    out = _attend_packed(args, *packed, rows=Rows(closed, None, closed), dropout=dropout)
-    out = out[order.argsort()].where(keep[:, None, None], 0)
-    return out.unflatten(0, args.q.shape[:2])
+    q, k, v = (x.flatten(0, 1)[order] for x in (args.q, k, v))
+    out = _attend_packed(args, q, k, v, Rows(closed, None, closed), dropout)
+    return out.flatten(0, 1)[order.argsort()].where(keep[:, None, None], 0).view_as(out)

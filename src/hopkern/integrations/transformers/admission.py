@@ -30,7 +30,7 @@ def register() -> None:
     from transformers import PreTrainedModel
 
     stock_get = PreTrainedModel.get_correct_attn_implementation
-    stock_post_init = PreTrainedModel.post_init
+    stock_post_init: Any = PreTrainedModel.post_init
     stock_set = PreTrainedModel.set_attn_implementation
 
     # A part of a model, such as a convolutional backbone, need not call us if another part does.
@@ -102,7 +102,7 @@ def _is_part_of_another(or_a_subclass: bool = False) -> bool:
 
     frame, builders = inspect.currentframe(), []
     while frame is not None:
-        owner = frame.f_locals.get("self") if frame.f_code.co_name == "__init__" else None
+        owner: Any = frame.f_locals.get("self") if frame.f_code.co_name == "__init__" else None
         is_model = isinstance(owner, PreTrainedModel) and hasattr(owner, "config")
         if is_model and owner.config._attn_implementation == _NAME:
             builders.append(id(owner))
@@ -117,7 +117,7 @@ def _may_call_us(model_class: type, seen: frozenset[type] = frozenset()) -> bool
 
 
 def _calls_us(model: Any) -> bool:
-    classes = {type(module) for module in model.modules()}
+    classes: set[type] = {type(module) for module in model.modules()}
     return any(survey(each, with_children=False).calls_interface for each in classes)
 
 

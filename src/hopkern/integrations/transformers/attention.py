@@ -153,10 +153,10 @@ def _packing(
     if pattern.is_decoder:
         # transformers reads the positions only if there is neither a mask nor a cache. It may also
         # pass one row of multimodal ones, which repeat. So here they count where they return to 0.
-        fits = isinstance(positions, Tensor) and positions.shape in ((1, queries), (batch, queries))
-        if offsets is None and fits and can_read(positions):
-            return None, positions.expand(3, -1, -1)
-        return offsets, None
+        if offsets is not None or positions is None or not can_read(positions):
+            return offsets, None
+        fits = positions.shape in ((1, queries), (batch, queries))
+        return None, positions.expand(3, -1, -1) if fits else None
     is_cross = getattr(module, "is_decoder", False) or "Cross" in type(module).__name__
     if offsets is None or queries != keys or is_cross:
         return None, None

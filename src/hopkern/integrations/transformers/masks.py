@@ -202,7 +202,7 @@ def _place(
     """Adds the padding, and where the queries stand among the keys."""
     _, queries, keys = pattern.shape
     if padding is not None:
-        padding = masking.prepare_padding_mask(padding, keys, kv_offset)
+        padding = pad(padding, (0, max(0, kv_offset + keys - padding.shape[1])))  # A static cache.
         pattern = replace(pattern, keep=padding[:, kv_offset : kv_offset + keys].bool())
     if not pattern.causal and pattern.window == (None, None) and pattern.starts is None:
         return pattern

@@ -10,7 +10,7 @@ from functools import wraps
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from hopkern.integrations.transformers.deferred import defer, source_of
 from hopkern.ops.attention import extend_attention, varlen_attention
@@ -37,7 +37,7 @@ class _Slots:
 
 
 def attend_paged(
-    module: nn.Module,
+    module: Any,
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -60,14 +60,14 @@ def attend_paged(
 
     q = query[0].transpose(0, 1)
     options = options | {"causal": True, "window": (window - 1 if window else None, None)}
-    out: Tensor
     if keys is not None and values is not None:
         cached = keys.cache, values.cache, q_offsets, k_offsets, keys.indices
         out = extend_attention(q, None, None, *cached, **options)
     else:
         k, v = key[0].transpose(0, 1), value[0].transpose(0, 1)
         out = varlen_attention(q, k, v, q_offsets, k_offsets, **options)
-    return out[None]
+    result: Tensor = out[None]
+    return result
 
 
 def register() -> None:
@@ -110,7 +110,7 @@ def _defer_gathering(cache_class: Any) -> None:
     cache_class.update = update
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _takes_keywords(cache_class: Any) -> bool:
     """From transformers 5.21 on."""
     return "kwargs" in inspect.signature(cache_class.update).parameters

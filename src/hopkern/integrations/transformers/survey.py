@@ -69,14 +69,14 @@ def claims_fused_attention(model_class: type) -> bool:
     return any(getattr(model_class, flag, False) for flag in flags)
 
 
-@assume_constant_result
+@assume_constant_result  # type: ignore[untyped-decorator]
 def uses_our_masks(layer_class: type) -> bool:
     """Whether the models in this layer's file have transformers make their masks."""
     names = _names_beside(layer_class)
     return "create_causal_mask" in names or "create_bidirectional_mask" in names
 
 
-@assume_constant_result
+@assume_constant_result  # type: ignore[untyped-decorator]
 def heeds_is_causal(layer_class: type) -> bool:
     """Where only "eager" runs a layer, nothing reads its `is_causal`, which may be wrong."""
     classes = (x for x in _names_beside(layer_class).values() if isinstance(x, type))
