@@ -1,5 +1,6 @@
 #include "binding/entry.h"
 
+#include "binding/survey.h"
 #include "hopkern/error.h"
 
 namespace hopkern::binding {
@@ -8,11 +9,6 @@ namespace {
 std::vector<PyMethodDef>& functions() {
   static std::vector<PyMethodDef> all(1);  // an empty one ends the list
   return all;
-}
-
-Arguments four(Arguments arguments) {
-  if (arguments.size() != 4) throw TypeError("an operator's entry takes four arguments");
-  return arguments;
 }
 
 }  // namespace
@@ -40,13 +36,6 @@ bool add_function(const char* name, FastCall function) {
   return true;
 }
 
-Call::Call(Arguments arguments)
-    : in(four(arguments)[1]),
-      out(arguments[2]),
-      outputs_are_new(arguments[3] == Py_True),
-      outputs_(arguments[2]),
-      backend_(text_of(arguments[0])) {}
-
 Context Call::context_on(Device device) {
   Context context = context_for(device);
   context.check_only = backend_ == "reference";
@@ -56,8 +45,32 @@ Context Call::context_on(Device device) {
   return context;
 }
 
-PyObject* Call::result() const {
-  return declined_.empty() ? Py_NewRef(Py_None) : PyUnicode_FromString(declined_.c_str());
+PyObject* call_operator(Body body, Arguments arguments) {
+  if (arguments.size() != 5) throw TypeError("an operator's entry takes five arguments");
+  PyObject *args = arguments[1], *into = arguments[2], *allocate = arguments[3],
+           *gradients = arguments[4];
+  if (gradients != Py_None) {
+    const int found = survey(args, gradients == Py_True) | survey(into, gradients == Py_True);
+    if (found != 0) return PyLong_FromLong(found);
+  }
+  const bool allocates = into == Py_None && allocate != Py_None;
+  Owned outputs(allocates ? checked(PyObject_CallFunctionObjArgs(allocate, args, nullptr))
+                          : Py_NewRef(into));
+  Call call(text_of(arguments[0]), args, outputs.get(), allocates);
+  try {
+    body(call, call.in);
+  } catch (const OverlapError&) {
+    if (allocates) throw;
+    return PyLong_FromLong(0);
+  }
+  if (!call.declined().empty()) return Py_BuildValue("Os", outputs.get(), call.declined().c_str());
+  // Autograd must notice the write if it has saved one of the caller's outputs.
+  PyObject* output = nullptr;
+  for (Py_ssize_t place = 0; into != Py_None && PyDict_Next(into, &place, nullptr, &output) != 0;) {
+    const Owned none(
+        checked(PyObject_CallFunctionObjArgs(torch.increment_version, output, nullptr)));
+  }
+  return outputs.release();
 }
 
 PyMODINIT_FUNC PyInit_binding() {

@@ -24,11 +24,15 @@ PyObject* guarded(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t c
   }
 }
 
-// One call of an operator: entry(back end's name, arguments, outputs, whether those are new).
-// It gives None, or the reason why no kernel covers the call.
+// One call of an operator.
 class Call {
  public:
-  explicit Call(Arguments arguments);
+  Call(std::string_view backend, PyObject* args, PyObject* outputs, bool outputs_are_new)
+      : in(args),
+        out(outputs),
+        outputs_are_new(outputs_are_new),
+        outputs_(outputs),
+        backend_(backend) {}
 
   // Without outputs, Python asks only whether the inputs are right.
   [[nodiscard]] bool has_outputs() const { return outputs_ != Py_None; }
@@ -47,7 +51,8 @@ class Call {
     function(context, args...);
   }
 
-  [[nodiscard]] PyObject* result() const;
+  // Why no kernel covers the call. Empty if one ran.
+  [[nodiscard]] const std::string& declined() const { return declined_; }
 
   const Record in;
   const Record out;
@@ -61,11 +66,18 @@ class Call {
   std::string declined_;
 };
 
-template <void (*kBody)(Call&, const Record&)>
-PyObject* call_operator(Arguments arguments) {
-  Call call(arguments);
-  kBody(call, call.in);
-  return call.result();
+// entry(back end's name, arguments, outputs or None, allocate, whether gradients are on) gives:
+//   the outputs                 if a kernel ran
+//   (the outputs, the reason)   if none covers the call
+//   survey()'s bits, or 0       if the tensors cannot go to a kernel, or an output overlaps an
+//   input
+// With None for the last, there is no survey. With None for `allocate`, it checks the inputs alone.
+using Body = void (*)(Call&, const Record&);
+PyObject* call_operator(Body body, Arguments arguments);
+
+template <Body kBody>
+PyObject* entry(Arguments arguments) {
+  return call_operator(kBody, arguments);
 }
 
 }  // namespace hopkern::binding
@@ -77,7 +89,7 @@ PyObject* call_operator(Arguments arguments) {
   static PyObject* name##_body([[maybe_unused]] Arguments arguments)
 
 // Begins an operator's entry, whose body reads `in` and ends with call.run().
-#define HOPKERN_OPERATOR(name)                                                                  \
-  static void name##_body(Call& call, const Record& in);                                        \
-  static const bool name##_is_added = add_function(#name, guarded<call_operator<name##_body>>); \
+#define HOPKERN_OPERATOR(name)                                                          \
+  static void name##_body(Call& call, const Record& in);                                \
+  static const bool name##_is_added = add_function(#name, guarded<entry<name##_body>>); \
   static void name##_body(Call& call, const Record& in)

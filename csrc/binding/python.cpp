@@ -8,7 +8,7 @@
 namespace hopkern::binding {
 namespace {
 
-std::optional<DType> convert(DLDataType dtype) {
+std::optional<DType> dtype_of(DLDataType dtype) {
   const auto is = [&](int code, int bits) { return dtype.code == code && dtype.bits == bits; };
   if (is(kDLBfloat, 16)) return DType::kBFloat16;
   if (is(kDLFloat, 16)) return DType::kFloat16;
@@ -22,7 +22,7 @@ std::optional<DType> convert(DLDataType dtype) {
   return std::nullopt;
 }
 
-Device convert(DLDevice device) {
+Device device_of(DLDevice device) {
   if (device.device_type == kDLCUDA) return {DeviceType::kCuda, device.device_id};
   const bool host = device.device_type == kDLCPU || device.device_type == kDLCUDAHost;
   return {host ? DeviceType::kCpu : DeviceType::kOther, 0};
@@ -58,13 +58,15 @@ void import_pytorch() {
   void* exchange =
       PyCapsule_GetPointer(member(tensor, "__dlpack_c_exchange_api__"), "dlpack_exchange_api");
   if (exchange == nullptr) throw PythonError();
-  torch = {.tensor = reinterpret_cast<PyTypeObject*>(tensor),
-           .parameter = reinterpret_cast<PyTypeObject*>(member(member(module, "nn"), "Parameter")),
-           .is_neg = member(tensor, "is_neg"),
-           .requires_grad = checked(PyUnicode_InternFromString("requires_grad")),
-           .get_num_threads = member(module, "get_num_threads"),
-           .out_of_memory = member(module, "OutOfMemoryError"),
-           .exchange = static_cast<const DLPackExchangeAPI*>(exchange)};
+  torch = {
+      .tensor = reinterpret_cast<PyTypeObject*>(tensor),
+      .parameter = reinterpret_cast<PyTypeObject*>(member(member(module, "nn"), "Parameter")),
+      .is_neg = member(tensor, "is_neg"),
+      .requires_grad = checked(PyUnicode_InternFromString("requires_grad")),
+      .increment_version = member(member(member(module, "autograd"), "graph"), "increment_version"),
+      .get_num_threads = member(module, "get_num_threads"),
+      .out_of_memory = member(module, "OutOfMemoryError"),
+      .exchange = static_cast<const DLPackExchangeAPI*>(exchange)};
 }
 
 std::optional<DLTensor> borrow(PyObject* tensor) {
@@ -77,19 +79,18 @@ std::optional<DLTensor> borrow(PyObject* tensor) {
   return view.data != nullptr || is_empty ? std::optional(view) : std::nullopt;
 }
 
-std::optional<Tensor> view_of(const DLTensor& source) {
-  const std::optional<DType> dtype = convert(source.dtype);
-  if (!dtype || source.ndim > Tensor::kMaxRank) return std::nullopt;
-  std::optional<Tensor> tensor(std::in_place);
-  tensor->data = static_cast<char*>(source.data) + source.byte_offset;
-  tensor->dtype = *dtype;
-  tensor->device = convert(source.device);
-  tensor->rank = source.ndim;
+bool convert(const DLTensor& source, Tensor& tensor) {
+  const std::optional<DType> dtype = dtype_of(source.dtype);
+  if (!dtype || source.ndim > Tensor::kMaxRank) return false;
+  tensor.data = static_cast<char*>(source.data) + source.byte_offset;
+  tensor.dtype = *dtype;
+  tensor.device = device_of(source.device);
+  tensor.rank = source.ndim;
   for (int dim = 0; dim < source.ndim; ++dim) {
-    tensor->shape[dim] = source.shape[dim];
-    tensor->strides[dim] = source.strides[dim];
+    tensor.shape[dim] = source.shape[dim];
+    tensor.strides[dim] = source.strides[dim];
   }
-  return tensor;
+  return true;
 }
 
 Context context_for(Device device) {

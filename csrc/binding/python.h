@@ -38,6 +38,7 @@ struct PyTorch {
   PyTypeObject* parameter;
   PyObject* is_neg;         // Tensor's method
   PyObject* requires_grad;  // the attribute's name
+  PyObject* increment_version;
   PyObject* get_num_threads;
   PyObject* out_of_memory;
   const DLPackExchangeAPI* exchange;
@@ -52,8 +53,8 @@ inline bool is_tensor(PyObject* object) { return PyObject_TypeCheck(object, torc
 // Nothing if the tensor is not strided values in memory: a sparse one, say, or one of vmap's.
 std::optional<DLTensor> borrow(PyObject* tensor);
 
-// Nothing if hopkern has no such dtype, or the rank is too high.
-std::optional<Tensor> view_of(const DLTensor& source);
+// False if hopkern has no such dtype, or the rank is too high.
+bool convert(const DLTensor& source, Tensor& tensor);
 
 // PyTorch's allocator, and its current stream or its number of threads.
 Context context_for(Device device);

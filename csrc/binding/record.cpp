@@ -13,6 +13,15 @@ namespace {
                   value == Py_None ? "None" : text_of(type.get()));
 }
 
+[[noreturn]] void refuse(Field field, PyObject* tensor, int rank) {
+  HOPKERN_REQUIRE(rank <= Tensor::kMaxRank, field.label, " must have at most ", Tensor::kMaxRank,
+                  " dimensions, got ", rank);
+  const Owned dtype(checked(PyObject_GetAttrString(tensor, "dtype")));
+  const Owned name(checked(PyObject_Str(dtype.get())));
+  fail<TypeError>(field.label, " must have a dtype that hopkern supports, got ",
+                  text_of(name.get()));
+}
+
 // A tensor would convert too, but only by waiting for its device.
 bool is_number(PyObject* value) {
   return PyNumber_Check(value) != 0 && !PyBool_Check(value) && !is_tensor(value);
@@ -66,13 +75,9 @@ Tensor Record::tensor(Field field) const {
   if (!is_tensor(value)) wrong_type(field, "a tensor", value);
   const std::optional<DLTensor> source = borrow(value);
   if (!source) fail<TypeError>(field.label, " must be a dense tensor with memory of its own");
-  if (const std::optional<Tensor> view = view_of(*source)) return *view;
-  HOPKERN_REQUIRE(source->ndim <= Tensor::kMaxRank, field.label, " must have at most ",
-                  Tensor::kMaxRank, " dimensions, got ", source->ndim);
-  const Owned dtype(checked(PyObject_GetAttrString(value, "dtype")));
-  const Owned name(checked(PyObject_Str(dtype.get())));
-  fail<TypeError>(field.label, " must have a dtype that hopkern supports, got ",
-                  text_of(name.get()));
+  Tensor view;
+  if (!convert(*source, view)) refuse(field, value, source->ndim);
+  return view;
 }
 
 int64_t Record::integer(Field field) const {

@@ -92,16 +92,19 @@ void check_writable(std::initializer_list<Output> outputs, std::initializer_list
     const Tensor& tensor = *output.operand.tensor;
     HOPKERN_REQUIRE(!is_broadcast(tensor), output.name,
                     " must have memory for each element, got a broadcast view");
-    const auto check_apart = [&](Operand other) {
-      HOPKERN_REQUIRE(other.tensor == nullptr || !may_overlap(tensor, *other.tensor), output.name,
-                      " must have memory of its own, got another argument's");
+    const auto overlaps = [&](Operand other) {
+      return other.tensor != nullptr && may_overlap(tensor, *other.tensor);
     };
-    for (const Operand input : inputs) check_apart(input);
-    for (const Operand input : in_place) {
-      if (input.tensor != nullptr && !is_same_view(tensor, *input.tensor)) check_apart(input);
+    for (const Output* other = outputs.begin(); other != &output; ++other) {
+      HOPKERN_REQUIRE(!overlaps(other->operand), output.name, " must have memory of its own, got ",
+                      other->name, "'s");
     }
-    for (const Output* other = outputs.begin(); other != &output; ++other)
-      check_apart(other->operand);
+    const auto shifts = [&](Operand input) {
+      return overlaps(input) && !is_same_view(tensor, *input.tensor);
+    };
+    if (std::ranges::any_of(inputs, overlaps) || std::ranges::any_of(in_place, shifts)) {
+      fail<OverlapError>(output.name, " must have memory of its own, got an input's");
+    }
   }
 }
 

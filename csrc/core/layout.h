@@ -28,6 +28,6 @@ bool is_same_view(const Tensor& a, const Tensor& b);
 
 // False if the two certainly share no byte: they lie apart, or interleave as columns of one matrix
 // do.
-HOPKERN_API bool may_overlap(const Tensor& a, const Tensor& b);
+bool may_overlap(const Tensor& a, const Tensor& b);
 
 }  // namespace hopkern

@@ -12,6 +12,11 @@ struct HOPKERN_API ValueError : std::invalid_argument {
   using std::invalid_argument::invalid_argument;
 };
 
+// An output shares memory with an input, in a way that the kernels cannot serve.
+struct HOPKERN_API OverlapError : ValueError {
+  using ValueError::ValueError;
+};
+
 // An argument has a wrong dtype.
 struct HOPKERN_API TypeError : std::invalid_argument {
   using std::invalid_argument::invalid_argument;

@@ -219,8 +219,13 @@ void check_outputs(const AttentionArgs& args) {
   const auto check_apart = [&](std::initializer_list<Operand> inputs) {
     check_writable({{"out", args.out}, {"lse", args.lse}}, inputs);
   };
-  check_apart({args.q, args.k, args.v, args.sinks, args.mask});
-  if (args.cache) check_apart({args.cache->k, args.cache->v});
+  check_apart({args.q, args.k, args.v, args.sinks, args.mask, args.q_rows.starts,
+               args.q_rows.lengths, args.k_rows.starts, args.k_rows.lengths});
+  if (const auto& cache = args.cache) {
+    check_apart({cache->k, cache->v, cache->indices, cache->rows.starts, cache->rows.lengths,
+                 cache->k_scale.tensor, cache->v_scale.tensor});
+  }
+  if (const auto& mask = args.packed_mask) check_apart({mask->values, mask->starts, mask->offsets});
 }
 
 void check_merge_inputs(const PartialAttention& a, const PartialAttention& b) {

@@ -7,82 +7,95 @@ import torch
 from torch import Tensor
 
 from hopkern._runtime.backend import backend, current
+from hopkern._runtime.outputs import Outputs
 
 
-def _save(operator: Any, ctx: Any, inputs: Sequence[Any]) -> None:
+def _save(
+    ctx: Any, operator: Any, tensors: Sequence[Any], others: tuple[Any, ...], names: Sequence[str]
+) -> None:
     """Saves the inputs alone: every backward pass recomputes the rest."""
-    ctx.set_materialize_grads(False)
+    if len(names) > 1:
+        ctx.set_materialize_grads(False)
     if isinstance(operator.backward, str):
-        ctx.likes = [(x.shape, x.dtype) if isinstance(x, Tensor) else None for x in inputs]
-        return
-    places, constants = operator.layout.tensor_places, list(inputs)
-    ctx.save_for_backward(*[inputs[i] for i in places])
-    for i in places:
-        constants[i] = None
-    ctx.constants, ctx.backend = constants, current()
+        likes = [(x.shape, x.dtype) if x is not None and x.requires_grad else None for x in tensors]
+        ctx.call = operator, likes, names, None
+    else:
+        ctx.save_for_backward(*tensors)
+        ctx.call = operator, others, names, current()
 
 
-def _differentiate(
-    operator: Any, ctx: Any, wanted: Sequence[bool], incoming: Sequence[Tensor | None]
-) -> list[Tensor | None]:
+def _differentiate(ctx: Any, incoming: Sequence[Tensor | None]) -> Outputs:
+    operator, kept, names, choice = ctx.call
     layout = operator.layout
-    grads = {name: x for name, x in zip(operator.outputs, incoming, strict=True) if x is not None}
+    grads = {name: x for name, x in zip(names, incoming, strict=True) if x is not None}
     if not grads:
-        return [None] * len(layout.names)
-    if isinstance(operator.backward, str):
+        return {}
+    if choice is None:
         message = f"hopkern cannot differentiate {operator.name}: {operator.backward}"
         never = _refuse(next(iter(grads.values())), message)
-        pairs = zip(wanted, ctx.likes, strict=False)
-        return [never.to(like[1]).expand(like[0]) if wants else None for wants, like in pairs]
+        pairs = zip(layout.tensor_names, kept, strict=True)
+        return {name: never.to(like[1]).expand(like[0]) for name, like in pairs if like}
 
-    flat = list(ctx.constants)
-    for i, tensor in zip(layout.tensor_places, ctx.saved_tensors, strict=True):
-        flat[i] = tensor
+    flat = layout.unsort(ctx.saved_tensors + kept)
+    found: Outputs
     if operator.backward is None:  # The call was traced while it needed no gradient.
-        return _through_reference(operator, flat, wanted, grads)
-    arguments = layout.unflatten(flat), grads, dict(zip(layout.names, wanted, strict=False))
-    if ctx.backend == current():
-        found = operator.backward(*arguments)
+        found = _through_reference(operator, dict(zip(layout.names, flat, strict=True)), grads)
+    elif choice == current():
+        found = operator.backward(layout.unflatten(flat), grads)
     else:
-        with backend(ctx.backend):
-            found = operator.backward(*arguments)
-    return list(map(found.get, layout.names))
+        with backend(choice):
+            found = operator.backward(layout.unflatten(flat), grads)
+    return found
 
 
-def _through_reference(
-    operator: Any, flat: list[Any], wanted: Sequence[bool], grads: dict[str, Tensor]
-) -> list[Tensor | None]:
-    def formula(leaves: dict[int, Tensor]) -> dict[str, Tensor]:
-        args = operator.layout.unflatten([leaves.get(i, x) for i, x in enumerate(flat)])
-        results = operator.reference(args)
+def _through_reference(operator: Any, named: dict[str, Any], grads: Outputs) -> Outputs:
+    def formula(leaves: Outputs) -> Outputs:
+        results = operator.reference(operator.layout.unflatten([*(named | leaves).values()]))
         return {name: results[name] for name in grads}
 
-    leaves = {i: flat[i] for i, wants in enumerate(wanted) if wants}
-    (found,) = torch.func.vjp(formula, leaves)[1](grads)
-    return [found.get(i) for i in range(len(flat))]
+    leaves = {name: x for name, x in named.items() if getattr(x, "requires_grad", False)}
+    found: Outputs = torch.func.vjp(formula, leaves)[1](grads)[0]
+    return found
 
 
-class Node(torch.autograd.Function):
+class _Node(torch.autograd.Function):
+    """Adopts outputs that are computed already. `apply` takes time for each argument, so it gets
+    one tuple, and the tensors that need gradients."""
+
     @staticmethod
-    def forward(ctx: Any, operator: Any, into: Any, *flat: Any) -> tuple[Tensor | None, ...]:
-        outputs = operator.run(operator.layout.unflatten(flat), into)
-        if into is not None:
-            outputs = {name: x.detach() for name, x in outputs.items()}
-        ctx.operator = operator
-        _save(operator, ctx, flat)
-        return tuple(map(outputs.get, operator.outputs))
+    def forward(ctx: Any, call: tuple[Any, ...], *sources: Tensor) -> tuple[Tensor, ...]:
+        operator, tensors, others, outputs, ctx.sources = call
+        _save(ctx, operator, tensors, others, (*outputs,))
+        return (*outputs.values(),)
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, None, *_differentiate(ctx.operator, ctx, ctx.needs_input_grad[2:], incoming)
+        return None, *map(_differentiate(ctx, incoming).get, ctx.sources)
+
+
+def record(operator: Any, args: Any, into: Outputs | None) -> Outputs:
+    """Runs a direct call, as a node of the graph. The caller's outputs stay outside it."""
+    outputs: Outputs = operator.run(args, into)
+    if into is not None:
+        outputs = {name: x.detach() for name, x in outputs.items()}
+    layout = operator.layout
+    ordered, count = layout.sort(layout.flatten(args)), len(layout.tensor_names)
+    pairs = zip(layout.tensor_names, ordered, strict=False)
+    sources = {name: x for name, x in pairs if x is not None and x.requires_grad}
+    call = operator, ordered[:count], ordered[count:], outputs, (*sources,)
+    _Node.apply(call, *sources.values())  # type: ignore[no-untyped-call]
+    return outputs
 
 
 def register(operator: Any, library_operator: Any) -> None:
-    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        return tuple(_differentiate(operator, ctx, ctx.needs_input_grad, incoming))
+    layout, count = operator.layout, len(operator.layout.tensor_names)
 
-    def save(ctx: Any, inputs: Sequence[Any], output: object) -> None:
-        _save(operator, ctx, inputs)
+    def save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        ordered = layout.sort(inputs)
+        _save(ctx, operator, ordered[:count], ordered[count:], operator.outputs)
+
+    def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
+        return tuple(map(_differentiate(ctx, incoming).get, layout.names))
 
     library_operator.register_autograd(backward, setup_context=save)
 

@@ -9,14 +9,14 @@ from collections.abc import Iterable
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 
 def is_watched() -> bool:
     """Whether a compiler, tracer, dispatch mode, `torch.func` transform or dual level is on."""
     return (
-        is_compiling()
+        is_dynamo_compiling()
         or _len_torch_dispatch_stack() > 0
         or is_in_torch_dispatch_mode()  # Those before autograd are not on that stack.
         or _is_tracing()

@@ -9,6 +9,7 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import Any, Generic, TypeVar, get_type_hints
 
 import torch
@@ -26,8 +27,8 @@ Args = TypeVar("Args", bound=tuple[Any, ...])
 # One way to cut a call into independent parts: the dimension of each input and output that is cut.
 Split = Mapping[str, int]
 
-_NOT_PLAIN, _WANTS_GRADIENT = 1, 2  # bits of the survey's answer: csrc/binding/survey.cpp
-_survey = binding.survey
+_NOT_PLAIN = 1  # a bit of an entry's answer, which csrc/binding/entry.h describes
+_FAULTS = (TypeError, ValueError, AttributeError, IndexError)
 
 
 @dataclass(eq=False)
@@ -39,15 +40,13 @@ class Operator(Generic[Args]):
     allocate: Callable[[Args], Outputs]
     #: The outputs in plain PyTorch, for checked arguments.
     reference: Callable[[Args], Outputs]
-    #: The inputs' gradients from the outputs', and whether each is wanted. Or why there are none.
-    #: Or None: a call that needs gradients runs on the reference, and autograd finds them.
-    backward: Callable[[Args, Outputs, dict[str, bool]], Outputs] | str | None = (
-        "it has no gradient"
-    )
+    #: The inputs' gradients from the outputs'. Or why there are none. Or None: a call that needs
+    #: gradients runs on the reference.
+    backward: Callable[[Args, Outputs], Outputs] | str | None = "it has no gradient"
     #: The name of every output that it can have.
     outputs: tuple[str, ...] = ("out",)
-    #: Inputs that it changes in place.
-    mutates: tuple[str, ...] = ()
+    #: The input that it changes in place, as a path such as "rule.initial_state".
+    mutates: str | None = None
     #: The arguments as autocast to this dtype changes them, given the caller's outputs.
     autocast: Callable[[Args, torch.dtype, Outputs | None], Args] | None = None
     #: For a call that needs gradients: outputs from PyTorch, which autograd then follows, or None
@@ -65,13 +64,15 @@ class Operator(Generic[Args]):
     def __post_init__(self) -> None:
         self.name = self.allocate.__name__
         self.layout = Layout(get_type_hints(self.allocate)["args"])
-        self._entry = getattr(binding, self.name, lambda *_: "this build has no kernel for it")
+        self._entry = getattr(binding, self.name, _without_kernel)
+        self._mutated = [] if self.mutates is None else [self.mutates.replace(".", "_")]
+        self._pool: Any = self.mutates and attrgetter(self.mutates)
         returns = ", ".join(["Tensor"] * len(self.outputs))
         self._library = torch.library.custom_op(
             f"hopkern::{self.name}",
             lambda *flat: fill_gaps(self.outputs, self.run(self.layout.unflatten(flat))),
-            mutates_args=self.mutates,
-            schema=f"({self.layout.schema(self.mutates)}) -> ({returns})",
+            mutates_args=self._mutated,
+            schema=f"({self.layout.schema(self._mutated)}) -> ({returns})",
         )
         self._library.register_fake(self._fake)
         if not self.mutates:
@@ -82,64 +83,70 @@ class Operator(Generic[Args]):
             device = "cuda" if getattr(args[0], "is_cuda", False) else "cpu"
             if is_autocast_enabled(device):
                 args = self.autocast(args, torch.get_autocast_dtype(device), into)
-        found = _NOT_PLAIN if is_watched() else _survey(args, into, is_grad_enabled())
-        if not found:
-            return self.run(args, into)
-        if found & _NOT_PLAIN:
-            results = self._through_library(args)
-        elif not found & _WANTS_GRADIENT:  # An output overlaps an input.
-            results = self.run(args)
-        elif not (results := self._own_gradients(args, False)):
-            place = into if into and found == _WANTS_GRADIENT and self._only_borrows(into) else None
-            results = by_name(
-                self.outputs, gradients.Node.apply(self, place, *self.layout.flatten(args))
-            )  # type: ignore[no-untyped-call]
-            if place:
-                return results
-        return results if into is None else self._deliver(args, results, into)
+        if is_watched():
+            return self._indirect(args, into, _NOT_PLAIN)
+        try:
+            answer = self._entry(current(), args, into, self.allocate, is_grad_enabled())
+        except _FAULTS as error:
+            raise self._explained(error, args) from None
+        if type(answer) is dict and not self._pool:
+            return answer
+        return self._finish(args, into, answer)
 
     def run(self, args: Args, into: Outputs | None = None) -> Outputs:
         """The kernel, or the reference if none covers the call. The tensors are plain."""
         try:
-            outputs = into or self.allocate(args)
-        except (AttributeError, IndexError):
-            self.check(args)  # The binding names the argument at fault.
-            raise
-        try:
-            reason = self._entry(current(), args, outputs, into is None)
-        except (TypeError, ValueError) as error:
-            raise self._respelt(error, args) from None
-        if reason is not None:
-            if self.has_kernel:
-                fall_back(self.name, reason)
-            with torch.no_grad():
-                copy_outputs(
-                    self.reference(args), outputs, self.written_rows(args) if into else None
-                )
-        if into:
-            increment_version(into.values())
-        if self.mutates:
-            named = dict(zip(self.layout.names, self.layout.flatten(args), strict=True))
-            increment_version([named[name] for name in self.mutates])
-        return outputs
+            answer = self._entry(current(), args, into, self.allocate, None)
+        except _FAULTS as error:
+            raise self._explained(error, args) from None
+        return (
+            answer if type(answer) is dict and not self._pool else self._finish(args, into, answer)
+        )
 
     def check(self, args: Args) -> None:
         """Raises for a fault in plain inputs. Only entries that look for outputs can pass this."""
         try:
-            self._entry("reference", args, None, False)
+            self._entry("reference", args, None, None, None)
         except (TypeError, ValueError) as error:
-            raise self._respelt(error, args) from None
+            raise self._explained(error, args) from None
 
     def prepare(self, args: Args) -> Args:
         """The arguments after autocast, and checked if their tensors are plain."""
         device = "cuda" if getattr(args[0], "is_cuda", False) else "cpu"
         if self.autocast is not None and is_autocast_enabled(device):
             args = self.autocast(args, torch.get_autocast_dtype(device), None)
-        if not (is_watched() or _survey(args, None, False)):
+        if not is_watched() and binding.is_plain(args):
             self.check(args)
         return args
 
-    def _respelt(self, error: Exception, args: Args) -> Exception:
+    def _finish(self, args: Args, into: Outputs | None, answer: Any) -> Outputs:
+        if type(answer) is int:
+            return self._indirect(args, into, answer)
+        if type(answer) is dict:
+            increment_version(self._pool(args))
+            return answer
+        outputs: Outputs = answer[0]
+        if self.has_kernel:
+            fall_back(self.name, answer[1])
+        with torch.no_grad():
+            copy_outputs(self.reference(args), outputs, self.written_rows(args) if into else None)
+        return outputs
+
+    def _indirect(self, args: Args, into: Outputs | None, found: int) -> Outputs:
+        if found & _NOT_PLAIN:
+            results = self._through_library(args)
+        elif not found:  # An output overlaps an input.
+            results = self.run(args)
+        elif not (results := self._own_gradients(args, False)):
+            if into is None or self._only_borrows(into):
+                return gradients.record(self, args, into)
+            results = gradients.record(self, args, None)
+        return results if into is None else self._deliver(args, results, into)
+
+    def _explained(self, error: Exception, args: Args) -> Exception:
+        if not isinstance(error, TypeError | ValueError):
+            self.check(args)  # The binding names the argument that `allocate` stumbled on.
+            return error
         name, _, rest = str(error).partition(" ")
         return type(error)(f"{json.loads(self.spelling(args)).get(name, name)} {rest}")
 
@@ -203,7 +210,7 @@ class Operator(Generic[Args]):
         return run_on_shards(
             dict(zip(self.layout.names, self.layout.flatten(args), strict=True)),
             self.splits(args),
-            self.mutates,
+            self._mutated,
             run=lambda named: self(record(named)),
             allocate=lambda named: self.allocate(record(named)),
         )
@@ -213,6 +220,15 @@ class Operator(Generic[Args]):
         if len(devices := {str(x.device) for x in self.layout.tensors(flat)}) > 1:
             raise ValueError(f"{self.name}'s tensors must be on one device, got {sorted(devices)}")
         return fill_gaps(self.outputs, self.allocate(self.layout.unflatten(flat)))
+
+
+def _without_kernel(
+    backend: str, args: Any, into: Outputs | None, allocate: Any, gradients: bool | None
+) -> Any:
+    """The entry of an operator that the library lacks."""
+    if gradients is not None:
+        return _NOT_PLAIN
+    return into or (allocate and allocate(args)), "this build has no kernel for it"
 
 
 def operator(**description: Any) -> Callable[[Callable[[Args], Outputs]], Operator[Args]]:

@@ -16,9 +16,9 @@ def fill_gaps(names: Sequence[str], outputs: Outputs) -> Any:
     return filled[0] if len(filled) == 1 else tuple(filled)
 
 
-def by_name(names: Sequence[str], results: Sequence[Tensor | None]) -> Outputs:
+def by_name(names: Sequence[str], results: Sequence[Tensor]) -> Outputs:
     pairs = zip(names, results, strict=True)
-    return {name: x for name, x in pairs if x is not None and x.dtype is not torch.bool}
+    return {name: x for name, x in pairs if x.dtype is not torch.bool}
 
 
 def check_output(name: str, target: object, result: Tensor) -> None:

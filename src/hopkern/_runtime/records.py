@@ -4,6 +4,7 @@ Autograd and `torch.library` want them flat.
 """
 
 from collections.abc import Iterator, Sequence
+from operator import itemgetter
 from types import NoneType, UnionType
 from typing import Any, NamedTuple, get_args, get_type_hints
 
@@ -43,19 +44,25 @@ class Layout:
         self._is_flat = not any(self._inner)
         self.names = [field.name for field in self.fields]
         self.tensor_places = [i for i, field in enumerate(self.fields) if field.kind is Tensor]
+        self.tensor_names = [self.names[i] for i in self.tensor_places]
+        others = [i for i, field in enumerate(self.fields) if field.kind is not Tensor]
+        order = self.tensor_places + others
+        # Flat values with the tensors first, and back. Every record has two fields or more.
+        self.sort = itemgetter(*order)
+        self.unsort = itemgetter(*map(order.index, range(len(order))))
 
     def flatten(self, record: Any) -> Sequence[Any]:
         if record is None:
             return [None] * len(self.fields)
         if self._is_flat:
-            return tuple(record)
+            return record  # type: ignore[no-any-return]
         flat: list[Any] = []
         for inner, value in zip(self._inner, record, strict=True):
             flat += [value] if inner is None else inner.flatten(value)
         return flat
 
     def unflatten(self, flat: Sequence[Any]) -> Any:
-        return self._record(*flat) if self._is_flat else self._take(iter(flat))
+        return self._record._make(flat) if self._is_flat else self._take(iter(flat))
 
     def _take(self, flat: Iterator[Any]) -> Any:
         values = [next(flat) if inner is None else inner._take(flat) for inner in self._inner]

@@ -8,6 +8,8 @@ from hopkern.ops.fp8_linear.reference import LinearArgs
 
 __all__ = ["bf16_fp8_linear_bias_bf16", "fp8_linear_bias_bf16"]
 
+_linear = operators.fp8_linear.__call__  # Python calls a method sooner than an object.
+
 
 def fp8_linear_bias_bf16(
     input: Tensor,
@@ -18,9 +20,9 @@ def fp8_linear_bias_bf16(
     out: Tensor | None = None,
 ) -> Tensor:
     """input @ weight.T * input_scale * weight_scale + bias, from FP8 [M, K] to bf16 [M, N]."""
-    dtype = out.dtype if isinstance(out, Tensor) else torch.bfloat16
+    dtype = getattr(out, "dtype", torch.bfloat16)
     args = LinearArgs(input, weight, weight_scale, input_scale, bias, None, dtype)
-    return operators.fp8_linear(args, None if out is None else {"out": out})["out"]
+    return _linear(args, None if out is None else {"out": out})["out"]
 
 
 def bf16_fp8_linear_bias_bf16(
@@ -41,33 +43,19 @@ def bf16_fp8_linear_bias_bf16(
     """
     if pad_to is not None:
         _check_padding(input, pad_to, out=out, input_fp8=input_fp8)
-    dtype, rows = torch.bfloat16, _rows(input)
-    if isinstance(out, Tensor):
-        dtype = out.dtype
-        if _rows(out) > rows and input.ndim == 2:
+    try:
+        rows, padded_rows = input.shape[0], None if input_fp8 is None else input_fp8.shape[0]
+        if out is not None and out.shape[0] > rows and input.ndim == 2:
             out = out[:rows]
-    args = LinearArgs(
-        input,
-        weight,
-        weight_scale,
-        input_scale,
-        bias,
-        None,
-        dtype,
-        None if input_fp8 is None else _rows(input_fp8),
-    )
-    if out is None and input_fp8 is not None:
+    except (AttributeError, IndexError):
+        padded_rows = None  # The operator names the argument at fault.
+    dtype = getattr(out, "dtype", torch.bfloat16)
+    args = LinearArgs(input, weight, weight_scale, input_scale, bias, None, dtype, padded_rows)
+    if input_fp8 is None:
+        return _linear(args, None if out is None else {"out": out})["out"]
+    if out is None:
         out = operators.fp8_linear.allocate(args._replace(padded_rows=None))["out"]
-    into = None if out is None else {"out": out}
-    if into is not None and input_fp8 is not None:
-        into["input_fp8"] = input_fp8
-    return operators.fp8_linear(args, into)["out"]
-
-
-def _rows(x: Tensor) -> int:
-    """0 for what has none, which the operator then refuses."""
-    shape = getattr(x, "shape", None)
-    return shape[0] if shape else 0
+    return _linear(args, {"out": out, "input_fp8": input_fp8})["out"]
 
 
 def _check_padding(x: Tensor, pad_to: int, **buffers: Tensor | None) -> None:

@@ -81,7 +81,7 @@ def test_compiles_whole_with_dynamic_shapes(device, wants_gradient):
 
 def test_opcheck(device):
     p = Problem.random(device, 3, 32, 8)
-    arguments = p.x, p.weight, p.weight_scale, p.input_scale, p.bias, None, None, None
+    arguments = p.x, p.weight, p.weight_scale, p.input_scale, p.bias, None, p.x.dtype, None
     # The schema test compares inputs with allclose, which FP8 lacks.
     checks = ("test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
     results = torch.library.opcheck(torch.ops.hopkern.fp8_linear, arguments, test_utils=checks)

@@ -5,11 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from hopkern.ops.attention import merge
+from hopkern.ops.attention import merge, operators
 from hopkern.ops.attention.args import AttentionArgs, Cache, MergeArgs, PackedMask, Rows
 from hopkern.ops.attention.operators import dispatch
 
 __all__ = ["attention", "extend_attention", "merge_attention", "varlen_attention"]
+
+_attention = operators.attention.__call__  # Python calls a method sooner than an object.
 
 Window = tuple[int | None, int | None] | None
 
@@ -70,6 +72,8 @@ def attention(
     args = AttentionArgs(
         q, k, v, scale, softcap, sinks, causal, left, right, mask, None, None, None, return_lse
     )
+    if out is None and not return_lse:
+        return _attention(args)["out"]
     result = dispatch(args, out)
     return result if return_lse else result[0]
 

@@ -81,7 +81,7 @@ def _on_pytorch(args: AttentionArgs, is_traced: bool) -> Outputs | None:
     return reference.attention(args)
 
 
-def _differentiate(args: AttentionArgs, grads: Outputs, wanted: dict[str, bool]) -> Outputs:
+def _differentiate(args: AttentionArgs, grads: Outputs) -> Outputs:
     return attention_backward(BackwardArgs(args, grads.get("out"), grads.get("lse")))
 
 

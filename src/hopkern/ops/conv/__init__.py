@@ -16,7 +16,7 @@ def causal_conv_backward(args: ConvBackwardArgs) -> Outputs:
     return {"x": contiguous_like(args.layer.x)}
 
 
-@operator(reference=reference.step, mutates=("history",))
+@operator(reference=reference.step, mutates="history")
 def causal_conv_step(args: ConvStepArgs) -> Outputs:
     """For generation: moves each sequence's history on by its new token."""
     return {"out": contiguous_like(args.x)}

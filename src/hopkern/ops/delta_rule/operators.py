@@ -17,7 +17,7 @@ def _autocast(args: RuleArgs, dtype: torch.dtype, into: Outputs | None) -> RuleA
     return args._replace(q=cast(args.q, dtype), k=cast(args.k, dtype), v=cast(args.v, dtype))
 
 
-def _differentiate(args: RuleArgs, grads: Outputs, wanted: dict[str, bool]) -> Outputs:
+def _differentiate(args: RuleArgs, grads: Outputs) -> Outputs:
     grad_out = grads["out"] if "out" in grads else torch.zeros_like(args.v)
     return gated_delta_rule_backward(BackwardArgs(args, grad_out, grads.get("final_state")))
 
@@ -58,7 +58,7 @@ def _refuse_gradients(args: DecodeArgs, is_traced: bool) -> None:
 
 @operator(
     reference=reference.decode,
-    mutates=("rule_initial_state",),
+    mutates="rule.initial_state",
     autocast=lambda args, dtype, into: args._replace(rule=_autocast(args.rule, dtype, into)),
     with_gradients=_refuse_gradients,
     splits=lambda args: [{"out": 2} | {f"rule_{name}": dim for name, dim in _HEADS.items()}],

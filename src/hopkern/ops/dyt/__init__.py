@@ -5,6 +5,8 @@ from torch import Tensor
 from hopkern.ops.dyt import operators
 from hopkern.ops.dyt.reference import DytArgs
 
+_dyt = operators.dyt.__call__  # Python calls a method sooner than an object.
+
 
 def dyt(
     x: Tensor,
@@ -23,7 +25,7 @@ def dyt(
         bias: [C].
         channels_last: If False, x is [N, C, ...].
     """
-    return operators.dyt(DytArgs(x, alpha, weight, bias, None, channels_last))["out"]
+    return _dyt(DytArgs(x, alpha, weight, bias, None, channels_last))["out"]
 
 
 def derf(
@@ -38,4 +40,4 @@ def derf(
     """weight * erf(alpha * x + shift) + bias. `shift` is [] or [1], and the rest is as in `dyt`."""
     if shift is None:
         raise TypeError("shift must be a tensor, got None")
-    return operators.dyt(DytArgs(x, alpha, weight, bias, shift, channels_last))["out"]
+    return _dyt(DytArgs(x, alpha, weight, bias, shift, channels_last))["out"]

@@ -27,10 +27,15 @@ def _splits(args: DytArgs) -> list[Split]:
     return [*rows, {"x": channels, "weight": 0, "bias": 0, "out": channels}]
 
 
-def _differentiate(args: DytArgs, grads: Outputs, wanted: dict[str, bool]) -> Outputs:
+def _differentiate(args: DytArgs, grads: Outputs) -> Outputs:
+    _, alpha, weight, bias, shift, _ = args
+    wants_bias, wants_shift = (
+        bias is not None and bias.requires_grad,
+        shift is not None and shift.requires_grad,
+    )
     return dyt_backward(
         BackwardArgs(
-            args, grads["out"], wanted["alpha"], wanted["weight"], wanted["bias"], wanted["shift"]
+            args, grads["out"], alpha.requires_grad, weight.requires_grad, wants_bias, wants_shift
         )
     )
 

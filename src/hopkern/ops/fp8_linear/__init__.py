@@ -8,6 +8,8 @@ from torch import Tensor
 from hopkern.ops.fp8_linear import operators
 from hopkern.ops.fp8_linear.reference import LinearArgs, QuantizeArgs
 
+_linear = operators.fp8_linear.__call__  # Python calls a method sooner than an object.
+
 
 def fp8_linear(
     x: Tensor,
@@ -33,13 +35,17 @@ def fp8_linear(
         out: [..., N], to receive the result.
         out_dtype: Defaults to `out`'s, else to autocast's, else to x's (bf16 for FP8).
     """
-    into = None if out is None else {"out": out}
-    if isinstance(out, Tensor):
-        if out_dtype is not None and out.dtype != out_dtype:
-            raise TypeError(f"out must have out_dtype, {out_dtype}, got {out.dtype}")
-        out_dtype = out.dtype
+    if out is None:
+        into = None
+        if out_dtype is None:
+            out_dtype = _default_dtype(x)
+    else:
+        into, dtype = {"out": out}, getattr(out, "dtype", torch.bfloat16)
+        if out_dtype is not None and dtype != out_dtype:
+            raise TypeError(f"out must have out_dtype, {out_dtype}, got {dtype}")
+        out_dtype = dtype
     args = LinearArgs(x, weight, weight_scale, input_scale, bias, activation, out_dtype)
-    return operators.fp8_linear(args, into)["out"]
+    return _linear(args, into)["out"]
 
 
 def quantize_fp8(
@@ -56,6 +62,14 @@ def quantize_fp8(
     args = QuantizeArgs(_detached(x), _detached(scale), granularity)
     results = operators.quantize_fp8(args)
     return results["values"], results["scale"] if scale is None else scale
+
+
+def _default_dtype(x: Any) -> torch.dtype:
+    device = "cuda" if getattr(x, "is_cuda", False) else "cpu"
+    if torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    dtype: torch.dtype = getattr(x, "dtype", torch.bfloat16)
+    return dtype if dtype in operators.OUT_DTYPES else torch.bfloat16
 
 
 def _detached(x: Any) -> Any:

@@ -6,12 +6,8 @@ from hopkern._runtime import Outputs, Split, operator
 from hopkern.ops.fp8_linear import reference
 from hopkern.ops.fp8_linear.reference import FP8, LinearArgs, QuantizeArgs
 
-_OUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+OUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _FOR_INFERENCE = "FP8 layers are for inference, and have no gradient"
-
-
-def _autocast(args: LinearArgs, dtype: torch.dtype, into: Outputs | None) -> LinearArgs:
-    return args._replace(out_dtype=dtype) if args.out_dtype is None else args
 
 
 def _linear_splits(args: LinearArgs) -> list[Split]:
@@ -28,17 +24,16 @@ def _linear_splits(args: LinearArgs) -> list[Split]:
     reference=reference.fp8_linear,
     backward=_FOR_INFERENCE,
     outputs=("out", "input_fp8"),
-    autocast=_autocast,
     splits=_linear_splits,
 )
 def fp8_linear(args: LinearArgs) -> Outputs:
     x, dtype = args.x, args.out_dtype
-    if dtype is None:
-        dtype = x.dtype if x.dtype in _OUT_DTYPES else torch.bfloat16
-    elif dtype not in _OUT_DTYPES:
-        raise TypeError(f"out_dtype must be one of {_OUT_DTYPES}, got {dtype!r}")
-    # PyTorch parses separate sizes sooner than a tuple.
-    out = x.new_empty(*[*x.shape][:-1], args.weight.shape[0], dtype=dtype)
+    if dtype not in OUT_DTYPES:
+        raise TypeError(f"out_dtype must be one of {OUT_DTYPES}, got {dtype!r}")
+    shape = [*x.shape]
+    shape[-1] = args.weight.shape[0]
+    # PyTorch parses separate sizes sooner than a tuple, and no keyword sooner than one.
+    out = x.new_empty(*shape) if dtype is x.dtype else x.new_empty(*shape, dtype=dtype)
     if args.padded_rows is None:
         return {"out": out}
     return {"out": out, "input_fp8": x.new_empty(args.padded_rows, x.shape[-1], dtype=FP8)}

@@ -29,7 +29,7 @@ class LinearArgs(NamedTuple):
     input_scale: Tensor | None
     bias: Tensor | None
     activation: str | None
-    out_dtype: torch.dtype | None
+    out_dtype: torch.dtype
     padded_rows: int | None = None  # of `input_fp8`, an output: the quantized x, and then zeros
 
 
