@@ -26,11 +26,12 @@ struct DytGradients {
   std::optional<Tensor> shift;
 };
 
-// `out` has x's shape and dtype.
+// `out` has x's shape and dtype, and may be x.
 HOPKERN_API void dyt(const Context& context, const Tensor& x, const Tensor& alpha,
                      const Tensor& weight, const Tensor& out, const DytOptions& options = {});
 
 // `grad_out` has x's shape and dtype. No gradient depends on options.bias, so it may be left out.
+// gradients.x may be x or grad_out.
 HOPKERN_API void dyt_backward(const Context& context, const Tensor& x, const Tensor& alpha,
                               const Tensor& weight, const Tensor& grad_out,
                               const DytGradients& gradients, const DytOptions& options = {});

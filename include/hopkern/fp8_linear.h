@@ -33,6 +33,7 @@ struct Fp8LinearOptions {
 
 // out = activation(x8 * weight^T * input_scale * weight_scale + bias), where x8 is x if that is
 // FP8, else x (bf16, fp16 or fp32) quantized as by quantize_fp8. out is [..., N], bf16 or fp16.
+// It may overlap x.
 HOPKERN_API void fp8_linear(const Context& context, const Tensor& x, const Tensor& weight,
                             const Tensor& weight_scale, const Tensor& out,
                             const Fp8LinearOptions& options = {});

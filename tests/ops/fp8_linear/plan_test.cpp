@@ -43,8 +43,8 @@ void expect_runnable(const Extents& extents, const Plan& plan) {
   EXPECT_EQ(plan.tile_channels % 8, 0);
   EXPECT_EQ(plan.width % (8 * plan.split), 0);
   EXPECT_TRUE(!extents.block_scales || kBlock % plan.tile_channels == 0);
-  EXPECT_TRUE(plan.fetching.pause > 0 || plan.fetching.blocks <= 32);
-  EXPECT_LE(1.0 * plan.fetching.blocks * kBlock * plan.split * extents.channels, 50e6);
+  EXPECT_TRUE(plan.prefetching.pause > 0 || plan.prefetching.blocks <= 32);
+  EXPECT_LE(1.0 * plan.prefetching.blocks * kBlock * plan.split * extents.channels, 50e6);
   EXPECT_TRUE(extents.depth > 0 || plan.kernel == Kernel::kSplit);
   EXPECT_TRUE(plan.split == 1 || plan.split == 2 || plan.split == 4);
   EXPECT_TRUE(plan.split == 1 || plan.split <= ceil_div(extents.depth, kBlock));

@@ -16,7 +16,7 @@ using Real = std::conditional_t<std::is_same_v<typename C::Element, float>, doub
 
 template <class C>
 union Shared {
-  uint4 ring[C::kScalar ? 1 : kStages][2][kThreads];  // x and grad_out
+  uint4 stages[C::kScalar ? 1 : kStages][2][kThreads];  // x and grad_out
   struct {
     Floats<C> columns[2][kThreads];  // weight and bias, each [height, columns of the tile]
     Real<C> scalars[2][kWarps];      // alpha and shift
@@ -32,12 +32,12 @@ struct Sums {
   Real<C> shift = 0;
 };
 
-// A thread reads only the slots of the ring that it filled, so the ring needs no barrier.
+// A thread reads only the slots that it filled, so the pipeline needs no barrier.
 template <class C>
 HOPKERN_DEVICE void request(const Strip<C>& strip, int step, Shared<C>& shared, int stage) {
   if (step < strip.steps()) {
-    gpu::copy_async(&shared.ring[stage][0][threadIdx.x], strip.at(kX, step));
-    gpu::copy_async(&shared.ring[stage][1][threadIdx.x], strip.at(kGradOut, step));
+    gpu::copy_async(&shared.stages[stage][0][threadIdx.x], strip.at(kX, step));
+    gpu::copy_async(&shared.stages[stage][1][threadIdx.x], strip.at(kGradOut, step));
   }
   gpu::commit_copies();
 }
@@ -48,8 +48,8 @@ HOPKERN_DEVICE void stream_vectors(const Strip<C>& strip, Shared<C>& shared, Vis
 #pragma unroll 1
   for (int step = 0, stage = 0; step < strip.steps(); ++step) {
     gpu::wait_copies<kStages - 1>();
-    const uint4 x = shared.ring[stage][0][threadIdx.x];
-    const uint4 grad_out = shared.ring[stage][1][threadIdx.x];
+    const uint4 x = shared.stages[stage][0][threadIdx.x];
+    const uint4 grad_out = shared.stages[stage][1][threadIdx.x];
     gpu::order_accesses();
     request(strip, step + kStages, shared, stage);
     visit(x, grad_out, *strip.at(kResult, step));
@@ -82,7 +82,7 @@ template <class C>
 HOPKERN_DEVICE void store_sums(const Params& p, const Sums<C>& mine, Shared<C>& shared) {
   const Real<C> alpha = gpu::lane_sum(mine.alpha);
   const Real<C> shift = C::Function::kShifted ? gpu::lane_sum(mine.shift) : 0;
-  __syncthreads();  // the ring's memory is free
+  __syncthreads();  // the pipeline's memory is free
   shared.sums.columns[0][threadIdx.x] = mine.weight;
   shared.sums.columns[1][threadIdx.x] = mine.bias;
   if (gpu::lane_index() == 0) {
@@ -134,7 +134,8 @@ __global__ void __launch_bounds__(kThreads, kBackwardBlocksPerSm)
   gpu::release_next_grid();
   if (spare) return;
 
-  // Loads return in order. Behind the ring's, these would hold up the first step until it is full.
+  // Loads return in order. Behind the pipeline's, these would hold up the first step until it is
+  // full.
   const Argument<C> argument(p);
   const Fetched<C> fetched_weight = strip.steps() > 0 ? strip.fetch(p.weight) : Fetched<C>{};
   if constexpr (!C::kScalar) {

@@ -9,7 +9,7 @@ namespace hopkern::dynamic_tanh {
 namespace {
 
 // Partial sums are kept per column, so a long run is cut into rows of this many elements.
-constexpr int kPiece = 32;
+constexpr int kSegment = 32;
 
 // Vectors that a thread of the backward pass should take. Fewer spend too long on the block's sums.
 // More leave the last wave uneven, and let blocks drift apart in memory.
@@ -120,9 +120,9 @@ Layout plan_layout(const Operands& operands, int channel_dim) {
 
   auto longest = std::ranges::max_element(axes, {}, &Axis::size);
   if (longest != axes.end()) layout.rows = *longest;
-  if (const int64_t pieces = ceil_div(layout.run, kPiece); pieces > layout.rows.size) {
-    layout.rows = {pieces, {kPiece, kPiece, kPiece}};
-    layout.span = kPiece;
+  if (const int64_t segments = ceil_div(layout.run, kSegment); segments > layout.rows.size) {
+    layout.rows = {segments, {kSegment, kSegment, kSegment}};
+    layout.span = kSegment;
     longest = axes.end();
   } else {
     layout.span = static_cast<int>(layout.run);

@@ -43,7 +43,7 @@ struct Axis {
 
 // The operands as a stack of matrices, the slabs. Column c * span + i holds element i of channel
 // c's contiguous run, which is one element if the channels come last. The rows follow the longest
-// other axis. If that is the run itself, each row is a piece of it, and the last may be short.
+// other axis. If that is the run itself, each row is a segment of it, and the last may be short.
 struct Layout {
   Access access = Access::kMatrix;
   int width = 1;  // columns that a thread takes
@@ -63,7 +63,7 @@ struct Layout {
 struct Tiling {
   int lane_bits = 0;
   int64_t tiles = 0;
-  int64_t groups = 0;  // of all slabs, which take turns
+  int64_t groups = 0;  // of all slabs, interleaved
   int group_rows = 0;
   int first_wave = 0;  // groups that have a block among the first to run
 

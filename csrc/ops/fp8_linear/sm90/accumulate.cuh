@@ -1,4 +1,6 @@
-// The product over one block of K, promoted to fp32.
+// The product over one block b of 128 values along K, promoted to fp32:
+//   y[m, n] = activation(sx[m] sw[n] Σ_b bx[m, b] bw[n / 128, b] (x[m, b] · w[n, b]) + bias[n])
+// sx and sw, the scales per tensor, token or channel, belong to the epilogue.
 #pragma once
 
 #include "arch/sm90/tile.cuh"
@@ -78,10 +80,10 @@ HOPKERN_DEVICE void accumulate_block(sm90::Accumulator<kN>& sum, sm90::Accumulat
 #pragma unroll
   for (int step = 0; step < kSteps; step += kInterval) {
     sm90::pin_tile(part);
-    start_product<kInterval>(part, rows, weights, step);
+    start_product<kInterval>(part, rows, weights, step);  // P = X Wᵀ    [64, kN]
     sm90::finish_products(part);
     if (step + kInterval == kSteps) when_read();
-    promote(sum, part, scale);
+    promote(sum, part, scale);  // S += bx bw P
   }
 }
 
@@ -100,41 +102,41 @@ Block(Rows, Weights, float2) -> Block<Rows, Weights>;
 // Each product runs while the next block is fetched and the last is promoted.
 template <int kN, class Reader>
 HOPKERN_DEVICE void accumulate_overlapped(sm90::Accumulator<kN>& sum, Reader& reader) {
-  struct Flight {
+  struct InFlight {
     decltype(reader.fetch()) block;
     sm90::Accumulator<kN> part;
 
     HOPKERN_DEVICE void start(Reader& reader) {
       block = reader.fetch();
       sm90::pin_tile(part);
-      start_product<kSteps>(part, block.rows, block.weights);
+      start_product<kSteps>(part, block.rows, block.weights);  // P = X Wᵀ    [64, kN]
     }
 
-    HOPKERN_DEVICE void land(Reader& reader, sm90::Accumulator<kN>& sum, bool last) {
+    HOPKERN_DEVICE void finish(Reader& reader, sm90::Accumulator<kN>& sum, bool last) {
       last ? sm90::finish_products<0>(part) : sm90::finish_products<1>(part);
       reader.release();
-      promote(sum, part, block.scale);
+      promote(sum, part, block.scale);  // S += bx bw P
     }
   };
   if (reader.left() == 0) return;
-  Flight even;
-  Flight odd;
+  InFlight even;
+  InFlight odd;
   even.part.fill(0.0F);
   odd.part.fill(0.0F);
   even.start(reader);
 #pragma unroll 1
   while (reader.left() >= 2) {
     odd.start(reader);
-    even.land(reader, sum, false);
+    even.finish(reader, sum, false);
     even.start(reader);
-    odd.land(reader, sum, false);
+    odd.finish(reader, sum, false);
   }
   if (reader.left() == 1) {
     odd.start(reader);
-    even.land(reader, sum, false);
-    odd.land(reader, sum, true);
+    even.finish(reader, sum, false);
+    odd.finish(reader, sum, true);
   } else {
-    even.land(reader, sum, true);
+    even.finish(reader, sum, true);
   }
 }
 

@@ -82,15 +82,15 @@ inline Extents extents_of(const Product& product) {
           .block_scales = product.block_scales.weight.data != nullptr};
 }
 
-inline Prefetch prefetch_of(const Product& product, const Fetching& fetching) {
-  if (fetching.blocks == 0) return {};
+inline Prefetch prefetch_of(const Product& product, const Prefetching& prefetching) {
+  if (prefetching.blocks == 0) return {};
   const Extents extents = extents_of(product);
   return {.weight = static_cast<const uint8_t*>(product.weight.data),
           .stride = product.weight.stride(0),
           .channels = extents.channels,
           .last_block = (extents.depth - 1) / kBlock,
-          .blocks = Divisor(fetching.blocks),
-          .pause = fetching.pause};
+          .blocks = Divisor(prefetching.blocks),
+          .pause = prefetching.pause};
 }
 
 // With `dynamic`, this also finds and writes the scales. Without, it can prefetch a weight.

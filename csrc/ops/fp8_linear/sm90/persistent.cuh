@@ -191,7 +191,7 @@ HOPKERN_DEVICE void store_swapped(const Params& params, typename C::Shared& shar
   __syncwarp();
 }
 
-// A consumer's end of the ring. It may fetch the next stage before it releases the last.
+// A consumer's end of the pipeline. It may fetch the next stage before it releases the last.
 template <class C>
 struct Reader {
   HOPKERN_DEVICE int left() const { return blocks_left; }

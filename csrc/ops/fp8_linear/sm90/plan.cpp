@@ -50,7 +50,7 @@ int usable(int multiprocessors, int cluster) {
 }
 
 // The blocks that an SM runs, together or not.
-double count_turns(const Extents& extents, const Plan& plan, int multiprocessors) {
+double blocks_per_sm(const Extents& extents, const Plan& plan, int multiprocessors) {
   return rounds(count_blocks(extents, plan), usable(multiprocessors, plan.split));
 }
 
@@ -80,33 +80,33 @@ double split_step(const Plan& plan) {
 double split_time(const Extents& extents, const Plan& plan, bool fused, int multiprocessors) {
   const auto blocks = static_cast<double>(count_blocks(extents, plan));
   const int resident = resident_blocks(plan.groups, plan.width);
-  const double turns = count_turns(extents, plan, multiprocessors);
-  const double waves = std::ceil(turns / resident);
+  const double per_sm = blocks_per_sm(extents, plan, multiprocessors);
+  const double waves = std::ceil(per_sm / resident);
   const double steps = ceil_div(ceil_div(extents.depth, kBlock), plan.split);
   const bool is_short = fused && plan.tile_rows <= kShortRows;
 
   const double quantize = !fused ? 0 : is_short ? 58.8 : 148;
   const double work = 0.72 * plan.groups * plan.width + quantize;
-  const double on_sm = std::max(waves * (split_step(plan) + quantize), turns * work) *
-                       (1 + 0.277 * blocks / turns / multiprocessors);
+  const double on_sm = std::max(waves * (split_step(plan) + quantize), per_sm * work) *
+                       (1 + 0.277 * blocks / per_sm / multiprocessors);
   const double bytes = (plan.tile_rows * (fused ? 2 : 1) + plan.tile_channels) * kBlock;
   // L2 serves neighbouring blocks faster when they read the same weights.
   const bool in_pairs = plan.split == 1 && ceil_div(extents.rows, plan.tile_rows) % 2 == 0;
-  const double step = together(on_sm, turns * bytes / 122,  // into one SM
+  const double step = together(on_sm, per_sm * bytes / 122,  // into one SM
                                blocks * bytes / (in_pairs ? 16600 : 16200));
 
   const double sums = 16.0 * ceil_div(plan.tile_rows, is_short ? 8 : 16) * plan.width / plan.split;
   const double fixed = plan.split > 1 ? (fused ? 1240 : 768) : (fused ? 1030 : 344);
   const double ends =
-      fixed + (waves - 1) * 1460 + turns * sums * (0.0965 + 0.312 * (plan.split - 1));
+      fixed + (waves - 1) * 1460 + per_sm * sums * (0.0965 + 0.312 * (plan.split - 1));
   const double dram = weight_bytes(extents) / (resident > 1 ? 4540 : 3640);
-  return together(steps * step, dram) + ends + (turns >= resident ? 732 : 0);
+  return together(steps * step, dram) + ends + (per_sm >= resident ? 732 : 0);
 }
 
 double quantize_time(const Extents& extents) { return 800 + 0.0004 * extents.rows * extents.depth; }
 
 // A block that has its SM to itself starts too late to gain.
-Fetching fetching_for(const Extents& extents, const Plan& plan) {
+Prefetching prefetching_for(const Extents& extents, const Plan& plan) {
   if (resident_blocks(plan.groups, plan.width) == 1) return {};
   const int blocks = ceil_div(ceil_div(extents.depth, kBlock), plan.split);
   if (weight_bytes(extents) <= 5 * kMegabyte && extents.rows <= 2 * kGroupRows) {
@@ -118,8 +118,9 @@ Fetching fetching_for(const Extents& extents, const Plan& plan) {
 }
 
 // The quantizer starts a whole product earlier than the product that it serves.
-Fetching quantizer_fetching(const Extents& extents, const Plan& plan) {
-  const bool fetched_in_time = plan.fetching.blocks > 0 && weight_bytes(extents) <= 3 * kMegabyte;
+Prefetching quantizer_prefetching(const Extents& extents, const Plan& plan) {
+  const bool fetched_in_time =
+      plan.prefetching.blocks > 0 && weight_bytes(extents) <= 3 * kMegabyte;
   if (fetched_in_time || !has_small_weight(extents)) return {};
   return {ceil_div(extents.depth, kBlock), 450};
 }
@@ -140,8 +141,8 @@ Choice best_tiles(const Extents& extents, int split, bool fused, int multiproces
       if (extents.block_scales && kBlock % channels != 0) continue;
       const int width = width_for(groups, channels, split);
       const Plan plan{Kernel::kSplit, groups, width, rows, channels, split};
-      // With the same kernel and as many turns, a wider tile would only leave SMs idle.
-      const std::pair kind(width, count_turns(extents, plan, multiprocessors));
+      // With the same kernel and as many blocks per SM, a wider tile would only leave SMs idle.
+      const std::pair kind(width, blocks_per_sm(extents, plan, multiprocessors));
       if (std::exchange(last, kind) == kind) continue;
       const double time = split_time(extents, plan, fused, multiprocessors);
       if (time < best.time) best = {plan, time};
@@ -151,7 +152,7 @@ Choice best_tiles(const Extents& extents, int split, bool fused, int multiproces
   for (int groups = 1; groups <= (fused ? 1 : kMaxSplitGroups); ++groups) {
     consider(groups, groups * kGroupRows);
   }
-  best.plan.fetching = fetching_for(extents, best.plan);
+  best.plan.prefetching = prefetching_for(extents, best.plan);
   // A small weight that several tiles read should stay until the last has it.
   best.plan.streams = best.plan.tile_rows >= extents.rows || !has_small_weight(extents);
 
@@ -206,12 +207,12 @@ Plans plans_for(const Extents& extents, int multiprocessors) {
     plans.fusing = fusing_for(fused.time, separate);
   }
   // Beside the quantizer's blocks, some SMs would take two of the product's and others none.
-  plans.quantized.exclusive = count_turns(extents, plans.plain, multiprocessors) == 1;
-  plans.quantizer = quantizer_fetching(extents, plans.quantized);
+  plans.quantized.exclusive = blocks_per_sm(extents, plans.plain, multiprocessors) == 1;
+  plans.quantizer = quantizer_prefetching(extents, plans.quantized);
   if (plans.fusing == Fusing::kOutsideGraphs) {
     // An eager launch may come while only some SMs are free, and put two blocks on those.
     plans.fused.exclusive = count_blocks(extents, plans.fused) <= multiprocessors;
-    plans.fused.fetching = {};
+    plans.fused.prefetching = {};
   }
   return plans;
 }

@@ -32,7 +32,7 @@ inline constexpr int kLeastSwappedWidth = 72;
 constexpr int most_swapped_width(int groups) { return groups == 1 ? 144 : groups == 2 ? 208 : 128; }
 
 // What a launch fetches of the weight into L2, while the previous one runs.
-struct Fetching {
+struct Prefetching {
   int blocks = 0;  // of K, in each part of a split
   int pause = 0;   // cycles between an SM's fetches of 32 lines. With none, at most 32 blocks
 };
@@ -44,7 +44,7 @@ struct Plan {
   int tile_rows = 0;      // of which it uses these
   int tile_channels = 0;  // a multiple of 8
   int split = 1;          // blocks of a cluster that share a tile's K
-  Fetching fetching{};
+  Prefetching prefetching{};
   bool streams = true;     // the weight is the first to leave L2
   bool exclusive = false;  // a block takes a whole SM, though half would do
   bool overlaps = true;    // persistent blocks may start before the previous launch has ended
@@ -65,9 +65,9 @@ enum class Fusing : uint8_t { kNever, kOutsideGraphs, kAlways };
 
 // All have the same split, so all give the same bits.
 struct Plans {
-  Plan plain;          // for FP8 input
-  Plan quantized;      // after a launch that quantizes x
-  Fetching quantizer;  // by that launch, in the product's stead, if it is given the scale
+  Plan plain;             // for FP8 input
+  Plan quantized;         // after a launch that quantizes x
+  Prefetching quantizer;  // by that launch, in the product's stead, if it is given the scale
   Plan fused;
   Fusing fusing = Fusing::kNever;
 };

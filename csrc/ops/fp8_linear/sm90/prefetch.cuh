@@ -1,4 +1,4 @@
-// What a block does while the previous kernel runs. That may be writing any operand, so fetching
+// What a block does while the previous kernel runs. That may be writing any operand, so prefetching
 // into L2 is all that is safe.
 #pragma once
 

@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "gpu/launch.cuh"
-#include "ops/fp8_linear/sm90/piece.cuh"
+#include "ops/fp8_linear/sm90/packet.cuh"
 #include "ops/fp8_linear/sm90/prefetch.cuh"
 
 namespace hopkern::fp8 {
@@ -80,30 +80,31 @@ template <class T>
 __global__ void __launch_bounds__(kThreads) quantize_blocks(const __grid_constant__ Params params) {
   const Quantization& job = params.job;
   overlap_with_neighbours();
-  const auto piece = Piece<T>::in_segment(job, warp_in_grid()).load();
-  const float scale = scale_for(largest_in_lanes<kBlock / Piece<T>::kSize>(piece.magnitude()));
-  piece.store(scale);
-  if (piece.inputs > 0 && lane_index() * Piece<T>::kSize % kBlock == 0) *piece.scale = scale;
+  const auto packet = Packet<T>::in_segment(job, warp_in_grid()).load();
+  const float scale = scale_for(largest_in_lanes<kBlock / Packet<T>::kSize>(packet.magnitude()));
+  packet.store(scale);
+  if (packet.inputs > 0 && lane_index() * Packet<T>::kSize % kBlock == 0) *packet.scale = scale;
 }
 
-// A block for each row. Rows too long for one piece a thread are read twice.
+// A block for each row. Rows too long for one packet a thread are read twice.
 template <class T>
 __global__ void __launch_bounds__(kMaxThreads)
     quantize_tokens(const __grid_constant__ Params params) {
   const Quantization& job = params.job;
   const int row = static_cast<int>(blockIdx.x);
-  const int64_t step = blockDim.x * Piece<T>::kSize;
+  const int64_t step = blockDim.x * Packet<T>::kSize;
   overlap_with_neighbours();
-  const int start = static_cast<int>(threadIdx.x * Piece<T>::kSize);
-  const auto first = Piece<T>(job, row, start).load();
+  const int start = static_cast<int>(threadIdx.x * Packet<T>::kSize);
+  const auto first = Packet<T>(job, row, start).load();
   uint32_t magnitude = first.magnitude();
   for (int64_t column = start + step; column < job.depth; column += step) {
-    magnitude = greater(magnitude, Piece<T>(job, row, static_cast<int>(column)).load().magnitude());
+    magnitude =
+        greater(magnitude, Packet<T>(job, row, static_cast<int>(column)).load().magnitude());
   }
   const float scale = scale_for(largest_in_block(magnitude));
   first.store(scale);
   for (int64_t column = start + step; column < job.depth; column += step) {
-    Piece<T>(job, row, static_cast<int>(column)).load().store(scale);
+    Packet<T>(job, row, static_cast<int>(column)).load().store(scale);
   }
   if (threadIdx.x == 0 && row < job.rows) *job.scales.at(row) = scale;
 }
@@ -115,8 +116,8 @@ __global__ void __launch_bounds__(kMaxThreads)
   overlap_with_neighbours();
   uint32_t magnitude = 0;
   for (int64_t index = warp_in_grid(); index < count_segments(params.job); index += warps) {
-    const auto piece = Piece<T>::in_segment(params.job, static_cast<int>(index)).load();
-    magnitude = greater(magnitude, piece.magnitude());
+    const auto packet = Packet<T>::in_segment(params.job, static_cast<int>(index)).load();
+    magnitude = greater(magnitude, packet.magnitude());
   }
   magnitude = largest_in_block(magnitude);
   if (threadIdx.x == 0) params.partials[blockIdx.x] = magnitude;
@@ -129,7 +130,7 @@ __global__ void __launch_bounds__(kThreads) quantize_tensor(const __grid_constan
   const uint4 four = reinterpret_cast<const uint4*>(params.partials)[lane_index()];
   const float scale =
       scale_for(largest_in_lanes(greater(greater(four.x, four.y), greater(four.z, four.w))));
-  Piece<T>::in_segment(job, warp_in_grid()).load().store(scale);
+  Packet<T>::in_segment(job, warp_in_grid()).load().store(scale);
   if (blockIdx.x == 0 && threadIdx.x == 0) *job.scales.data = scale;
 }
 

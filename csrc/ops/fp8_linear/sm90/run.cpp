@@ -143,13 +143,14 @@ void run(sm90::Target /*target*/, const Context& context, const LinearArgs& args
     like.dtype = DType::kFloat8E4M3;
     Tensor values = options.input_fp8 ? call.aligned_matrix_output(*options.input_fp8)
                                       : call.scratch_like(like);
-    const Fetching fetching = options.input_scale ? plans.quantizer : Fetching{};
+    const Prefetching prefetching = options.input_scale ? plans.quantizer : Prefetching{};
     launch_quantize(call, quantization(product.x, values, scales), product.x.dtype,
-                    args.input_granularity, !options.input_scale, prefetch_of(product, fetching));
+                    args.input_granularity, !options.input_scale,
+                    prefetch_of(product, prefetching));
     values.shape[0] = extents.rows;
     product.x = values;
     plan = plans.quantized;
-    if (fetching.blocks > 0) plan.fetching = {};
+    if (prefetching.blocks > 0) plan.prefetching = {};
   }
   if (product.out.numel() > 0) launch_product(call, product, plan);
   if (needs_padding(args.out)) copy(call, args.out, out);

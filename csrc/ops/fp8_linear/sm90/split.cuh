@@ -6,7 +6,7 @@
 #include "ops/fp8_linear/sm90/accumulate.cuh"
 #include "ops/fp8_linear/sm90/destination.cuh"
 #include "ops/fp8_linear/sm90/epilogue.cuh"
-#include "ops/fp8_linear/sm90/piece.cuh"
+#include "ops/fp8_linear/sm90/packet.cuh"
 #include "ops/fp8_linear/sm90/prefetch.cuh"
 #include "ops/fp8_linear/sm90/reduce_scatter.cuh"
 
@@ -85,7 +85,8 @@ struct Work {
   int block, blocks;
 };
 
-// A place in the ring. The buffers are rotated so that the last block of K lands in the last one.
+// A place in the pipeline. The buffers are rotated so that the last block of K lands in the last
+// one.
 template <int kStages>
 struct Place : Cursor<kStages> {
   HOPKERN_DEVICE explicit Place(int blocks)
@@ -122,7 +123,7 @@ HOPKERN_DEVICE void produce(const Params& params, const Work& work, typename C::
   }
 }
 
-// A consumer's end of the ring. It may fetch the next stage before it releases the last.
+// A consumer's end of the pipeline. It may fetch the next stage before it releases the last.
 template <class C, bool kBlockScales>
 class Reader {
  public:
@@ -344,7 +345,7 @@ void launch_tiles(const Call& call, const Product& product, const Plan& plan) {
                 .block_scales = product.block_scales,
                 .epilogue = product.epilogue,
                 .side_output = product.side_output,
-                .prefetch = prefetch_of(product, plan.fetching)};
+                .prefetch = prefetch_of(product, plan.prefetching)};
   if (extents.depth > 0) {
     params.x = tensor_map(product.x, {plan.tile_rows, decltype(C::Stage::x)::kPanelColumns});
     params.weight = tensor_map(product.weight, {plan.tile_channels, kBlock});

@@ -8,15 +8,15 @@ namespace hopkern::fp8 {
 
 // Eight neighbours in a row. Those outside x are zero.
 template <class T>
-struct Piece {
+struct Packet {
   using Bits = std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>;
   static constexpr int kSize = 8;
   static constexpr int kPerWord = 4 / sizeof(T);
 
-  Piece() = default;
+  Packet() = default;
 
   // Touches no memory, so it may run before the previous kernel has ended.
-  HOPKERN_DEVICE Piece(const Quantization& job, int row, int column)
+  HOPKERN_DEVICE Packet(const Quantization& job, int row, int column)
       : from(static_cast<const Bits*>(job.x) + row * job.x_stride + column),
         to(job.values + row * job.values_stride + column),
         scale(job.scales.at(row, column / kBlock)),
@@ -24,14 +24,14 @@ struct Piece {
         outputs(row < job.padded_rows ? job.depth - column : 0),
         words{} {}
 
-  // This lane's piece of the index-th segment of the matrix.
-  HOPKERN_DEVICE static Piece in_segment(const Quantization& job, int index) {
+  // This lane's packet of the index-th segment of the matrix.
+  HOPKERN_DEVICE static Packet in_segment(const Quantization& job, int index) {
     const int column = job.segments.remainder(index) * Quantization::kSegment;
     return {job, job.segments.quotient(index), column + gpu::lane_index() * kSize};
   }
 
-  // Does not wait for a whole piece's load.
-  HOPKERN_DEVICE Piece& load() {
+  // Does not wait for a whole packet's load.
+  HOPKERN_DEVICE Packet& load() {
     if (inputs >= kSize) {
 #pragma unroll
       for (int i = 0; i < kSize / kPerWord; i += 4) {
@@ -101,31 +101,31 @@ class Batch {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const int64_t index = lesser<int64_t>(first + i * step, count_segments(job));
-      Piece<T>& piece = pieces_[i] = Piece<T>::in_segment(job, static_cast<int>(index));
+      Packet<T>& packet = packets_[i] = Packet<T>::in_segment(job, static_cast<int>(index));
       // Or the compiler works these out after the wait for the previous kernel.
-      sm90::pin_wide(piece.from);
-      sm90::pin_wide(piece.to);
-      sm90::pin_wide(piece.scale);
-      if (piece.inputs > 0) gpu::prefetch_line(piece.from);
+      sm90::pin_wide(packet.from);
+      sm90::pin_wide(packet.to);
+      sm90::pin_wide(packet.scale);
+      if (packet.inputs > 0) gpu::prefetch_line(packet.from);
     }
   }
 
   HOPKERN_DEVICE void load() {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      scales_[i] = pieces_[i].load().inputs > 0 ? *pieces_[i].scale : 1.0F;
+      scales_[i] = packets_[i].load().inputs > 0 ? *packets_[i].scale : 1.0F;
     }
   }
 
   HOPKERN_DEVICE void store() const {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      if (pieces_[i].outputs > 0) pieces_[i].store(scales_[i]);
+      if (packets_[i].outputs > 0) packets_[i].store(scales_[i]);
     }
   }
 
  private:
-  Piece<T> pieces_[kCount];
+  Packet<T> packets_[kCount];
   float scales_[kCount];
 };
 
