@@ -58,7 +58,7 @@ class Layout:
             return record  # type: ignore[no-any-return]
         flat: list[Any] = []
         for inner, value in zip(self._inner, record, strict=True):
-            flat += [value] if inner is None else inner.flatten(value)
+            flat += [value] if inner is None else [*inner.flatten(value)]
         return flat
 
     def unflatten(self, flat: Sequence[Any]) -> Any:

@@ -151,7 +151,9 @@ def flash_attn_with_kvcache(
         cache_seqlens = capacity
     if not isinstance(cache_seqlens, Tensor):
         cache_seqlens = torch.full((batch,), cache_seqlens, dtype=torch.int32, device=device)
-    lengths = cache_seqlens if k is None else cache_seqlens + k.shape[1]
+    lengths = cache_seqlens
+    if k is not None:  # A negative length stays one, so that the kernel sees the fault.
+        lengths = torch.add(lengths, lengths >= 0, alpha=k.shape[1])
 
     # Without a block table, each sequence's row of the cache is its one page.
     table = block_table if cache_batch_idx is None else cache_batch_idx[:, None]
