@@ -176,6 +176,9 @@ def test_packed_documents_compile():
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend="eager")
     assert_close(compiled(ids, **inputs).logits, model(ids, **inputs).logits)
+    with pytest.raises(RuntimeError):  # They cannot share a cache.
+        compiled(ids, **inputs, use_cache=True)
+    assert len(compiled(ids, position_ids=torch.arange(24)[None], use_cache=True)) == 2
 
 
 def test_bad_arguments():

@@ -39,6 +39,11 @@ def hooked(out):
     return out.loss
 
 
+@torch.compile(fullgraph=True, backend="aot_eager")
+def compiled_loss(logits):
+    return logits.float().logsumexp(-1).mean()
+
+
 USES = {
     "beside the loss": lambda out: out.loss + out.logits.logsumexp(-1).square().mean(),
     "alone": lambda out: out["logits"][:, :-1].sin().mean(),
@@ -47,6 +52,7 @@ USES = {
     "in place": in_place,
     "first without gradients": first_without_gradients,
     "hooked": hooked,
+    "compiled": lambda out: compiled_loss(out.logits),
 }
 
 

@@ -95,6 +95,19 @@ class LazyLogits(Tensor):
         args, kwargs = tree_map_only(cls, cls.read, (args, kwargs or {}))
         return function(*args, **kwargs)
 
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        """With `__tensor_unflatten__`, lets a compiled loss take the logits."""
+        self.read()
+        return ["value"], None
+
+    @staticmethod
+    def __tensor_unflatten__(parts: dict[str, Tensor], _: None, shape: Any, strides: Any) -> Any:
+        value = parts["value"]
+        options = {"dtype": value.dtype, "device": value.device}
+        self: Any = Tensor._make_wrapper_subclass(LazyLogits, shape, strides, **options)  # type: ignore[arg-type]
+        self.value = value
+        return self
+
     tolist, numpy, data_ptr = _on_value("tolist"), _on_value("numpy"), _on_value("data_ptr")
     __repr__, __dlpack__ = _on_value("__repr__"), _on_value("__dlpack__")  # type: ignore[assignment]
     __reduce_ex__, __deepcopy__ = _on_value("__reduce_ex__"), _on_value("__deepcopy__")
@@ -106,8 +119,8 @@ class LazyLogits(Tensor):
 
     def to(self, *args: Any, **kwargs: Any) -> Tensor:
         """FSDP2's `output_dtype` undoes that cast."""
-        narrows = args == (self.product.dtype,) != (self.dtype,) and not kwargs
-        return self._copy(*args) if self.value is None and narrows else super().to(*args, **kwargs)
+        is_free = self.value is None and args == (self.product.dtype,) != (self.dtype,)
+        return self._copy(*args) if is_free and not kwargs else super().to(*args, **kwargs)
 
     def clone(self, **kwargs: Any) -> Tensor:
         """DDP calls this where it looks for unused parameters."""

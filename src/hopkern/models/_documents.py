@@ -68,9 +68,12 @@ def find_documents(inputs: dict[str, Any], training: bool) -> Boundaries | None:
     found = find_boundaries(
         batch, tokens, x.device, mask=padding, offsets=offsets, positions=positions
     )
-    if has_cache and found.offsets is not None:
-        torch._check_value(found.offsets.shape[0] == batch + 1, lambda: _NO_CACHE)
-    return None if has_cache or found.offsets is None else found
+    if found.offsets is None or not has_cache:
+        return None if found.offsets is None else found
+    if not torch.compiler.is_compiling():
+        raise ValueError(_NO_CACHE)
+    torch._check(found.offsets.shape[0] == batch + 1, lambda: _NO_CACHE)  # type: ignore[no-untyped-call]
+    return None
 
 
 def recurrent_keywords(documents: Boundaries) -> dict[str, Tensor]:

@@ -74,8 +74,8 @@ class GatedDeltaNet(Replacement):
     def _rule(
         self: Any, inputs: tuple[Tensor, Tensor, Tensor, Tensor, Tensor], **options: Any
     ) -> Any:
-        gates = {"a_log": self.A_log, "dt_bias": self.dt_bias, "sigmoid_beta": True}
-        return gated_delta_rule(*inputs, normalize_qk=True, **gates, **options)
+        options |= {"a_log": self.A_log, "dt_bias": self.dt_bias, "sigmoid_beta": True}
+        return gated_delta_rule(*inputs, normalize_qk=True, **options)
 
     def _rule_with_cache(self: Any, inputs: tuple[Tensor, ...], cache: Any, resumes: bool) -> Any:
         """A cache that can be rolled back also takes the state before each of the last tokens."""
