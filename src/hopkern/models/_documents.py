@@ -72,7 +72,7 @@ def find_documents(inputs: dict[str, Any], training: bool) -> Boundaries | None:
         return None if found.offsets is None else found
     if not torch.compiler.is_compiling():
         raise ValueError(_NO_CACHE)
-    torch._check(found.offsets.shape[0] == batch + 1, lambda: _NO_CACHE)  # type: ignore[no-untyped-call]
+    torch._check(found.offsets.shape[0] == batch + 1, lambda: _NO_CACHE)
     return None
 
 
