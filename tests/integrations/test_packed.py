@@ -37,6 +37,16 @@ def test_beside_padding_and_windows(name, marks, hidden):
     assert_same(found[:, 8:][keep[:, 8:]], eager(ids[:, 8:], **own).logits[keep[:, 8:]])
 
 
+@pytest.mark.parametrize("is_masked", [False, True])
+@pytest.mark.parametrize("name", ["nemotron", "stablelm"])
+def test_where_layers_pass_no_keywords_on(name, is_masked):
+    config = AutoConfig.for_model(name, **SIZES, num_key_value_heads=1)
+    (ours, eager), ids = pair(config, AutoModel), row()
+    mask = torch.ones_like(ids) if is_masked else None
+    found = ours(ids, mask, cu_seq_lens_q=torch.tensor([0, 8, 20]))[0]
+    assert_same(found[:, 8:], eager(ids[:, 8:], position_ids=torch.arange(8, 20)[None])[0])
+
+
 def test_a_gap_in_the_positions_cuts_where_stock_does():
     positions, ids = torch.cat([torch.arange(8), torch.arange(50, 62)])[None], row()
     for use_cache in (False, True):

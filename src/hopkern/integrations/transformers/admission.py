@@ -14,7 +14,9 @@ from typing import Any
 
 import torch
 
+from hopkern.integrations.transformers import relay
 from hopkern.integrations.transformers.attention import attention_forward
+from hopkern.integrations.transformers.masks import is_text
 from hopkern.integrations.transformers.survey import claims_fused_attention, survey
 
 _NAME = "hopkern"
@@ -49,16 +51,26 @@ def register() -> None:
         if is_ours and not _is_part_of_another(or_a_subclass=True) and not _calls_us(self):
             _refuse(self, _UNUSED)
         stock_post_init(self)
+        _prepare(self)
 
     @wraps(stock_set)
     def set_implementation(self: Any, attn_implementation: Any, *args: Any, **kwargs: Any) -> None:
         models = [x for x in self.modules() if isinstance(x, PreTrainedModel)]
         _check_switch(models, attn_implementation)
         stock_set(self, attn_implementation, *args, **kwargs)
+        for model in models:
+            _prepare(model)
 
     PreTrainedModel.get_correct_attn_implementation = get_correct  # type: ignore[method-assign]
     PreTrainedModel.post_init = post_init  # type: ignore[method-assign]
     PreTrainedModel.set_attn_implementation = set_implementation  # type: ignore[method-assign]
+
+
+def _prepare(model: Any) -> None:
+    if model.config._attn_implementation == _NAME:
+        found = survey(type(model))
+        if found.is_decoder and found.drops_keywords and is_text(model.config):
+            relay.install(model)
 
 
 def _refuse(model: Any, reason: str | None) -> None:

@@ -147,7 +147,7 @@ def _packing(
     A model hands the text's keywords to all its parts, a vision tower and cross-attention included.
     """
     config, (batch, queries, keys) = getattr(module, "config", None), pattern.shape
-    offsets, positions = kwargs.get("cu_seq_lens_q"), kwargs.get("position_ids")
+    offsets, positions = kwargs.get("cu_seq_lens_q", pattern.offsets), kwargs.get("position_ids")
     if config is not None and not is_text(config):
         return None, None
     if pattern.is_decoder:

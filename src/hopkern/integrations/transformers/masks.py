@@ -16,6 +16,7 @@ from torch.nn.functional import pad
 from transformers import masking_utils as masking
 
 from hopkern.blocks.boundaries import Boundaries, can_read, is_traced
+from hopkern.integrations.transformers import relay
 from hopkern.integrations.transformers.deferred import Deferred, defer, source_of, with_source
 
 MaskFunction = Callable[..., Any]  # (batch, head, query, key) -> whether the key is visible
@@ -35,6 +36,7 @@ class Pattern:
     starts: Tensor | None = None  # [batch, queries], true where a document or a chunk starts
     filled: int | Tensor | None = None  # The keys in use, of which the queries are the last.
     dense: Tensor | None = None  # A 4-D mask, bool or additive, in the place of all the above.
+    offsets: Tensor | None = None  # `cu_seq_lens_q`, where the layers do not pass it on.
     is_open: bool = False  # Whether "eager" has no mask here, so that its shape may be any.
     values: Tensor | None = None  # The additive mask, once a model has read it.
     boundaries: dict[object, Boundaries] = field(default_factory=dict)
@@ -111,7 +113,7 @@ def make_mask(
     like = torch.full((), torch.nan, dtype=dtype, device=device)
     is_decoder = "allow_is_bidirectional_skip" not in options
     blank = Pattern((batch_size, q_length, kv_length), dtype, like.device, is_decoder)
-    blank.is_open = is_open
+    blank.is_open, blank.offsets = is_open, relay.offsets_on(attention_mask)
 
     # One query's mask is small. A static cache's must not change its form from step to step.
     is_step = q_length == 1 and not options.get("allow_is_causal_skip")

@@ -6,6 +6,7 @@ holds for remote code, and for one model among several in a file.
 
 import ast
 import inspect
+import re
 import sys
 from collections import ChainMap
 from collections.abc import Callable, Iterator
@@ -19,6 +20,9 @@ from torch.compiler import assume_constant_result
 
 Nodes = list[ast.AST]  # All of a function's.
 
+_TOWARDS_ATTENTION = (
+    r"(self_)?(attn|attention)|attention_interface|(decoder_)?layer(_module)?|block"
+)
 _BUILDERS = {"from_config", "_from_config", "from_pretrained", "load_backbone"}
 
 
@@ -29,6 +33,8 @@ class Survey:
     parts: set[type] = field(default_factory=set)
     builds_parts: bool = False  # Whether it has more, whose classes its configuration names.
     calls_interface: bool = False
+    is_decoder: bool = False  # Whether it has transformers make a causal mask.
+    drops_keywords: bool = False  # Whether a mask goes on towards attention without `**kwargs`.
     keywords: set[str] = field(default_factory=set)  # That those calls name.
     eager_functions: set[Callable[..., Any]] = field(default_factory=set)
     branches: set[str] = field(default_factory=set)  # Where only built-in implementations have one.
@@ -44,6 +50,8 @@ def survey(model_class: type, with_children: bool = True) -> Survey:
         function = waiting.pop()
         tree, used = _parse(function), _used(function)
         found.builds_parts |= any(_last_name(node) in _BUILDERS for node in tree)
+        found.is_decoder |= any(_last_name(node).endswith("causal_mask") for node in tree)
+        found.drops_keywords |= any(map(_drops_keywords, tree))
         if any(isinstance(each, AttentionInterface) for each in used):
             found.calls_interface = True
             found.keywords |= _interface_keywords(tree)
@@ -165,6 +173,16 @@ def _names_tested(tree: Nodes) -> set[object]:
     tests = [x for x in tests if not isinstance(x.ops[0], ast.NotEq)]
     names = {y.value for x in tests for y in ast.walk(x) if isinstance(y, ast.Constant)}
     return set() if "hopkern" in names else set(names)
+
+
+def _drops_keywords(node: ast.AST) -> bool:
+    if not isinstance(node, ast.Call) or not re.fullmatch(
+        _TOWARDS_ATTENTION, _last_name(node.func)
+    ):
+        return False
+    arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
+    has_mask = any("mask" in _last_name(y) for x in arguments for y in ast.walk(x))
+    return has_mask and all(keyword.arg for keyword in node.keywords)
 
 
 def _is_closed_table(x: Any) -> bool:
