@@ -66,8 +66,12 @@ class Subject:
         """What the "packed" case gives if no document sees another."""
 
         def case(model):
-            rows = cases.documents(self.inputs)
-            found = [model(input_ids=x, position_ids=torch.arange(x.shape[1])[None]) for x in rows]
+            found = []
+            for ids in cases.documents(self.inputs):
+                own = {"input_ids": ids, "position_ids": torch.arange(ids.shape[1])[None]}
+                if "left" in self.cases:  # With no mask, Moshi's "eager" sees the future.
+                    own["attention_mask"] = torch.ones_like(ids)
+                found.append(model(**own))
             return [torch.cat([cases.outputs(each)[0] for each in found], 1)]
 
         return run(case, self.stock)

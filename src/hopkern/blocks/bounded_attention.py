@@ -74,7 +74,7 @@ def _attend_packed(
 def _attend_runs(
     args: AttentionArgs, k: Tensor, v: Tensor, boundaries: Boundaries, dropout: float
 ) -> Tensor:
-    q, keep = args.q, boundaries.keep
+    q = args.q
     is_aligned = args.causal or args.window_left is not None or args.window_right is not None
     is_aligned = is_aligned or boundaries.offsets is not None
     k, v, pitch = _key_rows(k, v, is_trained=q.requires_grad or args.sinks is not None)
@@ -82,10 +82,7 @@ def _attend_runs(
     if shape not in boundaries.memo:
         boundaries.memo[shape] = _rows(boundaries, *shape)
     rows = Rows(*boundaries.memo[shape])  # type: ignore[arg-type]
-    out = _attend_packed(args, q.flatten(0, 1), k, v, rows, dropout)
-    if is_aligned and keep is not None:
-        out = out.where(keep[:, -q.shape[1] :, None, None], 0)
-    return out
+    return _attend_packed(args, q.flatten(0, 1), k, v, rows, dropout)
 
 
 def _rows(boundaries: Boundaries, queries: int, pitch: int, is_aligned: bool) -> tuple[Tensor, ...]:
@@ -129,4 +126,4 @@ def _attend_gathered(
     closed = torch.nn.functional.pad(keep.cumsum(0), (1, 0))[offsets]
     q, k, v = (x.flatten(0, 1)[order] for x in (args.q, k, v))
     out = _attend_packed(args, q, k, v, Rows(closed, None, closed), dropout)
-    return out.flatten(0, 1)[order.argsort()].where(keep[:, None, None], 0).view_as(out)
+    return out.flatten(0, 1)[order.argsort()].view_as(out)
