@@ -52,7 +52,8 @@ HOPKERN_API void gated_delta_rule_backward(const Context& context, const DeltaRu
 
 // For generation. inputs.initial_state is a pool with any number of rows, and sequence n advances
 // row state_indices[n] in place, token by token. A sequence with a negative index is skipped, and
-// its output is zero. No row may be named twice.
+// its output is zero. One whose row is past the pool, or is named twice, changes no row: on a GPU
+// its output is NaN, and on the CPU the call is refused.
 HOPKERN_API void gated_delta_rule_decode(const Context& context, const DeltaRuleInputs& inputs,
                                          const DeltaRuleOptions& options,
                                          const Tensor& state_indices, const Tensor& out);

@@ -1,5 +1,7 @@
 """Inputs for the delta rule, and the comparison of every result with the oracle's."""
 
+from functools import partial
+
 import torch
 
 import hopkern
@@ -69,25 +71,58 @@ def random_weights(call):
     return grad_out, grad_state * call["q"].shape[3] ** -0.5
 
 
-def differentiate(function, call, weights, dtype=None):
-    """The results, and under each input's name its gradient."""
+def differentiate(function, call, weights, dtype=None, probes=None):
+    """The results, and under each input's name its gradient. `probes` get theirs as `grad`."""
     names = [name for name in INPUTS if call.get(name) is not None]
     leaves = {name: call[name].detach().to(dtype).requires_grad_() for name in names}
     results = function(**{**call, **leaves})
     used = [(x, w.to(x.dtype)) for x, w in zip(results, weights, strict=True) if w is not None]
     outputs, grad_outputs = zip(*used, strict=True)
+    others = list(probes.values()) if probes else []
     grads = torch.autograd.grad(
-        outputs, list(leaves.values()), grad_outputs, materialize_grads=True
+        outputs, [*leaves.values(), *others], grad_outputs, materialize_grads=True
     )
+    for x, grad in zip(others, grads[len(names) :], strict=True):
+        x.grad = grad
+    grads = grads[: len(names)]
     found = dict(zip(("out", "state", *names), (*results, *grads), strict=True))
     return {name: x.detach() for name, x in found.items()}
 
 
+def exact_results(call, weights):
+    """The oracle's results, and for each sum that may cancel its terms' root sum of squares."""
+    probes = {}
+
+    def probe(name, like):
+        return probes.setdefault(name, torch.zeros_like(like, requires_grad=True))
+
+    rule = partial(oracle.gated_delta_rule, probe=probe)
+    exact = differentiate(rule, call, weights, torch.float64, probes)
+
+    # The gates' terms go through the activations, which work on each element alone.
+    gates = {name: call[name].detach().double() for name in INPUTS[3:7] if name in exact}
+    flags = {name: call.get(name, False) for name in ("sigmoid_beta", "allow_neg_eigval")}
+    gates = {name: x.expand_as(call["g"]).clone().requires_grad_() for name, x in gates.items()}
+    slopes = torch.autograd.grad(sum(oracle.activate(**gates, **flags)).sum(), list(gates.values()))
+    squares = {"initial_state": probes["initial_state"].grad}
+    for name, slope in zip(gates, slopes, strict=True):
+        squares[name] = slope**2 * probes["beta" if name == "beta" else "g"].grad
+    return exact, {name: x.sum().sqrt().item() for name, x in squares.items()}
+
+
+def errors_against(found, exact, terms):
+    """Relative L2 errors. A sum is judged against its `terms`, where they exceed it."""
+    errors = {name: relative_error(x, exact[name]) for name, x in found.items()}
+    for name in errors.keys() & terms.keys():
+        if terms[name] > exact[name].norm():
+            difference = found[name].to(exact[name]) - exact[name]
+            errors[name] = difference.norm().item() / terms[name]
+    return errors
+
+
 def errors_against_oracle(call, weights=None, function=ours):
     weights = weights or random_weights(call)
-    found = differentiate(function, call, weights)
-    exact = differentiate(oracle.gated_delta_rule, call, weights, torch.float64)
-    return {name: relative_error(found[name], exact[name]) for name in exact}
+    return errors_against(differentiate(function, call, weights), *exact_results(call, weights))
 
 
 def assert_matches_oracle(call, weights=None, bounds=BOUNDS, function=ours):

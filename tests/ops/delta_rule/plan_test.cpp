@@ -5,11 +5,11 @@
 namespace hopkern::delta {
 namespace {
 
-Schedule dense_schedule(int batch, int tokens, int lanes, int multiprocessors) {
+Schedule dense_schedule(int batch, int tokens, int v_blocks, int multiprocessors) {
   const auto per_row = static_cast<int>(chunks_in(tokens));
-  const Timeline timeline{
+  const ChunkList chunk_list{
       .capacity = batch * per_row, .tokens = tokens, .per_row = Divisor(per_row)};
-  return plan_schedule(timeline, lanes, multiprocessors);
+  return plan_schedule(chunk_list, v_blocks, multiprocessors);
 }
 
 void expect_sound(const Schedule& schedule, int multiprocessors) {
@@ -22,24 +22,24 @@ void expect_sound(const Schedule& schedule, int multiprocessors) {
     next += range.size;
     EXPECT_EQ(schedule.range(block, true).first, next - 1);
 
-    // A range hands a state over exactly when the next one begins inside a sequence.
-    const Handover handover = schedule.handover(block, false);
-    const bool needed = schedule.timeline[next % schedule.timeline.count()].before > 0;
-    EXPECT_EQ(handover.chunks.size > 0, needed);
+    // A range carries a state over exactly when the next one begins inside a sequence.
+    const Tail tail = schedule.tail(block, false);
+    const bool needed = schedule.chunk_list[next % schedule.chunk_list.count()].before > 0;
+    EXPECT_EQ(tail.chunks.size > 0, needed);
     EXPECT_TRUE(schedule.split || !needed);
-    EXPECT_TRUE(schedule.relays || !handover.relays);
+    EXPECT_TRUE(schedule.passes_states || !tail.needs_transition);
     // The reverse scan uses the forward one's transitions.
-    EXPECT_EQ(handover.relays, schedule.handover(block, true).relays);
+    EXPECT_EQ(tail.needs_transition, schedule.tail(block, true).needs_transition);
   }
-  EXPECT_EQ(next, schedule.lanes * schedule.timeline.count());
+  EXPECT_EQ(next, schedule.v_blocks * schedule.chunk_list.count());
 }
 
 TEST(DeltaRulePlan, RangesCoverEveryChunkOnce) {
   for (const int multiprocessors : {1, 7, 114, 132}) {
     for (const int batch : {1, 3, 8, 200}) {
       for (const int tokens : {0, 1, 64, 129, 1000, 8192, 163840}) {
-        for (const int lanes : {1, 16, 48}) {
-          expect_sound(dense_schedule(batch, tokens, lanes, multiprocessors), multiprocessors);
+        for (const int v_blocks : {1, 16, 48}) {
+          expect_sound(dense_schedule(batch, tokens, v_blocks, multiprocessors), multiprocessors);
         }
       }
     }
@@ -53,8 +53,8 @@ TEST(DeltaRulePlan, SplitsOnlyToFillTheChip) {
 }
 
 TEST(DeltaRulePlan, ChunksCoverEachRow) {
-  const Timeline timeline = dense_schedule(2, 130, 1, 132).timeline;
-  const Chunk last = timeline[5];
+  const ChunkList chunk_list = dense_schedule(2, 130, 1, 132).chunk_list;
+  const Chunk last = chunk_list[5];
   EXPECT_EQ(last.batch, 1);
   EXPECT_EQ(last.token, 128);
   EXPECT_EQ(last.rows, 2);

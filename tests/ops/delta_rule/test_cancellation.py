@@ -1,4 +1,4 @@
-"""Gradients that cancellation has left far smaller than their terms."""
+"""Gradients that cancellation has left far smaller than their terms, which set their bounds."""
 
 import pytest
 import torch
@@ -7,10 +7,21 @@ from ops.delta_rule import oracle
 from ops.delta_rule.cases import (
     assert_matches_oracle,
     differentiate,
+    exact_results,
     make_call,
     ours,
     random_weights,
 )
+
+
+def test_terms_of_random_signs_are_as_large_as_their_sums():
+    """So the measure is no looser on ordinary inputs than the sum's own norm."""
+    sizes = {"heads": 64, "key_dim": 64, "value_dim": 8, "offsets": [1, 5, 11]}
+    call = make_call("cpu", 12, fused_gates=True, dtype=torch.float32, **sizes)
+    exact, terms = exact_results(call, random_weights(call))
+    assert terms.keys() == {"g", "beta", "a_log", "dt_bias", "initial_state"}
+    for name, size in terms.items():
+        assert 0.3 < size / exact[name].norm() < 1.3, name
 
 
 def cancelling_weights(call, name):

@@ -6,7 +6,7 @@ import torch
 import hopkern
 from checks import Guarded, relative_error
 from hopkern.ops.delta_rule import operators
-from hopkern.ops.delta_rule.args import BackwardArgs, RuleArgs
+from hopkern.ops.delta_rule.args import BackwardArgs, DecodeArgs, RuleArgs
 from ops.delta_rule import oracle
 from ops.delta_rule.cases import (
     assert_matches_oracle,
@@ -167,3 +167,41 @@ def test_a_pool_advances_in_place(device, shape, layout, state_v_first):
     assert not out[skipped].any()
     assert relative_error(pool[[4, 0]], exact_state[::2]) < 1e-6
     assert pool[1:4].isnan().all()
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.parametrize("sequences", [8, 1100])
+def test_a_bad_row_gives_nan_and_changes_nothing(device, sequences, packed, dtype):
+    shape = {"tokens": 1, "batch": sequences}
+    if packed:
+        shape = {"tokens": sequences, "offsets": [*range(sequences + 1)]}
+    call = make_call(device, key_dim=8, value_dim=8, dtype=dtype, **shape)
+    pool, expected_pool = call.pop("initial_state").repeat(2, 1, 1, 1, 1)
+    indices = torch.arange(sequences, device=device)
+    indices[[1, 2]] = -1  # Skipped sequences may share their index.
+    wrong = [0, 3, 4, sequences - 2, sequences - 1]
+    indices[wrong] = -1
+    expected = hopkern.gated_delta_rule(**call, initial_state=expected_pool, state_indices=indices)
+
+    indices[wrong] = torch.tensor([3, sequences, 2**32 + 5, 3, 3], device=device)
+    out = hopkern.gated_delta_rule(**call, initial_state=pool, state_indices=indices)
+    out, expected = out.flatten(0, 1), expected.flatten(0, 1)
+    assert out[wrong].isnan().all()
+    out[wrong] = 0
+    assert torch.equal(out, expected)
+    assert torch.equal(pool, expected_pool)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("offsets", [[2, 3, 3, 6], [9, 9, 9, 9], [0, 0, 0, 0]], ids=str)
+def test_decoding_writes_zeros_to_tokens_of_no_sequence(device, offsets):
+    call = make_call(device, 9, group=2, key_dim=8, value_dim=136, offsets=offsets)
+    out = Guarded(call["v"].shape, call["v"].dtype, device)
+    args = DecodeArgs(torch.tensor([2, 0, -1], device=device), RuleArgs(**call))
+    operators.gated_delta_rule_decode(args, {"out": out.tensor})
+    out.assert_bands_intact()
+    assert out.tensor.isfinite().all()
+    assert not out.tensor[:, : offsets[0]].any()
+    assert not out.tensor[:, offsets[2] :].any()

@@ -189,8 +189,6 @@ def test_repeated_keys(device, cosine, results, gradients, beta):
     if beta is not None:
         call["beta"].fill_(beta)
     errors = errors_against_oracle(call)
-    if cosine == 1:
-        assert errors.pop("g") < torch.inf
     assert max(errors.pop("out"), errors.pop("state")) <= results
     assert all(error <= gradients for error in errors.values()), errors
 

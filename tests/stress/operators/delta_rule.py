@@ -5,9 +5,8 @@ from itertools import accumulate
 import torch
 
 import hopkern
-from checks import relative_error
 from ops.delta_rule import oracle
-from ops.delta_rule.cases import BOUNDS, differentiate, make_call
+from ops.delta_rule.cases import BOUNDS, errors_against, exact_results, make_call
 from ops.delta_rule.oracle import INPUTS
 from stress.problem import HALVES, Operator, Problem, bits, floating, integer, length, maybe, poison
 
@@ -38,12 +37,12 @@ def with_nan_padding(tensors, offsets):
     return tensors
 
 
-def assert_within_bounds(results, exact):
+def assert_within_bounds(results, exact, terms):
     """A gradient that has passed through a hundred strong decays lies below fp32's range."""
-    errors = {}
+    errors = errors_against(results, exact, terms)
     for name, x in results.items():
-        underflows = (exact[name].abs() < UNDERFLOW).all() and (x.double().abs() < UNDERFLOW).all()
-        errors[name] = 0 if underflows else relative_error(x, exact[name])
+        if (exact[name].abs() < UNDERFLOW).all() and (x.double().abs() < UNDERFLOW).all():
+            errors[name] = 0
     assert all(errors[name] <= BOUNDS[name] for name in errors), errors
 
 
@@ -63,8 +62,7 @@ def rule(used=("out", "state"), **spec):
 
     def check(results):
         given = [incoming.get(name) for name in weights]
-        exact = differentiate(oracle.gated_delta_rule, tensors | options, given, torch.float64)
-        assert_within_bounds(results, exact)
+        assert_within_bounds(results, *exact_results(tensors | options, given))
 
     inputs, gradients = (with_nan_padding(each, offsets) for each in (tensors, incoming))
     return Problem(inputs, forward, check, learned=INPUTS, incoming=gradients)
@@ -89,7 +87,7 @@ def decode(**spec):
         for n in (~is_live).nonzero()[:, 0].tolist():
             out[n if offsets is None else (0, slice(offsets[n], offsets[n + 1]))] = 0
         found = results | {"state": results["state"][rows[is_live]]}
-        assert_within_bounds(found, {"out": out, "state": state[is_live]})
+        assert_within_bounds(found, {"out": out, "state": state[is_live]}, {})
         is_idle = pool[:, 0, 0, 0].isnan()
         assert (bits(results["state"][is_idle]) == 255).all(), "an idle row was written"
 

@@ -57,7 +57,7 @@ enum Squares : uint8_t {
   kAllSquares = 15
 };
 
-// d += a b^T in tf32. The instruction expects its operands' columns in another order than an
+// d += a bᵀ in tf32. The instruction expects its operands' columns in another order than an
 // accumulator has them, but a sum over columns allows any order that both operands share.
 // Those of b's squares that are not in kSquares count as zero.
 template <int kSquares = kAllSquares>

@@ -1,7 +1,7 @@
 // The rule token by token, in fp32, for generation. Its cost is reading and writing the state.
 //
 // A block holds 128 value columns of one state. A thread holds 4 of them for 16 keys, as four 4 x 4
-// squares, which load in 16-byte pieces whichever dimension is contiguous.
+// squares, which load as 16-byte vectors whichever dimension is contiguous.
 #include "gpu/launch.cuh"
 #include "ops/delta_rule/sm90/gates.cuh"
 
@@ -10,19 +10,21 @@ namespace {
 
 constexpr int kSquares = 4;
 constexpr int kKeyParts = kKeyDim / (4 * kSquares);
-constexpr int kValueParts = kLaneSlabs * kSlab / 4;
+constexpr int kValueParts = kTilesPerBlock * kValueTile / 4;
 constexpr int kThreads = kKeyParts * kValueParts;
+constexpr uint32_t kNans = 0x7fff7fff;  // two, in bf16 and in fp16
 
 // Sums over keys. Each thread has a part of them.
 struct alignas(16) Dots {
-  float4 keyed;    // S^T k
-  float4 queried;  // S^T q
+  float4 keyed;    // Sᵀ k
+  float4 queried;  // Sᵀ q
   float4 inner;    // k . k, q . q and q . k
 };
 
 struct Shared {
-  Dots parts[kKeyParts][kValueParts + 1];  // padded against bank conflicts
-  float vectors[2][2][kKeyDim];            // [token % 2, k or q]
+  Dots parts[kKeyParts][kValueParts + 1];     // padded against bank conflicts
+  float vectors[2][2][kKeyDim];               // [token % 2, k or q]
+  alignas(8) bool repeats[kThreads / kWarp];  // each warp's finding in find_row
 };
 
 // Neighbouring threads lie along the state's contiguous dimension.
@@ -43,8 +45,8 @@ struct Columns {
 
 // Calls visit(16 bytes of the stored state, the four registers that go with them).
 template <bool kAlongKeys, class Visit>
-HOPKERN_DEVICE void for_pieces(Columns& state, const States& states, int64_t row,
-                               const Place& place, const Problem& problem, Visit visit) {
+HOPKERN_DEVICE void for_vectors(Columns& state, const States& states, int64_t row,
+                                const Place& place, const Problem& problem, Visit visit) {
   if (states.data == nullptr || place.value >= problem.value_dim) return;
   float* origin = states.at(row, place.head) + place.value * states.value_stride;
 #pragma unroll
@@ -127,6 +129,7 @@ HOPKERN_DEVICE uint2 advance(Columns& state, const DecodeParams& params, int bat
   float out[] = {dots.queried.x, dots.queried.y, dots.queried.z, dots.queried.w};
 #pragma unroll
   for (int column = 0; column < 4; ++column) {
+    // u = β (v − exp(g) Sᵀ k);  o = scale (exp(g) Sᵀ q + (q · k) u);  S = exp(g) S + k uᵀ
     const float update = strength * (values[column] - decay * key_norm * keyed[column]);
     out[column] = scale * (decay * out[column] + dots.inner.z * update);
 #pragma unroll
@@ -138,6 +141,36 @@ HOPKERN_DEVICE uint2 advance(Columns& state, const DecodeParams& params, int bat
   return {pack<T>(out[0], out[1]), pack<T>(out[2], out[3])};
 }
 
+// A sequence's row of the pool.
+struct PoolRow {
+  int64_t index;
+  bool repeated;  // another sequence names it too
+};
+
+// Every block reads the whole list, from the cache, so that no block waits for another. Up to 256
+// sequences, that is one load for each thread, in flight together with the row's own.
+HOPKERN_DEVICE PoolRow find_row(const DecodeParams& params, int sequence) {
+  const auto row_of = [&](int n) { return params.state_indices[lesser(n, params.sequences - 1)]; };
+  const auto is_other = [&](int n) { return n < params.sequences && n != sequence; };
+  const int thread = static_cast<int>(threadIdx.x);
+  const int64_t first = row_of(thread);
+  const int64_t row = row_of(sequence);
+  bool found = first == row && is_other(thread);
+#pragma unroll 1
+  for (int base = kThreads; base < params.sequences; base += 4 * kThreads) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int n = base + i * kThreads + thread;
+      found |= row_of(n) == row && is_other(n);
+    }
+  }
+  auto& repeats = dynamic_shared<Shared>().repeats;
+  found = __any_sync(kAllLanes, found);
+  if (lane_index() == 0) repeats[threadIdx.x / kWarp] = found;
+  __syncthreads();
+  return {row, bits_as<uint64_t>(repeats) != 0};
+}
+
 // With packed sequences, two more stand for the padding before and after them.
 template <class T, bool kAlongKeys>
 __global__ void __launch_bounds__(kThreads, 2)
@@ -145,14 +178,14 @@ __global__ void __launch_bounds__(kThreads, 2)
   wait_for_previous_grid();
   release_next_grid();
   const Problem& problem = params.problem;
-  const int lane = problem.lanes_per_head.remainder(static_cast<int>(blockIdx.x));
-  const int head = problem.lanes_per_head.quotient(static_cast<int>(blockIdx.x)) % problem.heads;
+  const int v_block = problem.v_blocks_per_head.remainder(static_cast<int>(blockIdx.x));
+  const int head = problem.v_blocks_per_head.quotient(static_cast<int>(blockIdx.x)) % problem.heads;
   const int sequence =
-      problem.lanes_per_head.quotient(static_cast<int>(blockIdx.x)) / problem.heads;
+      problem.v_blocks_per_head.quotient(static_cast<int>(blockIdx.x)) / problem.heads;
   const int thread = static_cast<int>(threadIdx.x);
   const int value_part = kAlongKeys ? thread / kKeyParts : thread % kValueParts;
   const Place place{kAlongKeys ? thread % kKeyParts : thread / kValueParts, value_part, head,
-                    4 * (lane * kValueParts + value_part)};
+                    4 * (v_block * kValueParts + value_part)};
 
   int batch = sequence;
   int begin = 0;
@@ -167,28 +200,31 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
   int64_t row = sequence;
   bool live = sequence < params.sequences;
+  uint32_t filler = 0;  // the output if not live: zeros if skipped, NaN for a bad row
   if (live && params.state_indices) {
-    row = params.state_indices[sequence];
-    live = row >= 0 && row < params.pool_size;
+    const auto [index, repeated] = find_row(params, sequence);
+    row = index;
+    live = row >= 0 && row < params.pool_size && !repeated;
+    if (row >= 0) filler = kNans;
   }
 
   Columns state;
   if (live) {
-    for_pieces<kAlongKeys>(state, params.start, row, place, problem,
-                           [](const float4& stored, float& x, float& y, float& z, float& w) {
-                             const float4 piece = stored;
-                             x = piece.x, y = piece.y, z = piece.z, w = piece.w;
-                           });
+    for_vectors<kAlongKeys>(state, params.start, row, place, problem,
+                            [](const float4& stored, float& x, float& y, float& z, float& w) {
+                              const float4 vector = stored;
+                              x = vector.x, y = vector.y, z = vector.z, w = vector.w;
+                            });
   }
 #pragma unroll 1
   for (int token = begin; token < end; ++token) {
-    const uint2 out = live ? advance<T>(state, params, batch, token, place) : uint2{};
+    const uint2 out = live ? advance<T>(state, params, batch, token, place) : uint2{filler, filler};
     if (place.key_part == 0 && place.value < problem.value_dim) {
       *reinterpret_cast<uint2*>(params.out.at(batch, token, place.head) + place.value) = out;
     }
   }
   if (live) {
-    for_pieces<kAlongKeys>(
+    for_vectors<kAlongKeys>(
         state, params.end, row, place, problem,
         [](float4& stored, float x, float y, float z, float w) { stored = {x, y, z, w}; });
   }
@@ -208,7 +244,7 @@ void launch_for(const Call& call, const LaunchShape& shape, const DecodeParams& 
 void launch_decode(const Call& call, DType dtype, const DecodeParams& params) {
   const int64_t sequences = params.sequences + (params.cu_seqlens ? 2 : 0);
   const LaunchShape shape{
-      .grid = {sequences * params.problem.heads * params.problem.lanes_per_head.value},
+      .grid = {sequences * params.problem.heads * params.problem.v_blocks_per_head.value},
       .threads = kThreads,
       .dependent_launch = true};
   if (dtype == DType::kFloat16) {

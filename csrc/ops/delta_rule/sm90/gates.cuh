@@ -6,12 +6,10 @@
 
 #include <cmath>
 
-#include "arch/sm90/tile.cuh"
 #include "ops/delta_rule/sm90/params.h"
+#include "ops/delta_rule/sm90/scaling.cuh"
 
 namespace hopkern::delta {
-
-using namespace sm90;
 
 inline constexpr int kBlock = 16;  // tokens: the rows of an accumulator that one warp holds
 inline constexpr float kLog2e = 1.4426950408889634F;
@@ -22,19 +20,21 @@ inline constexpr float kLeastLogDecay = -90;
 template <class T>
 using KeyTile = SharedTile<T, kChunk, kKeyDim>;
 template <class T>
-using SquareTile = SharedTile<T, kChunk, kSlab>;
+using SquareTile = SharedTile<T, kChunk, kValueTile>;
 
 struct alignas(16) Gates {
-  float level[kChunk];       // log2 of the decay from the chunk's start to this token
+  float log_decay[kChunk];   // log2 of a, the decay from the chunk's start to this token
   float query_norm[kChunk];  // 1 / |q|, or 1
   float key_norm[kChunk];    // 1 / |k|, or 1
   float beta[kChunk];
-  float query[kChunk];        // weighs S^T q, for the state at the chunk's start
-  float read[kChunk];         // weighs S^T k likewise
-  float write[kChunk];        // weighs k e^T in the state at the chunk's end
+  float query[kChunk];        // scale a / |q|: weighs Sᵀ q, for the state at the chunk's start
+  float read[kChunk];         // a / |k|: weighs Sᵀ k likewise
+  float write[kChunk];        // d β / |k|, with d the decay to the chunk's end: weighs k eᵀ there
   float block_write[kChunk];  // the same at the end of the token's block
 
-  [[nodiscard]] HOPKERN_DEVICE float total_decay() const { return fast_exp2(level[kChunk - 1]); }
+  [[nodiscard]] HOPKERN_DEVICE float total_decay() const {
+    return fast_exp2(log_decay[kChunk - 1]);
+  }
 };
 
 HOPKERN_DEVICE int64_t offset_of(const Scalars& tensor, int batch, int token, int head) {
@@ -129,10 +129,10 @@ HOPKERN_DEVICE ChunkGates load_gates(const Problem& problem, const Chunk& chunk,
 // Zeroes a tile's rows from `first` on. TMA has filled them from the next sequence, or not at all.
 template <int kThreads, class Tile>
 HOPKERN_DEVICE void clear_rows(Tile& tile, int first) {
-  constexpr int kPieces = Tile::kColumns / 8;
+  constexpr int kVectors = Tile::kColumns / 8;
 #pragma unroll 1
-  for (int i = first * kPieces + threadIdx.x % kThreads; i < kChunk * kPieces; i += kThreads) {
-    *reinterpret_cast<uint4*>(tile.at(i / kPieces, i % kPieces * 8)) = uint4{};
+  for (int i = first * kVectors + threadIdx.x % kThreads; i < kChunk * kVectors; i += kThreads) {
+    *reinterpret_cast<uint4*>(tile.at(i / kVectors, i % kVectors * 8)) = uint4{};
   }
 }
 
@@ -155,13 +155,35 @@ template <class T>
 HOPKERN_DEVICE float inverse_norm(KeyTile<T>& tile, int row) {
   float sum = kNormEpsilon;
 #pragma unroll 2
-  for (int column = 0; column < kSlab; column += 8) {
-    const auto* pieces = reinterpret_cast<const uint4*>(tile.at(row, column));
-    const uint4 left = pieces[0];
-    const uint4 right = pieces[KeyTile<T>::kPanelBytes / sizeof(uint4)];
+  for (int column = 0; column < kValueTile; column += 8) {
+    const auto* vectors = reinterpret_cast<const uint4*>(tile.at(row, column));
+    const uint4 left = vectors[0];
+    const uint4 right = vectors[KeyTile<T>::kPanelBytes / sizeof(uint4)];
     sum += dot8<T>(left, left) + dot8<T>(right, right);
   }
   return fast_rsqrt(sum);
+}
+
+// The factor that normalises a row of q or k. It multiplies fp16 operands, so one far from 1, like
+// a zero key's 1,000, leaves a power of two in the row itself. `gains`, if not null, gets that.
+template <class T>
+HOPKERN_DEVICE float normalizer(const Problem& problem, KeyTile<T>& tile, int row, float* gains) {
+  if (!problem.normalize) return 1;
+  const float norm = inverse_norm(tile, row);
+  if constexpr (kScaled<T>) {
+    const float gain = unit_of<-6, 1>(norm);
+    if (gains != nullptr) gains[row] = gain;
+    if (gain != 1) {
+#pragma unroll 1
+      for (int column = 0; column < kKeyDim; column += 8) {
+        auto& vector = *reinterpret_cast<uint4*>(tile.at(row, column));
+        vector = scaled(vector, gain);
+      }
+      fence_async_shared();  // wgmma reads the row next
+      return norm * inverse_of(gain);
+    }
+  }
+  return norm;
 }
 
 // One warp, while the tiles are still on their way. Rows past `live_rows` get no decay and no beta.
@@ -172,42 +194,43 @@ HOPKERN_DEVICE void activate_gates(Gates& gates, const Problem& problem, const C
   for (int half = 0; half < 2; ++half) {
     const int row = half * kWarp + lane_index();
     const bool live = row < live_rows;
-    const float level =
+    const float log_decay =
         total + lane_prefix_sum(live ? kLog2e * raw.log_decay(half, problem).value : 0.0F);
-    total = __shfl_sync(kAllLanes, level, kWarp - 1);
-    gates.level[row] = level;
+    total = __shfl_sync(kAllLanes, log_decay, kWarp - 1);
+    gates.log_decay[row] = log_decay;
     gates.beta[row] = live ? raw.strength(half, problem).value : 0;
   }
 }
 
 // One warp, once the gates are activated and the tile has landed. Zeroes its rows past the end.
 template <class T>
-HOPKERN_DEVICE void weigh_keys(Gates& gates, const Problem& problem, KeyTile<T>& k, int live_rows) {
+HOPKERN_DEVICE void weigh_keys(Gates& gates, const Problem& problem, KeyTile<T>& k, int live_rows,
+                               float* gains = nullptr) {
   clear_rows<kWarp>(k, live_rows);
   __syncwarp();
 #pragma unroll 1
   for (int row = lane_index(); row < kChunk; row += kWarp) {
-    const float level = gates.level[row];
-    const float norm = problem.normalize ? inverse_norm(k, row) : 1;
+    const float log_decay = gates.log_decay[row];
+    const float norm = normalizer(problem, k, row, gains);
     const float strength = gates.beta[row] * norm;
     gates.key_norm[row] = norm;
-    gates.read[row] = fast_exp2(level) * norm;
-    gates.write[row] = fast_exp2(gates.level[kChunk - 1] - level) * strength;
-    gates.block_write[row] = fast_exp2(gates.level[row | (kBlock - 1)] - level) * strength;
+    gates.read[row] = fast_exp2(log_decay) * norm;
+    gates.write[row] = fast_exp2(gates.log_decay[kChunk - 1] - log_decay) * strength;
+    gates.block_write[row] = fast_exp2(gates.log_decay[row | (kBlock - 1)] - log_decay) * strength;
   }
 }
 
 // Likewise.
 template <class T>
 HOPKERN_DEVICE void weigh_queries(Gates& gates, const Problem& problem, KeyTile<T>& q,
-                                  int live_rows) {
+                                  int live_rows, float* gains = nullptr) {
   clear_rows<kWarp>(q, live_rows);
   __syncwarp();
 #pragma unroll 1
   for (int row = lane_index(); row < kChunk; row += kWarp) {
-    const float norm = problem.normalize ? inverse_norm(q, row) : 1;
+    const float norm = normalizer(problem, q, row, gains);
     gates.query_norm[row] = norm;
-    gates.query[row] = fast_exp2(gates.level[row]) * norm * problem.scale;
+    gates.query[row] = fast_exp2(gates.log_decay[row]) * norm * problem.scale;
   }
 }
 
@@ -233,7 +256,7 @@ HOPKERN_DEVICE void load_rows(Tile& tile, Barrier& landed, const TensorMap& map,
                               int head, int column = 0) {
 #pragma unroll
   for (int panel = 0; panel < Tile::kPanels; ++panel) {
-    tma_load(tile.panel(panel), landed, map, column + panel * kSlab, head, chunk.token,
+    tma_load(tile.panel(panel), landed, map, column + panel * kValueTile, head, chunk.token,
              chunk.batch);
   }
 }

@@ -1,6 +1,6 @@
-// The gradients of q, k and the gates. Chunks are independent here, so blocks take them in turn.
+// The gradients of q, k and the gates. Chunks are independent here, so blocks interleave them.
 //
-// For each value head of a key head, a ring brings each slab of values and then q and k.
+// For each value head of a key head, the pipeline brings each value tile, then q and k.
 #include "arch/sm90/pipeline.cuh"
 #include "gpu/launch.cuh"
 #include "ops/delta_rule/sm90/gradients.cuh"
@@ -10,7 +10,6 @@ namespace {
 
 constexpr int kStages = 4;
 constexpr int kConsumers = 2 * kWarpgroup;
-constexpr int kConsumerBarrier = 1;
 constexpr int kProducerRegisters = 48;
 constexpr int kQuerySideRegisters = 248;
 constexpr int kKeySideRegisters = 208;
@@ -18,11 +17,12 @@ constexpr int kKeySideRegisters = 208;
 template <class T>
 struct Shared {
   union {
-    Slab<T> slab;
+    ValueTile<T> v_tile;
     Keys<T> keys;
   } stages[kStages];
-  Pipeline<kStages> ring;
-  Barrier gated[kStages];  // a ring of its own, with a place for each item
+  Pipeline<kStages> pipeline;
+  Barrier gated[kStages];  // a pipeline of its own, with a stage for each item
+  Units units[kStages];
 };
 
 struct Item {
@@ -35,13 +35,13 @@ struct Item {
 
 template <class Visit>
 HOPKERN_DEVICE void for_items(const GradientParams& params, Visit visit) {
-  const int count = params.timeline.count() * params.key_heads.value;
+  const int count = params.chunk_list.count() * params.key_heads.value;
   const int group = params.problem.group.value;
 #pragma unroll 1
   for (int at = static_cast<int>(blockIdx.x); at < count; at += static_cast<int>(gridDim.x)) {
     const int index = params.key_heads.quotient(at);
     const int key_head = params.key_heads.remainder(at);
-    const Chunk chunk = params.timeline[index];
+    const Chunk chunk = params.chunk_list[index];
 #pragma unroll 1
     for (int member = 0; member < group; ++member) {
       visit(Item{chunk, index, key_head, member, key_head * group + member});
@@ -51,28 +51,34 @@ HOPKERN_DEVICE void for_items(const GradientParams& params, Visit visit) {
 
 template <class T>
 HOPKERN_DEVICE void produce(const GradientParams& params, Shared<T>& shared) {
-  constexpr int kTraceBytes = Trace::kTiles * SquareTile<T>::kBytes;
-  Cursor<kStages> place;
+  constexpr int kCheckpointBytes = Checkpoints::kTiles * SquareTile<T>::kBytes;
+  Cursor<kStages> cursor;
   for_items(params, [&](const Item& item) {
     const bool live = item.chunk.live_rows() > 0;
 #pragma unroll 1
-    for (int i = 0; i < params.problem.slabs; ++i, place.advance()) {
-      Barrier& landed = shared.ring.acquire(place);
-      Slab<T>& slab = shared.stages[place.stage].slab;
-      landed.arrive_expecting(live ? sizeof(slab) : kTraceBytes);
-      bulk_load(&slab, landed, params.trace.at(item.head, item.index, i, 0), kTraceBytes);
+    for (int i = 0; i < params.problem.v_tiles; ++i, cursor.advance()) {
+      Barrier& landed = shared.pipeline.acquire(cursor);
+      ValueTile<T>& v_tile = shared.stages[cursor.stage].v_tile;
+      landed.arrive_expecting((live ? sizeof(v_tile) : kCheckpointBytes) +
+                              (kScaled<T> ? sizeof(Units) : 0));
+      if constexpr (kScaled<T>) {
+        bulk_load(&shared.units[cursor.stage], landed,
+                  &params.checkpoints.units_at(item.head, item.index, i), sizeof(Units));
+      }
+      bulk_load(&v_tile, landed, params.checkpoints.at(item.head, item.index, i, 0),
+                kCheckpointBytes);
       if (!live) continue;
-      load_rows(slab.grad_out, landed, params.grad_out, item.chunk, item.head, i * kSlab);
-      load_rows(slab.grad_v, landed, params.grad_v, item.chunk, item.head, i * kSlab);
+      load_rows(v_tile.grad_out, landed, params.grad_out, item.chunk, item.head, i * kValueTile);
+      load_rows(v_tile.grad_v, landed, params.grad_v, item.chunk, item.head, i * kValueTile);
     }
-    Barrier& landed = shared.ring.acquire(place);
-    Keys<T>& keys = shared.stages[place.stage].keys;
+    Barrier& landed = shared.pipeline.acquire(cursor);
+    Keys<T>& keys = shared.stages[cursor.stage].keys;
     landed.arrive_expecting(live ? 2 * KeyTile<T>::kBytes : 0);
     if (live) {
       load_rows(keys.q, landed, params.q, item.chunk, item.key_head);
       load_rows(keys.k, landed, params.k, item.chunk, item.key_head);
     }
-    place.advance();
+    cursor.advance();
   });
 }
 
@@ -80,26 +86,26 @@ HOPKERN_DEVICE void produce(const GradientParams& params, Shared<T>& shared) {
 template <class T>
 HOPKERN_DEVICE void prepare_keys(const GradientParams& params, Shared<T>& shared) {
   const Problem& problem = params.problem;
-  Cursor<kStages> place;
-  Cursor<kStages> turn;
+  Cursor<kStages> cursor;
+  Cursor<kStages> gate_cursor;
   for_items(params, [&](const Item& item) {
     const int live_rows = item.chunk.live_rows();
     const ChunkGates raw = load_gates(problem, item.chunk, item.head);
 #pragma unroll 1
-    for (int i = 0; i < problem.slabs; ++i, place.advance()) {
-      shared.ring.wait(place);
-      shared.ring.release(place);
+    for (int i = 0; i < problem.v_tiles; ++i, cursor.advance()) {
+      shared.pipeline.wait(cursor);
+      shared.pipeline.release(cursor);
     }
-    shared.ring.wait(place);
-    Keys<T>& keys = shared.stages[place.stage].keys;
+    shared.pipeline.wait(cursor);
+    Keys<T>& keys = shared.stages[cursor.stage].keys;
     activate_gates(keys.gates, problem, raw, live_rows);
-    weigh_keys(keys.gates, problem, keys.k, live_rows);
-    weigh_queries(keys.gates, problem, keys.q, live_rows);
+    weigh_keys(keys.gates, problem, keys.k, live_rows, keys.key_gains);
+    weigh_queries(keys.gates, problem, keys.q, live_rows, keys.query_gains);
     fence_async_shared();
-    shared.gated[turn.stage].arrive();
-    shared.ring.release(place);
-    place.advance();
-    turn.advance();
+    shared.gated[gate_cursor.stage].arrive();
+    shared.pipeline.release(cursor);
+    cursor.advance();
+    gate_cursor.advance();
   });
 }
 
@@ -133,13 +139,18 @@ HOPKERN_DEVICE bool sum_over_group(Wide& grad, const GradientParams& params, int
 // Takes the gradient through the normalisation of `tile`, and writes it out by way of that tile.
 template <class T>
 HOPKERN_DEVICE void store_gradient(const Rows& to, Wide& grad, KeyTile<T>& tile, const float* norms,
-                                   const Problem& problem, const Item& item) {
+                                   const float* gains, const Problem& problem, const Item& item) {
   if (problem.normalize) {
     const RowPair norm(norms);
     RowPair along;
     for_elements(tile, [&](int i, float x) { along[i] += grad[i] * x; });
     along = sum_rows(along);
     for_elements(tile, [&](int i, float x) { grad[i] -= along[i] * norm[i] * norm[i] * x; });
+    if constexpr (kScaled<T>) {
+      const RowPair gain(gains);
+#pragma unroll
+      for (int i = 0; i < Wide::kSize; ++i) grad[i] *= gain[i];
+    }
   }
   named_sync(kConsumerBarrier, kConsumers);  // the other side's products have read the tile
   store(tile, narrow<T>(grad));
@@ -151,8 +162,23 @@ HOPKERN_DEVICE void store_gradient(const Rows& to, Wide& grad, KeyTile<T>& tile,
   uint16_t* place = to.at(item.chunk.batch, item.chunk.token + first_row, item.key_head) + column;
 #pragma unroll
   for (int step = 0; step < 16; step += 2) {
-    const uint4 piece = *reinterpret_cast<const uint4*>(tile.at(first_row + step, column));
-    if (first_row + step < rows) *reinterpret_cast<uint4*>(place + step * to.token_stride) = piece;
+    const uint4 vector = *reinterpret_cast<const uint4*>(tile.at(first_row + step, column));
+    if (first_row + step < rows) *reinterpret_cast<uint4*>(place + step * to.token_stride) = vector;
+  }
+}
+
+// The reverse scan left dV in its unit, in which it cannot overflow. One warpgroup writes its true
+// values over that. Another block's tile may take in these rows, but clears them before use.
+HOPKERN_DEVICE void restore_grad_v(const GradientParams& params, SquareTile<Half>& tile,
+                                   const Item& item, int v_tile, float unit) {
+  const int column = static_cast<int>(threadIdx.x % 8 * 8);
+  if (v_tile * kValueTile + column >= params.problem.value_dim) return;
+#pragma unroll 1
+  for (int row = static_cast<int>(threadIdx.x % kWarpgroup / 8); row < item.chunk.live_rows();
+       row += kWarpgroup / 8) {
+    uint16_t* to = params.grad_v_rows.at(item.chunk.batch, item.chunk.token + row, item.head);
+    *reinterpret_cast<uint4*>(to + v_tile * kValueTile + column) =
+        scaled(*reinterpret_cast<const uint4*>(tile.at(row, column)), unit);
   }
 }
 
@@ -160,30 +186,36 @@ template <bool kKeySide, class T>
 HOPKERN_DEVICE void consume(const GradientParams& params, Shared<T>& shared) {
   const Problem& problem = params.problem;
   const bool sums_gates = kKeySide && warp_index() == kGroupWarps;
-  Cursor<kStages> place;
-  Cursor<kStages> turn;
+  Cursor<kStages> cursor;
+  Cursor<kStages> gate_cursor;
   for_items(params, [&](const Item& item) {
     const int live_rows = item.chunk.live_rows();
     const ChunkGates raw = sums_gates ? load_gates(problem, item.chunk, item.head) : ChunkGates{};
     std::conditional_t<kKeySide, KeySide<T>, QuerySide<T>> side{};
     float carried = 0;
 #pragma unroll 1
-    for (int i = 0; i < problem.slabs; ++i, place.advance()) {
-      shared.ring.wait(place);
-      Slab<T>& slab = shared.stages[place.stage].slab;
+    for (int i = 0; i < problem.v_tiles; ++i, cursor.advance()) {
+      shared.pipeline.wait(cursor);
+      ValueTile<T>& v_tile = shared.stages[cursor.stage].v_tile;
       if (live_rows < kChunk) {
-        clear_rows<kWarpgroup>(kKeySide ? slab.grad_v : slab.grad_out, live_rows);
+        clear_rows<kWarpgroup>(kKeySide ? v_tile.grad_v : v_tile.grad_out, live_rows);
         sync_consumers();
       }
-      side.start(slab);
-      carried += state_dot(slab);
-      side.finish();
-      shared.ring.release(place);
+      const ProductUnits units =
+          kScaled<T> ? ProductUnits(shared.units[cursor.stage]) : ProductUnits();
+      side.start(v_tile, units);
+      carried += units.both * state_dot(v_tile);
+      side.finish(units);
+      if constexpr (kScaled<T> && kKeySide) {
+        const float unit = shared.units[cursor.stage].reverse;
+        if (unit != 1) restore_grad_v(params, v_tile.grad_v, item, i, unit);
+      }
+      shared.pipeline.release(cursor);
     }
 
-    shared.gated[turn.stage].wait(turn.parity);
-    turn.advance();
-    Keys<T>& keys = shared.stages[place.stage].keys;
+    shared.gated[gate_cursor.stage].wait(gate_cursor.parity);
+    gate_cursor.advance();
+    Keys<T>& keys = shared.stages[cursor.stage].keys;
     carried = lane_sum(carried);
     if (lane_index() == 0) keys.terms.carried[threadIdx.x / kWarp] = carried;
     side.weigh(keys, problem.scale);
@@ -193,14 +225,15 @@ HOPKERN_DEVICE void consume(const GradientParams& params, Shared<T>& shared) {
     if (sum_over_group(side.grad, params, item.member)) {
       store_gradient(kKeySide ? params.grad_k : params.grad_q, side.grad,
                      kKeySide ? keys.k : keys.q,
-                     kKeySide ? keys.gates.key_norm : keys.gates.query_norm, problem, item);
+                     kKeySide ? keys.gates.key_norm : keys.gates.query_norm,
+                     kKeySide ? keys.key_gains : keys.query_gains, problem, item);
     }
     if (sums_gates) {
       store_gate_gradients(params, keys.terms, keys.gates, raw, item.chunk, item.index, item.head);
     }
     fence_async_shared();  // the next load overwrites what was stored here
-    shared.ring.release(place);
-    place.advance();
+    shared.pipeline.release(cursor);
+    cursor.advance();
   });
 }
 
@@ -209,7 +242,7 @@ __global__ void __launch_bounds__(kConsumers + kWarpgroup, 1)
     gradients(const __grid_constant__ GradientParams params) {
   auto& shared = dynamic_shared<Shared<T>>();
   if (threadIdx.x == 0) {
-    shared.ring.init(1, kConsumers + kWarp);
+    shared.pipeline.init(1, kConsumers + kWarp);
     for (Barrier& barrier : shared.gated) barrier.init(kWarp);
     fence_barrier_init();
   }
@@ -239,12 +272,12 @@ __global__ void sum_gate_gradients(const __grid_constant__ GradientParams params
   wait_for_previous_grid();
   release_next_grid();
   const int head = static_cast<int>(blockIdx.x);
-  const int count = params.timeline.count();
+  const int count = params.chunk_list.count();
   const auto* shares = reinterpret_cast<const float2*>(params.gate_sums);
   float2 sum{};
 #pragma unroll 8
   for (int i = lane_index(); i < count; i += kWarp) {
-    const float2 share = shares[head * params.timeline.capacity + i];
+    const float2 share = shares[head * params.chunk_list.capacity + i];
     sum = {sum.x + share.x, sum.y + share.y};
   }
   sum = {lane_sum(sum.x), lane_sum(sum.y)};

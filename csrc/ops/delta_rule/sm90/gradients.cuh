@@ -1,9 +1,9 @@
-// One chunk's gradients of q, k and the gates, for one value head, from the scans' trace.
+// One chunk's gradients of q, k and the gates, for one value head, from the scans' checkpoints.
 //
 // With E the errors, S the state before the chunk and dS the gradient of the state after it,
-//   dP = dO E^T  and  dL = -dV E^T,  each masked and weighted as P and L are
-//   dq = query dO S^T + dP K
-//   dk = write E dS^T - read dV S^T + dP^T Q + (dL + dL^T) K
+//   dP = dO Eᵀ  and  dL = −dV Eᵀ,  each masked and weighted as P and L are
+//   dQ = diag(query) dO Sᵀ + dP K
+//   dK = diag(write) E dSᵀ − diag(read) dV Sᵀ + dPᵀ Q + (dL + dLᵀ) K
 // One warpgroup finds dq, dP and dL, and the other dk.
 #pragma once
 
@@ -11,31 +11,20 @@
 
 namespace hopkern::delta {
 
-inline constexpr int kGroupWarps = kWarpgroup / kWarp;
+inline constexpr int kConsumerBarrier = 1;
+inline constexpr int kQuerySideBarrier = 2;
 
 using Wide = Accumulator<kKeyDim>;   // [token, key]
 using Square = Accumulator<kChunk>;  // [token, token]
 
-// 64 value columns. The first three members are a Trace's tiles.
+// 64 value columns. The first three members are its checkpoints.
 template <class T>
-struct Slab {
+struct ValueTile {
   KeyTile<T> state;
   KeyTile<T> grad_state;
   SquareTile<T> errors;
   SquareTile<T> grad_out;
   SquareTile<T> grad_v;
-};
-
-// What the two warpgroups find out about the gates. H[i, j] is the loss's change through P[i, j]
-// and L[i, j], for each unit of beta_j.
-struct GateTerms {
-  float column_sums[kGroupWarps][kChunk];  // of H below the diagonal, over each warp's rows
-  float diagonal[kChunk];                  // of H
-  float row_sums[kChunk];                  // of H below the diagonal, times beta
-  float queried[kChunk];                   // through the token's query of S
-  float read[kChunk];                      // through its key's read of S
-  float written[kChunk];                   // through its write to the next state, per unit of beta
-  float carried[2 * kGroupWarps];          // S . dS, in parts
 };
 
 template <class T>
@@ -46,6 +35,22 @@ struct Keys {
   SquareTile<T> grad_lower;   // dL
   Gates gates;
   GateTerms terms;
+  Amax scores_amax;           // gives the unit of dP
+  Amax lower_amax;            // and of dL
+  float query_gains[kChunk];  // see normalizer()
+  float key_gains[kChunk];
+};
+
+// The units of the products over one value tile.
+struct ProductUnits {
+  float forward = 1;  // of dO with S or E
+  float both = 1;     // of dV or dS with S or E
+
+  ProductUnits() = default;
+  // The floor keeps another tile's sums finite in these units. It moves a term by less than 1e-18.
+  HOPKERN_DEVICE explicit ProductUnits(const Units& units)
+      : forward(fmaxf(units.forward, 0x1p-80F)),
+        both(clamp(units.forward * units.reverse, 0x1p-80F, 0x1p126F)) {}
 };
 
 // Calls visit(i, the tile's value) for each element of a Wide.
@@ -77,9 +82,9 @@ HOPKERN_DEVICE void store_rows(float* to, RowPair parts) {
 
 // This thread's share of S . dS, among both warpgroups.
 template <class T>
-HOPKERN_DEVICE float state_dot(const Slab<T>& slab) {
-  const auto* state = reinterpret_cast<const uint4*>(slab.state.bytes) + threadIdx.x;
-  const auto* grad = reinterpret_cast<const uint4*>(slab.grad_state.bytes) + threadIdx.x;
+HOPKERN_DEVICE float state_dot(const ValueTile<T>& v_tile) {
+  const auto* state = reinterpret_cast<const uint4*>(v_tile.state.bytes) + threadIdx.x;
+  const auto* grad = reinterpret_cast<const uint4*>(v_tile.grad_state.bytes) + threadIdx.x;
   float sum = 0;
 #pragma unroll
   for (int i = 0; i < KeyTile<T>::kBytes / 16; i += 2 * kWarpgroup)
@@ -94,15 +99,23 @@ struct QuerySide {
   Square scores;
   Square lower;
 
-  HOPKERN_DEVICE void start(Slab<T>& slab) {
+  HOPKERN_DEVICE void start(ValueTile<T>& v_tile, ProductUnits units) {
+    enter_unit(units.forward, grad, scores);
+    enter_unit(units.both, lower);
     begin_products(grad, scores, lower);
-    multiply<kSlab>(grad, slab.grad_out.operand(), slab.state.transposed(), true);
-    multiply<kSlab>(scores, slab.grad_out.operand(), slab.errors.operand(), true);
-    multiply<kSlab>(lower, slab.grad_v.operand(), slab.errors.operand(), true);
+    // dQ += dO Sᵀ    [64 tokens, 64 values] x [64 values, 128 keys]
+    multiply<kValueTile>(grad, v_tile.grad_out.operand(), v_tile.state.transposed(), true);
+    // dP += dO Eᵀ and −dL += dV Eᵀ    [64 tokens, 64 values] x [64 values, 64 tokens]
+    multiply<kValueTile>(scores, v_tile.grad_out.operand(), v_tile.errors.operand(), true);
+    multiply<kValueTile>(lower, v_tile.grad_v.operand(), v_tile.errors.operand(), true);
     wgmma_commit();
   }
 
-  HOPKERN_DEVICE void finish() { finish_products(grad, scores, lower); }
+  HOPKERN_DEVICE void finish(ProductUnits units) {
+    finish_products(grad, scores, lower);
+    leave_unit(units.forward, grad, scores);
+    leave_unit(units.both, lower);
+  }
 
   HOPKERN_DEVICE void weigh(Keys<T>& keys, float scale) {
     const Gates& gates = keys.gates;
@@ -114,15 +127,26 @@ struct QuerySide {
     });
     store_rows(keys.terms.queried, queried);
 
+    if constexpr (kScaled<T>) {
+      const RowPair by_query(gates.query_norm);
+      const RowPair by_key(gates.key_norm);
+      keys.scores_amax.reduce(fabsf(scale) * amax_of(scores, by_query[0], by_query[2]),
+                              kQuerySideBarrier);
+      keys.lower_amax.reduce(amax_of(lower, by_key[0], by_key[2]), kQuerySideBarrier);
+    }
+
     Square query_dots;
     Square key_dots;
     begin_products(grad);
+    // Q Kᵀ and K Kᵀ    [64 tokens, 128 keys] x [128 keys, 64 tokens]
     multiply<kKeyDim>(query_dots, keys.q.operand(), keys.k.operand(), false);
     multiply<kKeyDim>(key_dots, keys.k.operand(), keys.k.operand(), false);
     wgmma_commit();
-    const RowPair level(gates.level);
+    const RowPair log_decay(gates.log_decay);
     const RowPair query_norm(gates.query_norm);
     const RowPair key_norm(gates.key_norm);
+    const float to_scores_unit = inverse_of(keys.scores_amax.template unit<T>());
+    const float to_lower_unit = inverse_of(keys.lower_amax.template unit<T>());
     finish_products(query_dots, key_dots);
 
     RowPair row_sums;
@@ -137,7 +161,8 @@ struct QuerySide {
         const int at = first + i;
         const int column = Square::column(at);
         const int distance = Square::row(at) - column;
-        const float weight = fast_exp2(level[i] - gates.level[column]) * gates.key_norm[column];
+        const float weight =
+            fast_exp2(log_decay[i] - gates.log_decay[column]) * gates.key_norm[column];
         const float by_score = distance >= 0 ? scores[at] * (scale * query_norm[i]) * weight : 0;
         const float by_lower = distance > 0 ? -lower[at] * key_norm[i] * weight : 0;
         const float term = by_score * query_dots[at] + by_lower * key_dots[at];
@@ -147,8 +172,8 @@ struct QuerySide {
         const float beta = gates.beta[column];
         row_sums[i] += decayed * beta;
         column_sums[i / 4 * 2 + i % 2] += decayed;
-        grad_scores[i] = by_score * beta;
-        grad_lower[i] = by_lower * beta;
+        grad_scores[i] = by_score * beta * to_scores_unit;
+        grad_lower[i] = by_lower * beta * to_lower_unit;
       }
       store(keys.grad_scores, narrow<T>(grad_scores), 0, 2 * first);
       store(keys.grad_lower, narrow<T>(grad_lower), 0, 2 * first);
@@ -157,8 +182,7 @@ struct QuerySide {
     store_rows(keys.terms.row_sums, row_sums);
   }
 
-  // Sums 16 columns over the warp's rows. Each exchange halves the columns that a lane is left
-  // with.
+  // Sums 16 columns over the warp's rows. Each exchange halves a lane's columns.
   HOPKERN_DEVICE static void store_column_sums(float* to, const float (&sums)[4]) {
     const auto exchange = [](float low, float high, int bit) {
       const bool upper = (lane_index() & bit) != 0;
@@ -171,10 +195,14 @@ struct QuerySide {
   }
 
   HOPKERN_DEVICE void add_chunk_terms(Keys<T>& keys) {
+    const float unit = keys.scores_amax.template unit<T>();
+    enter_unit(unit, grad);
     begin_products(grad);
+    // dQ += dP K    [64 tokens, 64 tokens] x [64 tokens, 128 keys]
     multiply<kChunk>(grad, keys.grad_scores.operand(), keys.k.transposed(), true);
     wgmma_commit();
     finish_products(grad);
+    leave_unit(unit, grad);
   }
 };
 
@@ -184,14 +212,19 @@ struct KeySide {
   Wide grad;
   Wide by_read;
 
-  HOPKERN_DEVICE void start(Slab<T>& slab) {
+  HOPKERN_DEVICE void start(ValueTile<T>& v_tile, ProductUnits units) {
+    enter_unit(units.both, grad, by_read);
     begin_products(grad, by_read);
-    multiply<kSlab>(grad, slab.errors.operand(), slab.grad_state.transposed(), true);
-    multiply<kSlab>(by_read, slab.grad_v.operand(), slab.state.transposed(), true);
+    // E dSᵀ and dV Sᵀ    [64 tokens, 64 values] x [64 values, 128 keys]
+    multiply<kValueTile>(grad, v_tile.errors.operand(), v_tile.grad_state.transposed(), true);
+    multiply<kValueTile>(by_read, v_tile.grad_v.operand(), v_tile.state.transposed(), true);
     wgmma_commit();
   }
 
-  HOPKERN_DEVICE void finish() { finish_products(grad, by_read); }
+  HOPKERN_DEVICE void finish(ProductUnits units) {
+    finish_products(grad, by_read);
+    leave_unit(units.both, grad, by_read);
+  }
 
   HOPKERN_DEVICE void weigh(Keys<T>& keys, float /*scale*/) {
     const Gates& gates = keys.gates;
@@ -204,62 +237,38 @@ struct KeySide {
       written[i] += grad[i] * k;
       grad[i] = write_factor[i] * grad[i] - read_factor[i] * by_read[i];
     });
-    const RowPair level(gates.level);
+    const RowPair log_decay(gates.log_decay);
     const RowPair key_norm(gates.key_norm);
 #pragma unroll
     for (int i : {0, 2}) {
       read[i] *= -read_factor[i];
-      written[i] *= fast_exp2(gates.level[kChunk - 1] - level[i]) * key_norm[i];
+      written[i] *= fast_exp2(gates.log_decay[kChunk - 1] - log_decay[i]) * key_norm[i];
     }
     store_rows(keys.terms.read, read);
     store_rows(keys.terms.written, written);
   }
 
   HOPKERN_DEVICE void add_chunk_terms(Keys<T>& keys) {
+    const float scores_unit = keys.scores_amax.template unit<T>();
+    const float lower_unit = keys.lower_amax.template unit<T>();
+    enter_unit(scores_unit, grad);
     begin_products(grad);
+    // dK += dPᵀ Q    [64 tokens, 64 tokens] x [64 tokens, 128 keys]
     multiply<kChunk>(grad, keys.grad_scores.transposed(), keys.q.transposed(), true);
+    if constexpr (kScaled<T>) {
+      wgmma_commit();
+      finish_products(grad);
+      leave_unit(scores_unit, grad);
+      enter_unit(lower_unit, grad);
+      begin_products(grad);
+    }
+    // dK += dL K + dLᵀ K, likewise
     multiply<kChunk>(grad, keys.grad_lower.operand(), keys.k.transposed(), true);
     multiply<kChunk>(grad, keys.grad_lower.transposed(), keys.k.transposed(), true);
     wgmma_commit();
     finish_products(grad);
+    leave_unit(lower_unit, grad);
   }
 };
-
-// One warp. The decay at token t scales every path from before t to t or later: the reads and
-// queries from t on, less the paths that also start there, the writes before t, and the state.
-HOPKERN_DEVICE void store_gate_gradients(const GradientParams& params, const GateTerms& terms,
-                                         const Gates& gates, const ChunkGates& raw,
-                                         const Chunk& chunk, int index, int head) {
-  const int lane = lane_index();
-  float grad_beta[2];
-  float later[2];
-  float earlier[2];
-#pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int row = half * kWarp + lane;
-    float column = 0;
-#pragma unroll
-    for (const auto& sums : terms.column_sums) column += sums[row];
-    grad_beta[half] = column + terms.diagonal[row] + terms.written[row];
-    later[half] =
-        terms.queried[row] + terms.read[row] + (terms.row_sums[row] - gates.beta[row] * column);
-#pragma unroll
-    for (int step = 1; step < kWarp; step *= 2) {
-      const float above = __shfl_down_sync(kAllLanes, later[half], step);
-      if (lane + step < kWarp) later[half] += above;
-    }
-    earlier[half] = lane_prefix_sum(row == 0 ? 0 : gates.beta[row - 1] * terms.written[row - 1]);
-  }
-  later[0] += __shfl_sync(kAllLanes, later[1], 0);
-  earlier[1] += __shfl_sync(kAllLanes, earlier[0], kWarp - 1);
-  float carried = 0;
-#pragma unroll
-  for (const float part : terms.carried) carried += part;
-  carried *= gates.total_decay();
-
-  const GateGradients found{{later[0] + earlier[0] + carried, later[1] + earlier[1] + carried},
-                            {grad_beta[0], grad_beta[1]}};
-  found.store(params, raw, chunk, index, head);
-}
 
 }  // namespace hopkern::delta

@@ -59,40 +59,51 @@ struct Problem {
   Divisor group;  // value heads for each key head
   int key_dim = 0;
   int value_dim = 0;
-  int slabs = 0;
-  Divisor lanes_per_head;
+  int v_tiles = 0;
+  Divisor v_blocks_per_head;
   float scale = 1;
   float beta_limit = 0;  // beta = beta_limit * sigmoid(beta), unless this is 0
   bool normalize = false;
 };
 
-// A lane's state, or a range's transition matrix: [128, 128] fp32, as row-major 8 x 8 squares.
+// A value block's state, or a range's transition matrix: [128, 128] fp32, in 8 x 8 squares.
 inline constexpr int kCarrySize = kKeyDim * kKeyDim;
 
-// What the two scans leave for the gradient kernel, for each chunk, value head and slab: five
+// In fp16, what a value tile's checkpoints are multiples of (scaling.cuh). A bulk copy's 16 bytes.
+struct alignas(16) Units {
+  float forward;  // S and E
+  float reverse;  // dS, and dV until the gradient kernel has read it
+};
+
+// What the two scans leave for the gradient kernel, for each chunk, value head and value tile: five
 // [64, 64] tiles, swizzled as in shared memory.
-struct Trace {
-  static constexpr int kState = 0;          // two tiles: S^T before the chunk
-  static constexpr int kStateGradient = 2;  // two tiles: the gradient of S^T after it
-  static constexpr int kErrors = 4;         // v - S^T k, token by token
+struct Checkpoints {
+  static constexpr int kState = 0;          // two tiles: Sᵀ before the chunk
+  static constexpr int kStateGradient = 2;  // two tiles: the gradient of Sᵀ after it
+  static constexpr int kErrors = 4;         // v - Sᵀ k, token by token
   static constexpr int kTiles = 5;
-  static constexpr int kTileSize = kChunk * kSlab;
+  static constexpr int kTileSize = kChunk * kValueTile;
 
   uint16_t* data = nullptr;
   int chunks = 0;
-  int slabs = 0;
+  int v_tiles = 0;
+  Units* units = nullptr;
 
-  [[nodiscard]] HOPKERN_HOST_DEVICE uint16_t* at(int head, int chunk, int slab, int tile) const {
-    return data + (int64_t{(head * chunks + chunk) * slabs + slab} * kTiles + tile) * kTileSize;
+  [[nodiscard]] HOPKERN_HOST_DEVICE Units& units_at(int head, int chunk, int v_tile) const {
+    return units[(head * chunks + chunk) * v_tiles + v_tile];
+  }
+
+  [[nodiscard]] HOPKERN_HOST_DEVICE uint16_t* at(int head, int chunk, int v_tile, int tile) const {
+    return data + (int64_t{(head * chunks + chunk) * v_tiles + v_tile} * kTiles + tile) * kTileSize;
   }
 };
 
 // What a scan carries along time, and what it writes for each chunk.
 enum class Scan : uint8_t {
-  kOutput,   // the state, and the output
-  kReplay,   // the state, and its trace
-  kReverse,  // the state's gradient, its trace, and v's gradient
-  kSummary,  // over the handovers alone: the state and the transition, written only at the end
+  kOutput,     // the state, and the output
+  kRecompute,  // the state, and its checkpoints
+  kReverse,    // the state's gradient, its checkpoints, and v's gradient
+  kSummary,  // over the ranges' tails alone: the state and the transition, written only at the end
 };
 
 HOPKERN_HOST_DEVICE constexpr bool reads_queries(Scan scan) {
@@ -108,13 +119,15 @@ struct ScanParams {
   States start;  // the initial state, or in reverse the final state's gradient
   States end;
   Rows out;  // the output, or in reverse v's gradient
-  Trace trace;
-  float* carries = nullptr;      // [blocks, kCarrySize]: what each range hands over
-  float* transitions = nullptr;  // [blocks, kCarrySize]: what a range does to a state it relays
-  bool summarize = false;        // walk only the handovers, and write only the carries
+  Checkpoints checkpoints;
+  // [blocks, kCarrySize] each: the state at a range's end, and what it does to one that crosses it.
+  float* carries = nullptr;
+  float* transitions = nullptr;
+  bool summarize = false;  // walk only the ranges' tails, and write only the carries
+  float scale_unit = 1;    // the caller's scale is this power of two times problem.scale
 };
 
-struct RelayParams {
+struct StatePassingParams {
   Schedule schedule;
   float* carries = nullptr;
   const float* transitions = nullptr;
@@ -126,38 +139,15 @@ struct GradientParams {
   sm90::TensorMap grad_out;
   sm90::TensorMap grad_v;
   Problem problem;
-  Timeline timeline;
+  ChunkList chunk_list;
   Divisor key_heads;
-  Trace trace;
+  Checkpoints checkpoints;
   Rows grad_q;
   Rows grad_k;
+  Rows grad_v_rows;
   GateTensors grad_gates;
   float* gate_sums = nullptr;   // [HV, chunks, 2]: each chunk's share of a_log's and dt_bias's
   float* group_sums = nullptr;  // [blocks, 2, 64, 128]: q's and k's, over a key head's value heads
-};
-
-// Value columns that a block takes token by token.
-inline constexpr int kBlockColumns = 16;
-
-// After so many keys of this size with beta = 1, rounding nears the bound in what is left of a
-// state's gradient.
-HOPKERN_HOST_DEVICE constexpr int wearing_tokens(int key_dim) { return key_dim * key_dim / 16; }
-
-struct RefineParams {
-  Problem problem;
-  Timeline timeline;
-  Divisor blocks_per_head;
-  Rows q;
-  Rows k;
-  Rows v;
-  Rows grad_out;
-  States start;
-  States grad_start;
-  States grad_end;
-  GateTensors grad_gates;
-  float* gate_sums = nullptr;
-  // [HV, chunks, 2, V, 128], with V rounded up to whole blocks. If null, the gates are left alone.
-  float* edges = nullptr;
 };
 
 struct DecodeParams {
@@ -181,15 +171,12 @@ struct TableParams {
   int tokens = 0;
   Chunk* table = nullptr;
   int* table_size = nullptr;
-  int* firsts = nullptr;
 };
 
 template <Scan kScan>
 void launch_scan(const gpu::Call& call, DType dtype, int blocks, const ScanParams& params);
-void launch_relay(const gpu::Call& call, const RelayParams& params, bool reverse);
+void launch_state_passing(const gpu::Call& call, const StatePassingParams& params, bool reverse);
 void launch_gradients(const gpu::Call& call, DType dtype, int blocks, const GradientParams& params);
-void launch_refinement(const gpu::Call& call, DType dtype, const RefineParams& params,
-                       int64_t sequences);
 void launch_gate_sums(const gpu::Call& call, const GradientParams& params);
 void launch_decode(const gpu::Call& call, DType dtype, const DecodeParams& params);
 void launch_table(const gpu::Call& call, const TableParams& params);

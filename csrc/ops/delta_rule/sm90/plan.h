@@ -1,8 +1,8 @@
 // How a call is cut into chunks, and the chunks shared among blocks. No CUDA is needed to test it.
 //
-// A lane is one value head's share of up to 128 value columns. Every lane walks the same chunks.
-// The lanes are laid end to end, and each block takes an equal range of that line. A range that
-// stops inside a sequence hands its state to the next one.
+// A value block is up to 128 value columns of one head, and every one walks the same chunks. As in
+// stream-K, their chunks are laid end to end, and each block takes an equal range of that line. A
+// range that stops inside a sequence carries its state over to the next one.
 #pragma once
 
 #include <algorithm>
@@ -12,12 +12,12 @@
 
 namespace hopkern::delta {
 
-inline constexpr int kChunk = 64;       // tokens
-inline constexpr int kKeyDim = 128;     // narrower keys are padded with zeros
-inline constexpr int kSlab = 64;        // value columns of one warpgroup: the rows of a wgmma
-inline constexpr int kLaneSlabs = 2;    // as many states as fit in a block's registers
-inline constexpr int kMaxBlocks = 256;  // more than any Hopper has multiprocessors
-inline constexpr int kPadding = -1;     // the sequence of tokens that are in none
+inline constexpr int kChunk = 64;         // tokens
+inline constexpr int kKeyDim = 128;       // narrower keys are padded with zeros
+inline constexpr int kValueTile = 64;     // value columns of one warpgroup: the rows of a wgmma
+inline constexpr int kTilesPerBlock = 2;  // as many states as fit in a block's registers
+inline constexpr int kMaxBlocks = 256;    // more than any Hopper has multiprocessors
+inline constexpr int kPadding = -1;       // the sequence of tokens that are in none
 
 struct alignas(8) Chunk {
   int batch;
@@ -48,22 +48,17 @@ constexpr int64_t packed_chunk_bound(int64_t tokens, int64_t sequences) {
   return tokens / kChunk + sequences + 2;
 }
 
-// The chunks of one lane.
-struct Timeline {
+// The chunks of one value block.
+struct ChunkList {
   int capacity = 0;  // the count, or for packed sequences a bound on it
   int tokens = 0;
   Divisor per_row;  // chunks in a row of the batch, and so the most in one sequence
   // Packed sequences: listed on the device.
   const Chunk* table = nullptr;
   const int* table_size = nullptr;
-  const int* firsts = nullptr;  // each sequence's first chunk
 
   [[nodiscard]] HOPKERN_HOST_DEVICE int count() const {
     return table == nullptr ? capacity : *table_size;
-  }
-
-  [[nodiscard]] HOPKERN_HOST_DEVICE int first_of(int sequence) const {
-    return table == nullptr ? sequence * per_row.value : firsts[sequence];
   }
 
   HOPKERN_HOST_DEVICE Chunk operator[](int index) const {
@@ -89,32 +84,33 @@ struct Range {
 };
 
 // The part of a range that the next range depends on.
-struct Handover {
-  Range chunks;         // none if the range ends with a sequence
-  bool relays = false;  // the sequence began before this range, whose state is then not yet known
+struct Tail {
+  Range chunks;                   // none if the range ends with a sequence
+  bool needs_transition = false;  // the sequence began in an earlier range
 };
 
 struct Schedule {
-  Timeline timeline;
-  int lanes = 0;
+  ChunkList chunk_list;
+  int v_blocks = 0;
   int blocks = 0;
-  bool split = false;   // whether ranges may stop inside a sequence
-  bool relays = false;  // whether a sequence may span three or more
+  bool split = false;          // whether ranges may stop inside a sequence
+  bool passes_states = false;  // whether a sequence may span three or more
 
   [[nodiscard]] HOPKERN_HOST_DEVICE Range range(int block, bool reverse) const {
-    const int count = timeline.count();
-    const int total = lanes * count;
-    const int granule = split ? 1 : (timeline.table == nullptr ? timeline.per_row.value : count);
+    const int count = chunk_list.count();
+    const int total = v_blocks * count;
+    const int granule =
+        split ? 1 : (chunk_list.table == nullptr ? chunk_list.per_row.value : count);
     const int length = round_up(ceil_div(total, blocks), granule);
     const int begin = static_cast<int>(lesser<int64_t>(int64_t{block} * length, total));
     const int size = lesser(length, total - begin);
     return reverse ? Range{begin + size - 1, size, -1} : Range{begin, size, 1};
   }
 
-  [[nodiscard]] HOPKERN_HOST_DEVICE Handover handover(int block, bool reverse) const {
+  [[nodiscard]] HOPKERN_HOST_DEVICE Tail tail(int block, bool reverse) const {
     const Range all = range(block, reverse);
     if (all.size == 0) return {};
-    const Chunk edge = timeline[all[all.size - 1] % timeline.count()];
+    const Chunk edge = chunk_list[all[all.size - 1] % chunk_list.count()];
     if (edge.ahead(reverse) == 0) return {};
     const int so_far = edge.behind(reverse) + 1;
     return {all.last(lesser(so_far, all.size)), so_far > all.size};
@@ -122,20 +118,20 @@ struct Schedule {
 };
 
 // Chooses the number of blocks, and whether to split sequences, by a model of the forward pass.
-inline Schedule plan_schedule(const Timeline& timeline, int lanes, int multiprocessors) {
+inline Schedule plan_schedule(const ChunkList& chunk_list, int v_blocks, int multiprocessors) {
   // Microseconds on an H100.
-  constexpr double kStep = 3.3;          // a chunk
-  constexpr double kSummaryStep = 2.1;   // a chunk of a handover
-  constexpr double kRelayingStep = 3.0;  // the same with its transition
-  constexpr double kRelay = 2.2;         // passing a state through one range
+  constexpr double kStep = 3.3;            // a chunk
+  constexpr double kSummaryStep = 2.1;     // a chunk of a range's tail
+  constexpr double kTransitionStep = 3.0;  // the same with its transition
+  constexpr double kPass = 2.2;            // passing a state through one range
   constexpr double kLaunch = 5.0;
 
-  const int total = lanes * timeline.capacity;
-  const bool packed = timeline.table != nullptr;
-  const int longest = timeline.per_row.value;
+  const int total = v_blocks * chunk_list.capacity;
+  const bool packed = chunk_list.table != nullptr;
+  const int longest = chunk_list.per_row.value;
   const int whole =
-      round_up(ceil_div(total, multiprocessors), packed ? timeline.capacity : longest);
-  Schedule best{.timeline = timeline, .lanes = lanes, .blocks = ceil_div(total, whole)};
+      round_up(ceil_div(total, multiprocessors), packed ? chunk_list.capacity : longest);
+  Schedule best{.chunk_list = chunk_list, .v_blocks = v_blocks, .blocks = ceil_div(total, whole)};
   double best_time = kStep * whole;
 
   for (int blocks = std::min({multiprocessors, kMaxBlocks, total}); blocks > 1;) {
@@ -148,13 +144,14 @@ inline Schedule plan_schedule(const Timeline& timeline, int lanes, int multiproc
     // bound, and so make shorter ranges.
     const bool aligned = !packed && longest % length == 0;
     const int spanned = aligned ? longest / length : ceil_div(longest - 1, length) + 1;
-    const bool relays = (packed ? longest : spanned) > 2;
-    const double time = kStep * length + kLaunch +
-                        (relays ? kRelayingStep : kSummaryStep) * std::min(length, longest) +
-                        (relays ? kLaunch + kRelay * (spanned - 2) : 0);
+    const bool passes_states = (packed ? longest : spanned) > 2;
+    const double time =
+        kStep * length + kLaunch +
+        (passes_states ? kTransitionStep : kSummaryStep) * std::min(length, longest) +
+        (passes_states ? kLaunch + kPass * (spanned - 2) : 0);
     if (time < best_time) {
       best_time = time;
-      best = {timeline, lanes, used, true, relays};
+      best = {chunk_list, v_blocks, used, true, passes_states};
     }
   }
   return best;

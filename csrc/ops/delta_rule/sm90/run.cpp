@@ -15,9 +15,6 @@ namespace {
 
 // Up to here, going token by token beats working on a chunk that is nearly all padding.
 constexpr int kMaxDecodeTokens = 4;
-// A gradient with so few elements may cancel in all of them at once.
-constexpr int kMaxRefinedGates = 64;
-constexpr int kMaxRefinedHeads = 3;
 // Keeps positions, and sums of two of them, inside an int.
 constexpr int64_t kMaxCount = int64_t{1} << 30;
 
@@ -46,7 +43,8 @@ std::string obstacle(const DeltaRuleInputs& inputs) {
 void check_counts(const DeltaRuleInputs& inputs, const DeltaRuleOptions& options) {
   const Tensor &q = inputs.q, &v = inputs.v;
   HOPKERN_REQUIRE(q.size(1) <= kMaxCount, "q must have at most 2^30 tokens, got ", q.size(1));
-  const int64_t tiles = chunk_capacity(inputs, options) * v.size(2) * ceil_div(v.size(3), kSlab);
+  const int64_t tiles =
+      chunk_capacity(inputs, options) * v.size(2) * ceil_div(v.size(3), kValueTile);
   HOPKERN_REQUIRE(tiles <= kMaxCount,
                   "v must have at most 2^30 tiles of 64 tokens by 64 columns, got ", tiles);
 }
@@ -79,15 +77,15 @@ Problem problem_of(const DeltaRuleInputs& inputs, const DeltaRuleOptions& option
   const auto heads = static_cast<int>(inputs.v.size(2));
   const auto key_dim = static_cast<int>(inputs.q.size(3));
   const auto value_dim = static_cast<int>(inputs.v.size(3));
-  const int slabs = ceil_div(value_dim, kSlab);
+  const int v_tiles = ceil_div(value_dim, kValueTile);
   const float sigmoid_limit = options.allow_neg_eigval ? 2 : 1;
   return {.gates = gates_of(inputs),
           .heads = heads,
           .group = Divisor(heads / static_cast<int>(inputs.q.size(2))),
           .key_dim = key_dim,
           .value_dim = value_dim,
-          .slabs = slabs,
-          .lanes_per_head = Divisor(ceil_div(slabs, kLaneSlabs)),
+          .v_tiles = v_tiles,
+          .v_blocks_per_head = Divisor(ceil_div(v_tiles, kTilesPerBlock)),
           .scale = static_cast<float>(options.scale.value_or(1 / std::sqrt(key_dim))),
           .beta_limit = options.sigmoid_beta ? sigmoid_limit : 0,
           .normalize = options.normalize_qk};
@@ -95,27 +93,26 @@ Problem problem_of(const DeltaRuleInputs& inputs, const DeltaRuleOptions& option
 
 // A box is one head's [64 tokens, 64 columns]. With no tokens, the kernels load nothing.
 sm90::TensorMap tile_map(const Tensor& tensor) {
-  return tensor.numel() == 0 ? sm90::TensorMap{} : sm90::tensor_map(tensor, {1, kChunk, 1, kSlab});
+  return tensor.numel() == 0 ? sm90::TensorMap{}
+                             : sm90::tensor_map(tensor, {1, kChunk, 1, kValueTile});
 }
 
-Timeline make_timeline(gpu::Call& call, const DeltaRuleInputs& inputs,
-                       const DeltaRuleOptions& options) {
+ChunkList make_chunk_list(gpu::Call& call, const DeltaRuleInputs& inputs,
+                          const DeltaRuleOptions& options) {
   const auto tokens = static_cast<int>(inputs.q.size(1));
-  Timeline timeline{.capacity = static_cast<int>(chunk_capacity(inputs, options)),
-                    .tokens = tokens,
-                    .per_row = Divisor(static_cast<int>(chunks_in(tokens)))};
+  ChunkList chunk_list{.capacity = static_cast<int>(chunk_capacity(inputs, options)),
+                       .tokens = tokens,
+                       .per_row = Divisor(static_cast<int>(chunks_in(tokens)))};
   if (options.cu_seqlens) {
     const auto sequences = static_cast<int>(count_sequences(inputs, options));
-    // One allocation: the chunks, their count, and each sequence's first.
-    const int64_t spare = ceil_div(sequences + 1, int{sizeof(Chunk) / sizeof(int)});
-    auto* table = call.scratch<Chunk>(timeline.capacity + spare);
-    auto* size = reinterpret_cast<int*>(table + timeline.capacity);
-    launch_table(call, {Indices(options.cu_seqlens), sequences, tokens, table, size, size + 1});
-    timeline.firsts = size + 1;
-    timeline.table = table;
-    timeline.table_size = size;
+    // One allocation: the chunks, then their count.
+    auto* table = call.scratch<Chunk>(chunk_list.capacity + 1);
+    auto* size = reinterpret_cast<int*>(table + chunk_list.capacity);
+    launch_table(call, {Indices(options.cu_seqlens), sequences, tokens, table, size});
+    chunk_list.table = table;
+    chunk_list.table_size = size;
   }
-  return timeline;
+  return chunk_list;
 }
 
 DeltaRuleInputs with_aligned_tokens(gpu::Call& call, DeltaRuleInputs inputs) {
@@ -131,12 +128,19 @@ ScanParams plan_scan(gpu::Call& call, const DeltaRuleInputs& inputs,
                     .values = tile_map(inputs.v),
                     .problem = problem_of(inputs, options),
                     .start = states_of(inputs.initial_state, options)};
-  const Timeline timeline = make_timeline(call, inputs, options);
-  const int lanes = params.problem.heads * params.problem.lanes_per_head.value;
-  params.schedule = plan_schedule(timeline, lanes, call.multiprocessors());
+  // The scale is a factor of P, which must stay in fp16's range.
+  if (float& scale = params.problem.scale;
+      inputs.q.dtype == DType::kFloat16 && std::isnormal(scale)) {
+    const int exponent = std::ilogb(scale);
+    params.scale_unit = std::ldexp(1.0F, exponent - std::clamp(exponent, -4, 0));
+    scale /= params.scale_unit;
+  }
+  const ChunkList chunk_list = make_chunk_list(call, inputs, options);
+  const int v_blocks = params.problem.heads * params.problem.v_blocks_per_head.value;
+  params.schedule = plan_schedule(chunk_list, v_blocks, call.multiprocessors());
   if (params.schedule.split) {
     const int64_t size = int64_t{params.schedule.blocks} * kCarrySize;
-    params.carries = call.scratch<float>(params.schedule.relays ? 2 * size : size);
+    params.carries = call.scratch<float>(params.schedule.passes_states ? 2 * size : size);
     params.transitions = params.carries + size;
   }
   return params;
@@ -150,39 +154,20 @@ void run_scan(const gpu::Call& call, DType dtype, const ScanParams& params) {
   if (schedule.split) {
     ScanParams summary = params;
     summary.summarize = true;
-    // The reverse scan uses the transposes of the transitions that the replay found.
+    // The reverse scan uses the transposes of the transitions that the recomputation found.
     launch_scan<kReverse ? Scan::kReverse : Scan::kSummary>(call, dtype, schedule.blocks, summary);
   }
-  if (schedule.relays) launch_relay(call, {schedule, params.carries, params.transitions}, kReverse);
+  if (schedule.passes_states)
+    launch_state_passing(call, {schedule, params.carries, params.transitions}, kReverse);
   launch_scan<kScan>(call, dtype, schedule.blocks, params);
 }
 
-// After the reverse scan and the gradient kernel, whose parameters these are.
-void refine(gpu::Call& call, const DeltaRuleInputs& inputs, const DeltaRuleOptions& options,
-            const Tensor& grad_out, const ScanParams& reverse, const GradientParams& gradients) {
-  const Problem& problem = gradients.problem;
-  const int64_t sequences = count_sequences(inputs, options);
-  const bool gates =
-      inputs.g.numel() <= kMaxRefinedGates || (inputs.a_log && problem.heads <= kMaxRefinedHeads);
-  const bool state = inputs.initial_state && inputs.q.size(1) >= wearing_tokens(problem.key_dim);
-  if (sequences == 0 || !(gates || state)) return;
-  const int blocks = ceil_div(problem.value_dim, kBlockColumns);
-  const int64_t edges = int64_t{2} * problem.heads * gradients.timeline.capacity;
-  const RefineParams params{
-      .problem = problem,
-      .timeline = gradients.timeline,
-      .blocks_per_head = Divisor(blocks),
-      .q = rows_of(inputs.q),
-      .k = rows_of(inputs.k),
-      .v = rows_of(inputs.v),
-      .grad_out = rows_of(grad_out),
-      .start = states_of(inputs.initial_state, options),
-      .grad_start = reverse.end,
-      .grad_end = reverse.start,
-      .grad_gates = gradients.grad_gates,
-      .gate_sums = gradients.gate_sums,
-      .edges = gates ? call.scratch<float>(edges * blocks * kBlockColumns * kKeyDim) : nullptr};
-  launch_refinement(call, grad_out.dtype, params, sequences);
+// One allocation: the tiles, then their units.
+Checkpoints allocate_checkpoints(gpu::Call& call, const Problem& problem, int chunks) {
+  const int64_t count = int64_t{chunks} * problem.heads * problem.v_tiles;
+  const int64_t size = count * Checkpoints::kTiles * Checkpoints::kTileSize;
+  auto* data = call.scratch<uint16_t>(size + count * int64_t{sizeof(Units) / sizeof(uint16_t)});
+  return {data, chunks, problem.v_tiles, reinterpret_cast<Units*>(data + size)};
 }
 
 DecodeParams plan_decode(gpu::Call& call, const DeltaRuleInputs& inputs,
@@ -197,7 +182,7 @@ DecodeParams plan_decode(gpu::Call& call, const DeltaRuleInputs& inputs,
           .tokens = static_cast<int>(inputs.q.size(1))};
 }
 
-bool has_no_lanes(const DeltaRuleInputs& inputs) {
+bool has_no_states(const DeltaRuleInputs& inputs) {
   return inputs.v.size(0) == 0 || inputs.v.size(2) == 0;
 }
 
@@ -212,7 +197,7 @@ std::string obstacle(sm90::Target /*target*/, const Decode& args) { return obsta
 void run(sm90::Target /*target*/, const Context& context, const Forward& args) {
   const auto& [inputs, options, out, final_state] = args;
   check_counts(inputs, options);
-  if (has_no_lanes(inputs)) return;
+  if (has_no_states(inputs)) return;
   gpu::Call call(context, out.device);
   if (!options.cu_seqlens && out.size(1) <= kMaxDecodeTokens) {
     DecodeParams params = plan_decode(call, inputs, options, out);
@@ -238,15 +223,14 @@ void run(sm90::Target /*target*/, const Context& context, const Backward& args) 
   GradientParams params{.problem = problem_of(inputs, options), .grad_gates = gates_of(grads)};
   const Problem& problem = params.problem;
 
-  if (!has_no_lanes(inputs)) {
+  if (!has_no_states(inputs)) {
     const DeltaRuleInputs aligned = with_aligned_tokens(call, inputs);
     const Tensor incoming = call.aligned(grad_out);
     ScanParams scan = plan_scan(call, aligned, options);
-    const Timeline& timeline = scan.schedule.timeline;
-    const int64_t chunks = int64_t{timeline.capacity} * problem.heads;
-    scan.trace = {call.scratch<uint16_t>(chunks * problem.slabs * Trace::kTiles * Trace::kTileSize),
-                  timeline.capacity, problem.slabs};
-    run_scan<Scan::kReplay>(call, dtype, scan);
+    const ChunkList& chunk_list = scan.schedule.chunk_list;
+    const int64_t chunks = int64_t{chunk_list.capacity} * problem.heads;
+    scan.checkpoints = allocate_checkpoints(call, problem, chunk_list.capacity);
+    run_scan<Scan::kRecompute>(call, dtype, scan);
 
     const Tensor grad_v = call.aligned_output(grads.v);
     scan.values = tile_map(incoming);
@@ -261,9 +245,10 @@ void run(sm90::Target /*target*/, const Context& context, const Backward& args) 
     params.k = scan.k;
     params.grad_out = scan.values;
     params.grad_v = tile_map(grad_v);
-    params.timeline = timeline;
+    params.grad_v_rows = scan.out;
+    params.chunk_list = chunk_list;
     params.key_heads = Divisor(problem.heads / problem.group.value);
-    params.trace = scan.trace;
+    params.checkpoints = scan.checkpoints;
     params.grad_q = rows_of(call.aligned_output(grads.q));
     params.grad_k = rows_of(call.aligned_output(grads.k));
     if (inputs.a_log) params.gate_sums = call.scratch<float>(2 * chunks);
@@ -271,7 +256,6 @@ void run(sm90::Target /*target*/, const Context& context, const Backward& args) 
       params.group_sums = call.scratch<float>(int64_t{blocks} * 2 * kChunk * kKeyDim);
     }
     launch_gradients(call, dtype, blocks, params);
-    refine(call, aligned, options, incoming, scan, params);
   }
   if (inputs.a_log) launch_gate_sums(call, params);
   call.finish();
@@ -280,7 +264,7 @@ void run(sm90::Target /*target*/, const Context& context, const Backward& args) 
 void run(sm90::Target /*target*/, const Context& context, const Decode& args) {
   const auto& [inputs, options, pool, state_indices, out] = args;
   check_counts(inputs, options);
-  if (has_no_lanes(inputs)) return;
+  if (has_no_states(inputs)) return;
   gpu::Call call(context, out.device);
   DecodeParams params = plan_decode(call, inputs, options, out);
   params.start = params.end = states_of(call.aligned_output(pool, true), options);

@@ -1,220 +1,242 @@
 // Walks a range of chunks, forwards with the state or backwards with its gradient.
 //
-// Each chunk passes through three roles: a loader, a solver, and a warpgroup for each slab of the
-// state. Only the last depends on the chunk before, so the first two run ahead.
+// The block is warp-specialised. Each chunk passes from the producer to the solver, which does the
+// UT transform, and on to a consumer for each value tile of the state. Only the consumers depend on
+// the chunk before, so the others run ahead.
 #include "arch/sm90/pipeline.cuh"
 #include "gpu/launch.cuh"
 #include "ops/delta_rule/sm90/params.h"
-#include "ops/delta_rule/sm90/solver.cuh"
 #include "ops/delta_rule/sm90/state.cuh"
+#include "ops/delta_rule/sm90/ut_transform.cuh"
 
 namespace hopkern::delta {
 namespace {
 
 constexpr int kStages = 3;
-constexpr int kThreads = (kLaneSlabs + 2) * kWarpgroup;
+constexpr int kThreads = (kTilesPerBlock + 2) * kWarpgroup;
 constexpr int kWarps = kWarpgroup / kWarp;
 constexpr int kSolverBarrier = 1;
-constexpr int kOutboxBarriers = 2;
+constexpr int kConsumerBarriers = 2;
 
 // They add up to four times the 128 that every thread starts with.
 template <Scan kScan>
 struct Registers {
   static constexpr bool kTwoStates = kScan == Scan::kSummary;
-  static constexpr int kLoader = kTwoStates ? 32 : 48;
+  static constexpr int kProducer = kTwoStates ? 32 : 48;
   static constexpr int kSolver = kTwoStates ? 80 : 112;
-  static constexpr int kSlab = kTwoStates ? 200 : 176;
+  static constexpr int kConsumer = kTwoStates ? 200 : 176;
 };
 
 struct Work {
   Range range;
-  int chunks;   // in the timeline
-  bool relays;  // a summary's transition is wanted
+  int chunks;             // of one value block
+  bool needs_transition;  // a summary's transition is wanted
 };
 
 template <class T>
 struct Shared {
   Stage<T> stages[kStages];
-  SquareTile<T> outboxes[kLaneSlabs];
+  SquareTile<T> epilogue_tiles[kTilesPerBlock];
   Triangle triangle;
-  Label labels[kStages];
-  Pipeline<kStages> loads;
+  StageInfo infos[kStages];
+  Pipeline<kStages> pipeline;
   Barrier gated[kStages];
   Barrier solved[kStages];
   Work work;  // here, because the roles have no registers to spare
+  Amax amax[kStages][kTilesPerBlock];
 };
 
 HOPKERN_DEVICE Work find_work(const ScanParams& params, bool reverse) {
   const Schedule& schedule = params.schedule;
   const int index = static_cast<int>(blockIdx.x);
-  const int chunks = schedule.timeline.count();
+  const int chunks = schedule.chunk_list.count();
   if (!params.summarize) return {schedule.range(index, reverse), chunks, false};
-  const Handover handover = schedule.handover(index, reverse);
-  return {handover.chunks, chunks, handover.relays};
+  const Tail tail = schedule.tail(index, reverse);
+  return {tail.chunks, chunks, tail.needs_transition};
 }
 
 template <Scan kScan, class T>
-HOPKERN_DEVICE void start_loads(const ScanParams& params, const Label& label, Stage<T>& stage,
+HOPKERN_DEVICE void start_loads(const ScanParams& params, const StageInfo& info, Stage<T>& stage,
                                 Barrier& landed) {
   constexpr bool kQueries = reads_queries(kScan);
-  const Chunk& chunk = label.chunk;
+  const Chunk& chunk = info.chunk;
   const int tiles = chunk.live_rows() == 0 ? 0 : 2 + kQueries;
   landed.arrive_expecting(tiles * KeyTile<T>::kBytes);
   if (tiles == 0) return;
-  const int key_head = params.problem.group.quotient(label.head);
+  const int key_head = params.problem.group.quotient(info.head);
   load_rows(stage.k, landed, params.k, chunk, key_head);
   if (kQueries) load_rows(stage.q, landed, params.q, chunk, key_head);
-  load_rows(stage.values, landed, params.values, chunk, label.head, label.first_slab * kSlab);
+  load_rows(stage.values, landed, params.values, chunk, info.head, info.first_v_tile * kValueTile);
 }
 
 // Each stage has a warp of its own, so a wait for one stage never holds up another.
 template <Scan kScan, class T>
-HOPKERN_DEVICE void run_loader(const ScanParams& params, const Work& work, Shared<T>& shared) {
+HOPKERN_DEVICE void run_producer(const ScanParams& params, const Work& work, Shared<T>& shared) {
   const Problem& problem = params.problem;
-  Cursor<kStages> place{.stage = warp_index() % kWarps};
-  Stage<T>& stage = shared.stages[place.stage];
+  Cursor<kStages> cursor{.stage = warp_index() % kWarps};
+  Stage<T>& stage = shared.stages[cursor.stage];
 #pragma unroll 1
-  for (int step = place.stage; step < work.range.size; step += kStages, place.parity ^= 1) {
-    const int lane = work.range[step] / work.chunks;
-    const int index = work.range[step] - lane * work.chunks;
-    const Label label{params.schedule.timeline[index], index, problem.lanes_per_head.quotient(lane),
-                      problem.lanes_per_head.remainder(lane) * kLaneSlabs};
-    const int live_rows = label.chunk.live_rows();
-    const ChunkGates gates = load_gates(problem, label.chunk, label.head);
+  for (int step = cursor.stage; step < work.range.size; step += kStages, cursor.parity ^= 1) {
+    const int v_block = work.range[step] / work.chunks;
+    const int index = work.range[step] - v_block * work.chunks;
+    const StageInfo info{params.schedule.chunk_list[index], index,
+                         problem.v_blocks_per_head.quotient(v_block),
+                         problem.v_blocks_per_head.remainder(v_block) * kTilesPerBlock};
+    const int live_rows = info.chunk.live_rows();
+    const ChunkGates gates = load_gates(problem, info.chunk, info.head);
 
-    Barrier& landed = shared.loads.acquire(place);
+    Barrier& landed = shared.pipeline.acquire(cursor);
     __syncwarp();
     if (elect_one()) {
-      start_loads<kScan>(params, label, stage, landed);
-      shared.labels[place.stage] = label;
+      start_loads<kScan>(params, info, stage, landed);
+      shared.infos[cursor.stage] = info;
     }
     __syncwarp();
     activate_gates(stage.gates, problem, gates, live_rows);
     landed.arrive();
-    shared.loads.wait(place);
+    shared.pipeline.wait(cursor);
     clear_rows<kWarp>(stage.values, live_rows);
     weigh_keys(stage.gates, problem, stage.k, live_rows);
     if (live_rows < kChunk) fence_async_shared();
-    shared.gated[place.stage].arrive();
+    shared.gated[cursor.stage].arrive();
   }
 }
 
-// The loaders' fourth warp takes the queries of every stage.
+// The producer's fourth warp takes the queries of every stage.
 template <class T>
 HOPKERN_DEVICE void run_queries(const ScanParams& params, const Work& work, Shared<T>& shared) {
-  Cursor<kStages> place;
+  Cursor<kStages> cursor;
 #pragma unroll 1
-  for (int step = 0; step < work.range.size; ++step, place.advance()) {
-    Stage<T>& stage = shared.stages[place.stage];
-    shared.loads.wait(place);
-    const int live_rows = shared.labels[place.stage].chunk.live_rows();
+  for (int step = 0; step < work.range.size; ++step, cursor.advance()) {
+    Stage<T>& stage = shared.stages[cursor.stage];
+    shared.pipeline.wait(cursor);
+    const int live_rows = shared.infos[cursor.stage].chunk.live_rows();
     weigh_queries(stage.gates, params.problem, stage.q, live_rows);
     if (live_rows < kChunk) fence_async_shared();
-    shared.gated[place.stage].arrive();
+    shared.gated[cursor.stage].arrive();
   }
 }
 
 template <Scan kScan, class T>
 HOPKERN_DEVICE void run_solver(const ScanParams& params, const Work& work, Shared<T>& shared) {
-  Cursor<kStages> place;
+  Cursor<kStages> cursor;
 #pragma unroll 1
-  for (int step = 0; step < work.range.size; ++step, place.advance()) {
-    Stage<T>& stage = shared.stages[place.stage];
-    shared.gated[place.stage].wait(place.parity);
-    solve_chunk<reads_queries(kScan)>(stage.correction, stage.scores, stage.q, stage.k, stage.gates,
-                                      params.problem.scale, shared.triangle, kSolverBarrier);
+  for (int step = 0; step < work.range.size; ++step, cursor.advance()) {
+    Stage<T>& stage = shared.stages[cursor.stage];
+    shared.gated[cursor.stage].wait(cursor.parity);
+    ut_transform<reads_queries(kScan)>(stage.correction, stage.scores, stage.q, stage.k,
+                                       stage.gates, params.problem.scale, shared.triangle,
+                                       kSolverBarrier);
     fence_async_shared();
-    shared.solved[place.stage].arrive();
+    shared.solved[cursor.stage].arrive();
   }
 }
 
-HOPKERN_DEVICE void start_sequence(State& state, const ScanParams& params, const Label& label,
-                                   int slab) {
+HOPKERN_DEVICE void start_sequence(State& state, const ScanParams& params, const StageInfo& info,
+                                   int consumer) {
   state.fill(0);
-  for_states(state, params.start, params.problem, label.chunk.sequence, label.head,
-             label.first_slab + slab, [](float& value, const float& stored) { value = stored; });
+  for_states(state, params.start, params.problem, info.chunk.sequence, info.head,
+             info.first_v_tile + consumer,
+             [](float& value, const float& stored) { value = stored; });
 }
 
-HOPKERN_DEVICE void hand_over(State& state, float* carries, int slab) {
-  for_carry(state, carries + blockIdx.x * kCarrySize, slab,
+HOPKERN_DEVICE void store_carry(State& state, float* carries, int consumer) {
+  for_carry(state, carries + blockIdx.x * kCarrySize, consumer,
             [](float x, float y, float2& pair) { pair = {x, y}; });
 }
 
 // The state at the start of a range that begins inside a sequence.
-HOPKERN_DEVICE void take_over(State& state, const ScanParams& params, const Work& work, int slab) {
+HOPKERN_DEVICE void load_carry(State& state, const ScanParams& params, const Work& work,
+                               int consumer) {
   if (params.summarize) return state.fill(0);
-  for_carry(state, params.carries + (blockIdx.x - work.range.step) * kCarrySize, slab,
+  for_carry(state, params.carries + (blockIdx.x - work.range.step) * kCarrySize, consumer,
             [](float& x, float& y, const float2& pair) { x = pair.x, y = pair.y; });
 }
 
-// A handover lies within one sequence. Its state and its transition share each chunk's solution.
+// A range's tail lies within one sequence. Its state and transition share each UT transform.
 template <class T>
 HOPKERN_DEVICE void run_summary(const ScanParams& params, const Work& work, Shared<T>& shared,
-                                int slab) {
-  SlabWork<T> own{params, {shared.outboxes[slab], kOutboxBarriers + slab}, slab};
+                                int consumer) {
+  Consumer<T> own{
+      params, {shared.epilogue_tiles[consumer], kConsumerBarriers + consumer}, consumer};
   State state, transition;
   shared.gated[0].wait(0);
-  start_sequence(state, params, shared.labels[0], slab);
-  if (work.relays) state.fill(0);  // Filled any earlier, it is spilled before the registers grow.
-  const int one = slab * kSlab + State::row(0) - State::column(0);
+  start_sequence(state, params, shared.infos[0], consumer);
+  // Filled any earlier, it is spilled before the registers grow.
+  if (work.needs_transition) state.fill(0);
+  const int one = consumer * kValueTile + State::row(0) - State::column(0);
 #pragma unroll
   for (int i = 0; i < State::kSize; ++i) {
     transition[i] = State::column_step(i) - 8 * State::half(i) == one ? 1 : 0;
   }
-  Cursor<kStages> place;
+  Cursor<kStages> cursor;
 #pragma unroll 1
-  for (int step = 0; step < work.range.size; ++step, place.advance()) {
-    Stage<T>& stage = shared.stages[place.stage];
-    const Label& label = shared.labels[place.stage];
-    shared.gated[place.stage].wait(place.parity);
-    shared.solved[place.stage].wait(place.parity);
-    own.lane_slab = warpgroup_index();  // Found again, it holds no register through the loop.
-    advance<Scan::kSummary>(state, stage, label, own);
-    if (uniform(work.relays)) advance<Scan::kSummary, true>(transition, stage, label, own);
-    shared.loads.release(place);
+  for (int step = 0; step < work.range.size; ++step, cursor.advance()) {
+    Stage<T>& stage = shared.stages[cursor.stage];
+    const StageInfo& info = shared.infos[cursor.stage];
+    shared.gated[cursor.stage].wait(cursor.parity);
+    if constexpr (kScaled<T>) {
+      own.consumer = warpgroup_index();
+      own.epilogue.barrier = kConsumerBarriers + own.consumer;
+      choose_unit<Scan::kSummary>(shared.amax[cursor.stage][own.consumer], state, stage, info, own);
+    }
+    shared.solved[cursor.stage].wait(cursor.parity);
+    own.consumer = warpgroup_index();  // Found again, it holds no register through the loop.
+    const Amax& amax = shared.amax[cursor.stage][own.consumer];
+    forward_chunk<Scan::kSummary>(state, stage, info, own, amax);
+    if constexpr (kScaled<T>)
+      leave_unit(shared.amax[cursor.stage][warpgroup_index()].template unit<T>(), state);
+    // A transition needs no unit: unless the rule diverges, its norm is at most 1.
+    if (uniform(work.needs_transition))
+      forward_chunk<Scan::kSummary, true>(transition, stage, info, own, amax);
+    shared.pipeline.release(cursor);
   }
-  slab = warpgroup_index();
-  hand_over(state, params.carries, slab);
-  if (work.relays) hand_over(transition, params.transitions, slab);
+  consumer = warpgroup_index();
+  store_carry(state, params.carries, consumer);
+  if (work.needs_transition) store_carry(transition, params.transitions, consumer);
 }
 
 template <Scan kScan, class T>
-HOPKERN_DEVICE void run_slab(const ScanParams& params, const Work& work, Shared<T>& shared,
-                             int slab) {
+HOPKERN_DEVICE void run_consumer(const ScanParams& params, const Work& work, Shared<T>& shared,
+                                 int consumer) {
   constexpr bool kReverse = kScan == Scan::kReverse;
-  SlabWork<T> own{params, {shared.outboxes[slab], kOutboxBarriers + slab}, slab};
+  Consumer<T> own{
+      params, {shared.epilogue_tiles[consumer], kConsumerBarriers + consumer}, consumer};
   State state;
-  Cursor<kStages> place;
+  Cursor<kStages> cursor;
   shared.gated[0].wait(0);
-  if (shared.labels[0].chunk.behind(kReverse) > 0) take_over(state, params, work, slab);
+  if (shared.infos[0].chunk.behind(kReverse) > 0) load_carry(state, params, work, consumer);
 #pragma unroll 1
-  for (int step = 0; step < work.range.size; ++step, place.advance()) {
-    Stage<T>& stage = shared.stages[place.stage];
-    const Label& label = shared.labels[place.stage];
-    shared.gated[place.stage].wait(place.parity);
-    if (label.chunk.behind(kReverse) == 0) start_sequence(state, params, label, slab);
-    shared.solved[place.stage].wait(place.parity);
+  for (int step = 0; step < work.range.size; ++step, cursor.advance()) {
+    Stage<T>& stage = shared.stages[cursor.stage];
+    const StageInfo& info = shared.infos[cursor.stage];
+    shared.gated[cursor.stage].wait(cursor.parity);
+    if (info.chunk.behind(kReverse) == 0) start_sequence(state, params, info, consumer);
+    Amax& amax = shared.amax[cursor.stage][consumer];
+    if constexpr (kScaled<T>) choose_unit<kScan>(amax, state, stage, info, own);
+    shared.solved[cursor.stage].wait(cursor.parity);
     if constexpr (kReverse) {
-      retreat(state, stage, label, own);
+      backward_chunk(state, stage, info, own);
     } else {
-      advance<kScan>(state, stage, label, own);
+      forward_chunk<kScan>(state, stage, info, own, amax);
     }
-    if (kScan != Scan::kReplay && label.chunk.ahead(kReverse) == 0) {
-      for_states(state, params.end, params.problem, label.chunk.sequence, label.head,
-                 label.first_slab + slab,
+    leave_unit(amax.unit<T>(), state);
+    if (kScan != Scan::kRecompute && info.chunk.ahead(kReverse) == 0) {
+      for_states(state, params.end, params.problem, info.chunk.sequence, info.head,
+                 info.first_v_tile + consumer,
                  [](const float& value, float& stored) { stored = value; });
     }
-    shared.loads.release(place);
+    shared.pipeline.release(cursor);
   }
-  if (kReverse && params.summarize) hand_over(state, params.carries, slab);
+  if (kReverse && params.summarize) store_carry(state, params.carries, consumer);
 }
 
 template <Scan kScan, class T>
 __global__ void __launch_bounds__(kThreads, 1) scan(const __grid_constant__ ScanParams params) {
   auto& shared = dynamic_shared<Shared<T>>();
   if (threadIdx.x == 0) {
-    shared.loads.init(1 + kWarp,
-                      kLaneSlabs * kWarpgroup);  // full: the tiles, and the activated gates
+    // A stage is full once its tiles have landed and its gates are activated.
+    shared.pipeline.init(1 + kWarp, kTilesPerBlock * kWarpgroup);
     for (Barrier& barrier : shared.gated) barrier.init(reads_queries(kScan) ? 2 * kWarp : kWarp);
     for (Barrier& barrier : shared.solved) barrier.init(kWarpgroup);
     fence_barrier_init();
@@ -227,20 +249,20 @@ __global__ void __launch_bounds__(kThreads, 1) scan(const __grid_constant__ Scan
   if (work.range.size == 0) return;
 
   const int role = warpgroup_index();
-  if (role < kLaneSlabs) {
-    grow_registers<Registers<kScan>::kSlab>();
+  if (role < kTilesPerBlock) {
+    grow_registers<Registers<kScan>::kConsumer>();
     if constexpr (kScan == Scan::kSummary) {
       run_summary(params, work, shared, role);
     } else {
-      run_slab<kScan>(params, work, shared, role);
+      run_consumer<kScan>(params, work, shared, role);
     }
-  } else if (role == kLaneSlabs) {
+  } else if (role == kTilesPerBlock) {
     shrink_registers<Registers<kScan>::kSolver>();
     run_solver<kScan>(params, work, shared);
   } else {
-    shrink_registers<Registers<kScan>::kLoader>();
+    shrink_registers<Registers<kScan>::kProducer>();
     if (warp_index() % kWarps < kStages) {
-      run_loader<kScan>(params, work, shared);
+      run_producer<kScan>(params, work, shared);
     } else if constexpr (reads_queries(kScan)) {
       run_queries(params, work, shared);
     }
@@ -260,7 +282,7 @@ void launch_scan(const Call& call, DType dtype, int blocks, const ScanParams& pa
 }
 
 template void launch_scan<Scan::kOutput>(const Call&, DType, int, const ScanParams&);
-template void launch_scan<Scan::kReplay>(const Call&, DType, int, const ScanParams&);
+template void launch_scan<Scan::kRecompute>(const Call&, DType, int, const ScanParams&);
 template void launch_scan<Scan::kSummary>(const Call&, DType, int, const ScanParams&);
 template void launch_scan<Scan::kReverse>(const Call&, DType, int, const ScanParams&);
 

@@ -37,7 +37,6 @@ __global__ void list_chunks(const __grid_constant__ TableParams params) {
     const bool needs_chunk = last == 1 ? span == 0 : span > 0 && span < last;
     const int chunks = greater<int>(ceil_div(end - begin, kChunk), needs_chunk);
     const int listed = listed_chunks + lane_prefix_sum(chunks);
-    if (warp_index() == 0 && span > 0 && span < last) params.firsts[span - 1] = listed - chunks;
 
     for (int source = warp_index(); source < kWarp; source += kWarps) {
       const int count = from_lane(chunks, source);

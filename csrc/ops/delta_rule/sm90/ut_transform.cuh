@@ -1,9 +1,10 @@
-// The part of a chunk that does not depend on the state. With normalised q and k,
+// The UT transform: the part of a chunk that does not depend on the state. With normalised q and k,
 //
 //   L[i, j] = (k_i . k_j) decay(j -> i) beta_j   for i > j
 //   P[i, j] = (q_i . k_j) decay(j -> i) beta_j   for i >= j
 //
-// one warpgroup finds P and the inverse of I + L. Warp w holds rows 16 w to 16 w + 15.
+// one warpgroup finds P and (I + L)⁻¹, the triangular factor of the chunk's WY form.
+// Warp w holds rows 16 w to 16 w + 15.
 #pragma once
 
 #include "ops/delta_rule/sm90/block.cuh"
@@ -31,6 +32,7 @@ HOPKERN_DEVICE void merge_squares(Inverse& inverse, const Block& lower) {
   constexpr bool kWhole = kSize == kBlock / 2;
   constexpr int kDiagonal = kTopLeft | kBottomRight;
   Block corner;
+  // Cᵀ = −X1ᵀ L21ᵀ, for every pair of squares at once    [16, 16] x [16, 16]
   add_product<kWhole ? int{kBottomLeft} : kDiagonal>(corner, rounded(inverse.transposed), lower);
 #pragma unroll
   for (int i = 0; i < Block::kSize; ++i) {
@@ -38,6 +40,7 @@ HOPKERN_DEVICE void merge_squares(Inverse& inverse, const Block& lower) {
   }
   corner = rounded(corner);
   const Block plain = rounded(inverse.plain);
+  // X += X2 C, and its transpose
   add_product<kWhole ? int{kTopRight} : kDiagonal>(inverse.plain, plain, corner);
   add_product<kWhole ? int{kBottomRight} : kDiagonal>(inverse.transposed, corner, plain);
 }
@@ -87,11 +90,13 @@ HOPKERN_DEVICE void substitute(SquareTile<T>& correction, Triangle& triangle, co
     } else if (j > warp) {
 #pragma unroll
       for (float& value : sums[j].values) value = -value;
+      // X(j, w)ᵀ = −sums(j) X(j, j)ᵀ    [16, 16] x [16, 16]
       add_product<kAllSquares - kTopRight>(found, rounded(sums[j]), triangle.at(j, j).get());
     }
     if (j >= warp) {
 #pragma unroll
       for (int i = j + 1; i < kBlocks; ++i) {
+        // sums(i) += X(j, w)ᵀ L(i, j)ᵀ
         add_product(sums[i], rounded(found), triangle.at(i, j).get());
       }
     }
@@ -103,20 +108,21 @@ HOPKERN_DEVICE void substitute(SquareTile<T>& correction, Triangle& triangle, co
   }
 }
 
-// Writes `correction`, which is (I + L)^-T - I, and if kScores `scores`, which is P.
+// Writes `correction`, which is (I + L)⁻ᵀ - I, and if kScores `scores`, which is P.
 template <bool kScores, class T>
-HOPKERN_DEVICE void solve_chunk(SquareTile<T>& correction, SquareTile<T>& scores, KeyTile<T>& q,
-                                KeyTile<T>& k, const Gates& gates, float scale, Triangle& triangle,
-                                int barrier) {
+HOPKERN_DEVICE void ut_transform(SquareTile<T>& correction, SquareTile<T>& scores, KeyTile<T>& q,
+                                 KeyTile<T>& k, const Gates& gates, float scale, Triangle& triangle,
+                                 int barrier) {
   Accumulator<kChunk> key_dots;
   Accumulator<kChunk> query_dots;
   begin_products();
+  // K Kᵀ and Q Kᵀ    [64 tokens, 128 keys] x [128 keys, 64 tokens]
   multiply<kKeyDim>(key_dots, k.operand(), k.operand(), false);
   if constexpr (kScores) multiply<kKeyDim>(query_dots, q.operand(), k.operand(), false);
   wgmma_commit();
 
   const int warp = warp_index() % kBlocks;
-  const RowPair level(gates.level);
+  const RowPair log_decay(gates.log_decay);
   const RowPair key_norm(gates.key_norm);
   const RowPair query_norm = kScores ? RowPair(gates.query_norm) : RowPair();
   named_sync(barrier, kWarpgroup);  // the last chunk's triangle has been read
@@ -130,12 +136,12 @@ HOPKERN_DEVICE void solve_chunk(SquareTile<T>& correction, SquareTile<T>& scores
     const int first = j * Block::kSize;
     if (j < warp) {
       // Split at the block's last token, the decay is a row's factor times a column's.
-      const float split = gates.level[j * kBlock + kBlock - 1];
+      const float split = gates.log_decay[j * kBlock + kBlock - 1];
       Block off_lower;
       Block off_score;
 #pragma unroll
       for (int i = 0; i < Block::kSize; ++i) {
-        const float decay = fast_exp2(level[i] - split);
+        const float decay = fast_exp2(log_decay[i] - split);
         const float write = gates.block_write[Accumulator<kChunk>::column(first + i)];
         off_lower[i] = key_dots[first + i] * write * (key_norm[i] * decay);
         if constexpr (kScores) {
@@ -158,8 +164,8 @@ HOPKERN_DEVICE void solve_chunk(SquareTile<T>& correction, SquareTile<T>& scores
   for (int i = 0; i < Block::kSize; ++i) {
     const int column = warp * kBlock + Block::column(i);
     const int distance = Block::row(i) - Block::column(i);
-    const float write =
-        fast_exp2(level[i] - gates.level[column]) * (gates.beta[column] * gates.key_norm[column]);
+    const float write = fast_exp2(log_decay[i] - gates.log_decay[column]) *
+                        (gates.beta[column] * gates.key_norm[column]);
     const bool top_right = i / 2 == 2;
     lower[i] = !top_right && distance > 0 ? lower[i] * write * key_norm[i] : 0;
     score[i] = !top_right && distance >= 0 ? score[i] * write * (scale * query_norm[i]) : 0;

@@ -1,6 +1,6 @@
-// Passes a state along the ranges that one sequence spans.
+// State passing: takes a state along the ranges that one sequence spans.
 //
-// Such a range maps the state S^T that enters it to S^T M + B. The summary has left M among the
+// Such a range maps the state Sᵀ that enters it to Sᵀ M + B. The summary has left M among the
 // transitions and B among the carries, and each B is replaced here by the whole sum. A gradient
 // goes the other way, through the transpose of M.
 #include "gpu/launch.cuh"
@@ -18,15 +18,15 @@ constexpr int kThreads = kParts * kWarp;
 struct Shared {
   SharedBlock state[2][kParts];
   SharedBlock state_tails[2][kParts];
-  int relays[kMaxBlocks];
+  int crossed[kMaxBlocks];
 };
 
 // How many ranges after `origin` a sequence covers and outlasts, if it begins in that range.
-HOPKERN_DEVICE int count_relays(const Schedule& schedule, int origin, bool reverse) {
-  const Handover first = schedule.handover(origin, reverse);
-  if (first.chunks.size == 0 || first.relays) return 0;
-  const Timeline& timeline = schedule.timeline;
-  const Chunk edge = timeline[first.chunks[first.chunks.size - 1] % timeline.count()];
+HOPKERN_DEVICE int count_crossed_ranges(const Schedule& schedule, int origin, bool reverse) {
+  const Tail first = schedule.tail(origin, reverse);
+  if (first.chunks.size == 0 || first.needs_transition) return 0;
+  const ChunkList& chunk_list = schedule.chunk_list;
+  const Chunk edge = chunk_list[first.chunks[first.chunks.size - 1] % chunk_list.count()];
   return (edge.ahead(reverse) - 1) / schedule.range(0, false).size;
 }
 
@@ -69,7 +69,8 @@ HOPKERN_DEVICE void store_block(float* carry, int rows, int columns, const Block
 }
 
 template <bool kReverse>
-HOPKERN_DEVICE void pass_along(const RelayParams& params, Shared& shared, int origin, int relays) {
+HOPKERN_DEVICE void pass_along(const StatePassingParams& params, Shared& shared, int origin,
+                               int crossed) {
   constexpr int kStep = kReverse ? -1 : 1;
   const int rows = static_cast<int>(blockIdx.x % kParts);
   const int columns = warp_index();
@@ -83,14 +84,15 @@ HOPKERN_DEVICE void pass_along(const RelayParams& params, Shared& shared, int or
   }
 
 #pragma unroll 1
-  for (int step = 0; step < relays; ++step) {
+  for (int step = 0; step < crossed; ++step) {
     carry += kStep * kCarrySize;
-    if (step + 1 < relays) transition += kStep * kCarrySize;
+    if (step + 1 < crossed) transition += kStep * kCarrySize;
     const Block offset = load_block<false>(carry, rows, columns);
     shared.state[step % 2][columns].put(swapped(state));
     shared.state_tails[step % 2][columns].put(swapped(dropped(state)));
     __syncthreads();
 
+    // Sᵀ = Sᵀ M + B    [16 values, 128 keys] x [128 keys, 16 keys]
     // Three tf32 products are as good as one in fp32. With one, a transition near the identity
     // would lose a little of the state in every range.
     Block sums[3];
@@ -110,26 +112,27 @@ HOPKERN_DEVICE void pass_along(const RelayParams& params, Shared& shared, int or
   __syncthreads();
 }
 
-// Each run of kParts blocks takes every so many of the sequences that need relaying.
+// Each run of kParts blocks takes every so many of the sequences that span three or more ranges.
 template <bool kReverse>
-__global__ void __launch_bounds__(kThreads, 1) relay(const __grid_constant__ RelayParams params) {
+__global__ void __launch_bounds__(kThreads, 1)
+    pass_states(const __grid_constant__ StatePassingParams params) {
   static_assert(kThreads == kMaxBlocks);
   auto& shared = dynamic_shared<Shared>();
   wait_for_previous_grid();
   release_next_grid();
   const int range = static_cast<int>(threadIdx.x);
-  shared.relays[range] =
-      range < params.schedule.blocks ? count_relays(params.schedule, range, kReverse) : 0;
+  shared.crossed[range] =
+      range < params.schedule.blocks ? count_crossed_ranges(params.schedule, range, kReverse) : 0;
   __syncthreads();
 
   int skip = static_cast<int>(blockIdx.x / kParts);
 #pragma unroll 1
   for (int base = 0; base < params.schedule.blocks; base += kWarp) {
-    unsigned origins = __ballot_sync(kAllLanes, shared.relays[base + lane_index()] > 0);
+    unsigned origins = __ballot_sync(kAllLanes, shared.crossed[base + lane_index()] > 0);
     for (; origins != 0; origins &= origins - 1) {
       if (skip-- > 0) continue;
       const int origin = base + __ffs(origins) - 1;
-      pass_along<kReverse>(params, shared, origin, shared.relays[origin]);
+      pass_along<kReverse>(params, shared, origin, shared.crossed[origin]);
       skip = static_cast<int>(gridDim.x / kParts) - 1;
     }
   }
@@ -137,13 +140,13 @@ __global__ void __launch_bounds__(kThreads, 1) relay(const __grid_constant__ Rel
 
 }  // namespace
 
-void launch_relay(const Call& call, const RelayParams& params, bool reverse) {
+void launch_state_passing(const Call& call, const StatePassingParams& params, bool reverse) {
   const int runs = greater(1, call.multiprocessors() / kParts);
   const LaunchShape shape{.grid = {runs * kParts}, .threads = kThreads, .dependent_launch = true};
   if (reverse) {
-    launch<relay<true>, sizeof(Shared)>(call, shape, params);
+    launch<pass_states<true>, sizeof(Shared)>(call, shape, params);
   } else {
-    launch<relay<false>, sizeof(Shared)>(call, shape, params);
+    launch<pass_states<false>, sizeof(Shared)>(call, shape, params);
   }
 }
 
