@@ -64,10 +64,13 @@ def _prepare(model: Any, arguments: dict[str, Any], stack: ExitStack) -> None:
         rewrite = functools.partial(_dequantize, layers)
     else:
         rewrite = functools.partial(_rename, layers, norms)
-        original = arguments.get("save_original_format", True) and _can_revert(model, layers)
+        parts = ("weight", "weight_scale_inv", "activation_scale")
+        keys = [f"{name}.{part}" for name in layers for part in parts]
+        original = arguments.get("save_original_format", True)
+        original = original and _lead_back(model, _original_names(model, keys))
         arguments["save_original_format"] = original
         readable = not norms and all(map(_has_even_blocks, layers.values()))
-        readable = readable and (original or _keeps_names(model, layers))
+        readable = readable and (original or _lead_back(model, {key: key for key in keys}))
         static = all(layer.input_scale is not None for layer in layers.values())
         blocks = all(layer.weight_scale is None for layer in layers.values())
         linears = [name for name, module in modules.items() if isinstance(module, nn.Linear)]
@@ -114,27 +117,22 @@ def _has_even_blocks(layer: FP8Linear) -> bool:
     return layer.weight_scale is not None or all(n < BLOCK or n % BLOCK == 0 for n in sizes)
 
 
-def _can_revert(model: Any, layers: dict[str, FP8Linear]) -> bool:
-    """Whether the original checkpoint's names keep each weight whole, and beside its scales."""
-    parts = ("weight", "weight_scale_inv", "activation_scale")
-    marks = {f"{name}.{part}": torch.empty(0, dtype=FP8) for name in layers for part in parts}
+def _original_names(model: Any, keys: list[str]) -> dict[str, str] | None:
+    """Each key's name in the model's first checkpoints. None if they join or split one of them."""
+    marks = {key: torch.empty(0, dtype=FP8) for key in keys}
     try:
-        names = {id(mark): key for key, mark in revert_weight_conversion(model, marks).items()}
-        for name in layers:
-            weight, *scales = (names[id(marks[f"{name}.{part}"])] for part in parts)
-            stem = weight.removesuffix("weight")
-            if not weight.endswith(".weight") or scales != [stem + part for part in parts[1:]]:
-                return False
-    except Exception:  # A conversion took a mark, to join or split it, and may fail in any way.
+        names = {id(mark): name for name, mark in revert_weight_conversion(model, marks).items()}
+        return {key: names[id(mark)] for key, mark in marks.items()}
+    except Exception:  # A conversion took a mark for a matrix, and may fail in any way.
+        return None
+
+
+def _lead_back(model: Any, names: dict[str, str] | None) -> bool:
+    """Whether transformers renames each saved name to its key. If not, it would drop the scales."""
+    if names is None:
         return False
-    return True
-
-
-def _keeps_names(model: Any, layers: dict[str, FP8Linear]) -> bool:
-    """Whether transformers leaves these names alone. If it does not, it loses their scales."""
-    conversions = get_model_conversion_mapping(model)
-    keys = [f"{name}.{part}" for name in layers for part in ("weight", "weight_scale_inv")]
-    return all(convert_key(key, conversions) == (key, None) for key in keys)
+    context = get_model_conversion_mapping(model), model.base_model_prefix, names
+    return all(convert_key(name, *context) == (key, None) for key, name in names.items())
 
 
 def convert_key(key: str, conversions: list[Any], *context: Any) -> tuple[str, str | None]:
