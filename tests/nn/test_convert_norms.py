@@ -1,10 +1,14 @@
+import copy
 from types import MethodType
 
 import pytest
 import torch
 from torch import nn
 
+import hopkern
+from checks import relative_error
 from hopkern.nn import Derf, DyT, convert_norms
+from models.tiny_qwen import qwen
 
 pytestmark = pytest.mark.filterwarnings("error:convert_norms")
 
@@ -177,3 +181,19 @@ def test_a_16_bit_model_with_an_fp32_residual_stream():
     model, tokens = convert_norms(transformers.MambaModel(config)), torch.randint(40, (2, 5))
     expected = model(tokens)[0]
     torch.testing.assert_close(model.bfloat16()(tokens)[0].float(), expected, atol=0.01, rtol=0.05)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.usefixtures("plain_pytorch_rule")
+@torch.no_grad()
+def test_a_patched_model_runs_the_new_modules(order):
+    model, tokens = qwen().bfloat16(), torch.randint(90, (1, 16))
+
+    def convert(model):
+        with pytest.warns(UserWarning, match="RMSNormGated"):
+            return convert_norms(model)
+
+    expected = convert(copy.deepcopy(model))(tokens).logits
+    for step in (hopkern.patch, convert)[::order]:
+        step(model)
+    assert relative_error(model(tokens).logits, expected) < 0.03

@@ -53,7 +53,7 @@ def convert_norms(
         child
         for parent in model.modules()
         for name, child in parent.named_children()
-        if _looks_like_norm(child) and name in _only_read(type(parent))
+        if _looks_like_norm(child) and name in _only_read(type(parent))  # type: ignore[arg-type]
     }
     forms, left = {}, []
     for name, module in model.named_modules():

@@ -134,7 +134,7 @@ class FP8Linear(nn.Linear):
         """`weight_scale` or `weight_scale_inv`, whichever the layer has."""
         held: Any = self._buffers
         scale: Tensor | None = held["weight_scale"]
-        return held["weight_scale_inv"] if scale is None else scale  # type: ignore[no-any-return]
+        return held["weight_scale_inv"] if scale is None else scale
 
     def dequantize(self) -> Tensor:
         """A new `[N, K]` tensor of the codes times their scales."""
@@ -205,10 +205,11 @@ class FP8Linear(nn.Linear):
     def __getstate__(self) -> dict[str, Any]:
         # Plain pickle cannot read FP8 tensors back.
         codes = self.weight_codes.view(torch.uint8)
-        return {**super().__getstate__(), "_buffers": {**self._buffers, "weight_codes": codes}}
+        state = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {**state, "_buffers": {**self._buffers, "weight_codes": codes}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         codes = self._buffers.pop("weight", None)
         if codes is None:
             self.weight_codes = self.weight_codes.view(FP8)

@@ -32,10 +32,10 @@ class TracedFP8Weight(Tensor):
     def __tensor_unflatten__(parts: dict[str, Tensor], dtype: torch.dtype, *layout: Any) -> Tensor:
         return TracedFP8Weight(parts["codes"], parts["scale"], dtype)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"TracedFP8Weight({list(self.codes.shape)})"
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self
 
@@ -56,7 +56,7 @@ class TracedFP8Weight(Tensor):
             return func(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if any(isinstance(tensor, cls) for tensor in written(func, args, kwargs or {})):
             raise RuntimeError(_NO_WRITES)
         if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):

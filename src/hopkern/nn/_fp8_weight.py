@@ -57,7 +57,7 @@ class FP8Weight(Tensor):
         self.layer, self.like = layer, like
         return self
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 
@@ -82,7 +82,7 @@ class FP8Weight(Tensor):
         return _plain(result) if isinstance(result, cls) and _was_written(result) else result
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         if func.is_view and isinstance(args[0], cls):
             # In inference mode, `to` and `reshape` arrive whole, and may or may not copy.
