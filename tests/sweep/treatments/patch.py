@@ -4,7 +4,7 @@ import hopkern
 from sweep.subjects import run
 from sweep.verdicts import Verdict, compare, error, refused
 
-ALWAYS = ("qwen3_5", "qwen3_5_text", "dinov2", "vit", "depth_anything", "timm/vision_transformer")
+ALWAYS = ("qwen3_5", "qwen3_5_text", "dinov2", "vit", "timm/vision_transformer")
 
 
 def check(subject):
