@@ -119,6 +119,7 @@ def _load(name, class_name, narrow):
     config = tiny_config.tiny_config(name, narrow)
 
     def make(attention):
+        torch.manual_seed(0)  # Mask2Former has layers that no state dict holds.
         build = getattr(transformers, class_name)._from_config
         return build(copy.deepcopy(config), attn_implementation=attention, dtype=torch.float32)
 

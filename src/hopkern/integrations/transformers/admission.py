@@ -69,7 +69,8 @@ def register() -> None:
 def _prepare(model: Any) -> None:
     if model.config._attn_implementation == _NAME:
         found = survey(type(model))
-        if found.is_decoder and found.drops_keywords and is_text(model.config):
+        is_decoder = found.is_decoder or any(survey(part).is_decoder for part in found.parts)
+        if is_decoder and found.drops_keywords and is_text(model.config):
             relay.install(model)
 
 
@@ -139,6 +140,8 @@ def _obstacle(model_class: type) -> str | None:
         return f"{min(found.branches)} works only with transformers' own implementations"
     if unknown := found.keywords - _KEYWORDS:
         return f"its attention takes `{min(unknown)}`, and hopkern's does not"
+    if found.is_sparse:
+        return "its attention is sparse, and chooses keys across packed documents"
     if not claims_fused_attention(model_class):
         for function in found.eager_functions:
             if not _is_plain_attention(function):

@@ -21,7 +21,7 @@ from torch.compiler import assume_constant_result
 Nodes = list[ast.AST]  # All of a function's.
 
 _TOWARDS_ATTENTION = (
-    r"(self_)?(attn|attention)|attention_interface|(decoder_)?layer(_module)?|block"
+    r"(self_)?(attn|attention)|attention_interface|(decoder_)?layer(_module)?|block|model"
 )
 _BUILDERS = {"from_config", "_from_config", "from_pretrained", "load_backbone"}
 
@@ -33,6 +33,7 @@ class Survey:
     parts: set[type] = field(default_factory=set)
     builds_parts: bool = False  # Whether it has more, whose classes its configuration names.
     calls_interface: bool = False
+    is_sparse: bool = False  # Whether an indexer chooses the keys for such a call.
     is_decoder: bool = False  # Whether it has transformers make a causal mask.
     drops_keywords: bool = False  # Whether a mask goes on towards attention without `**kwargs`.
     keywords: set[str] = field(default_factory=set)  # That those calls name.
@@ -54,6 +55,7 @@ def survey(model_class: type, with_children: bool = True) -> Survey:
         found.drops_keywords |= any(map(_drops_keywords, tree))
         if any(isinstance(each, AttentionInterface) for each in used):
             found.calls_interface = True
+            found.is_sparse |= any(_last_name(node) == "indexer" for node in tree)
             found.keywords |= _interface_keywords(tree)
             found.eager_functions |= {x for x in used if "eager" in getattr(x, "__name__", "")}
         if {"eager", "sdpa"} <= _names_tested(tree) or any(map(_is_closed_table, used)):
