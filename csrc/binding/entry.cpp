@@ -1,6 +1,5 @@
 #include "binding/entry.h"
 
-#include "binding/survey.h"
 #include "hopkern/error.h"
 
 namespace hopkern::binding {
@@ -49,14 +48,16 @@ PyObject* call_operator(Body body, Arguments arguments) {
   if (arguments.size() != 5) throw TypeError("an operator's entry takes five arguments");
   PyObject *args = arguments[1], *into = arguments[2], *allocate = arguments[3],
            *gradients = arguments[4];
+  Survey survey;
   if (gradients != Py_None) {
-    const int found = survey(args, gradients == Py_True) | survey(into, gradients == Py_True);
+    const int found =
+        survey.inspect(args, gradients == Py_True) | survey.inspect(into, gradients == Py_True);
     if (found != 0) return PyLong_FromLong(found);
   }
   const bool allocates = into == Py_None && allocate != Py_None;
   Owned outputs(allocates ? checked(PyObject_CallFunctionObjArgs(allocate, args, nullptr))
                           : Py_NewRef(into));
-  Call call(text_of(arguments[0]), args, outputs.get(), allocates);
+  Call call(text_of(arguments[0]), args, outputs.get(), allocates, survey);
   try {
     body(call, call.in);
   } catch (const OverlapError&) {

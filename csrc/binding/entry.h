@@ -27,9 +27,10 @@ PyObject* guarded(PyObject* /*module*/, PyObject* const* arguments, Py_ssize_t c
 // One call of an operator.
 class Call {
  public:
-  Call(std::string_view backend, PyObject* args, PyObject* outputs, bool outputs_are_new)
-      : in(args),
-        out(outputs),
+  Call(std::string_view backend, PyObject* args, PyObject* outputs, bool outputs_are_new,
+       const Survey& survey)
+      : in(args, survey),
+        out(outputs, survey),
         outputs_are_new(outputs_are_new),
         outputs_(outputs),
         backend_(backend) {}
@@ -69,7 +70,7 @@ class Call {
 // entry(back end's name, arguments, outputs or None, allocate, whether gradients are on) gives:
 //   the outputs                 if a kernel ran
 //   (the outputs, the reason)   if none covers the call
-//   survey()'s bits, or 0       if the tensors cannot go to a kernel, or an output overlaps an
+//   the survey's bits, or 0       if the tensors cannot go to a kernel, or an output overlaps an
 //   input
 // With None for the last, there is no survey. With None for `allocate`, it checks the inputs alone.
 using Body = void (*)(Call&, const Record&);

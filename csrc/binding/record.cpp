@@ -49,7 +49,7 @@ std::string_view text_of(PyObject* string) {
   return {data, static_cast<size_t>(size)};
 }
 
-Record::Record(PyObject* object) : object_(object) {
+Record::Record(PyObject* object, const Survey& survey) : object_(object), survey_(survey) {
   if (object != Py_None && !PyDict_CheckExact(object)) names_ = &field_names(object);
 }
 
@@ -73,7 +73,7 @@ PyObject* Record::find(Field field) const {
 Tensor Record::tensor(Field field) const {
   PyObject* value = find(field);
   if (!is_tensor(value)) wrong_type(field, "a tensor", value);
-  const std::optional<DLTensor> source = borrow(value);
+  const std::optional<DLTensor> source = survey_.memory_of(value);
   if (!source) fail<TypeError>(field.label, " must be a dense tensor with memory of its own");
   Tensor view;
   if (!convert(*source, view)) refuse(field, value, source->ndim);

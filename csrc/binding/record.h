@@ -6,7 +6,7 @@
 #include <string_view>
 #include <vector>
 
-#include "binding/python.h"
+#include "binding/survey.h"
 
 namespace hopkern::binding {
 
@@ -22,14 +22,14 @@ struct Field {
 // A value of a wrong Python type is a TypeError.
 class Record {
  public:
-  explicit Record(PyObject* object);
+  Record(PyObject* object, const Survey& survey);
 
   [[nodiscard]] Tensor tensor(Field field) const;
   [[nodiscard]] int64_t integer(Field field) const;
   [[nodiscard]] double real(Field field) const;
   [[nodiscard]] bool flag(Field field) const;
   [[nodiscard]] std::string_view text(Field field) const;
-  [[nodiscard]] Record record(Field field) const { return Record(find(field)); }
+  [[nodiscard]] Record record(Field field) const { return {find(field), survey_}; }
 
   // False for None, and for a key that a dict lacks.
   [[nodiscard]] bool has(Field field) const { return find(field) != Py_None; }
@@ -48,6 +48,7 @@ class Record {
   [[nodiscard]] PyObject* find(Field field) const;
 
   PyObject* object_;
+  const Survey& survey_;
   const std::vector<std::string>* names_ = nullptr;  // of a named tuple's fields
   mutable size_t last_ = 0;                          // fields are mostly read in order
 };

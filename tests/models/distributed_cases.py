@@ -95,6 +95,8 @@ def build(case, device):
             layer.mlp.register_forward_hook(lambda *_: None)
     if case.checkpoints in ("transformers", "reentrant"):
         model.gradient_checkpointing_enable({"use_reentrant": case.checkpoints == "reentrant"})
+    if case.checkpoints == "reentrant":  # Its first pass has no gradients, so takes other kernels.
+        alone.gradient_checkpointing_enable({"use_reentrant": True})
     if not case.patch_last:
         hopkern.patch(model)
     if case.units == "ddp":

@@ -3,7 +3,7 @@
 Tokens are counted through the batch, row after row, and no document spans two rows.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -73,7 +73,12 @@ def find_boundaries(
     if mask is not None and mask.shape != (batch, tokens):
         raise ValueError(f"attention_mask must be [{batch}, {tokens}], got {list(mask.shape)}")
     keep = None if mask is None else mask.to(device, torch.bool)
-    keep = None if keep is not None and can_read(keep) and keep.all() else keep
+    if keep is not None and can_read(keep):
+        if offsets is None and positions is not None and tokens > 1:
+            positions = positions.to(device).expand(*positions.shape[:-2], batch, -1)
+            if found := _padded_rows(keep, positions):
+                return found
+        keep = None if keep.all() else keep
     cuts = [] if offsets is None else [_checked(offsets.to(device, torch.int64), batch * tokens)]
     if positions is not None and tokens > 1:
         restarts = _restarts(positions.to(device).expand(*positions.shape[:-2], batch, -1), keep)
@@ -105,6 +110,22 @@ def can_read(x: Tensor) -> bool:
     if is_traced(x) or x.is_meta:
         return False
     return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def _padded_rows(keep: Tensor, positions: Tensor) -> Boundaries | None:
+    """The usual batch, in which each row is one document. Else None.
+
+    It queues all its work behind the layer's projections, and waits for the device once.
+    """
+    rows = Boundaries(keep.shape[0], keep.shape[1], keep.device)
+    runs, spans = _runs(keep, rows.all_offsets())
+    sums = torch.stack([runs.lengths, spans, _restarts(positions, keep).sum(1)]).sum(1)
+    kept, spanned, restarts = sums.tolist()
+    if restarts:
+        return None
+    if kept == keep.numel():
+        return rows
+    return replace(rows, keep=keep, runs=runs if kept == spanned else None)
 
 
 def _checked(offsets: Tensor, count: int) -> Tensor:

@@ -89,6 +89,8 @@ def _rows(boundaries: Boundaries, queries: int, pitch: int, is_aligned: bool) ->
     """The starts and lengths of the queries, then of the keys, whose rows are `pitch` apart."""
     assert boundaries.runs is not None
     (starts, lengths), keys = boundaries.runs, boundaries.tokens
+    if is_aligned and queries == pitch == keys:
+        return starts, lengths, starts, lengths
     row = boundaries.all_offsets()[:-1] // keys
     k_starts = starts + row * (pitch - keys)
     if not is_aligned:

@@ -82,7 +82,7 @@ def test_outputs_with_any_strides(device, backend, room):
     out, lse = memory[..., :64], torch.full((3, len(case.q)), 7.0, device=device).T
     rows = Rows(q_starts=case.q_offsets, k_starts=case.k_offsets)
     args = AttentionArgs(case.q, case.k, case.v, rows=rows, with_lse=True)
-    binding.attention(backend, args, {"out": out, "lse": lse}, True)
+    binding.attention(backend, args, None, lambda _: {"out": out, "lse": lse}, None)
     case.assert_result(out, lse)
     assert_cleared(out, lse, slice(70, None))
     assert (memory[..., 64:] == 7).all()
