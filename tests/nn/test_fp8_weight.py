@@ -129,7 +129,9 @@ def test_a_parents_own_linear_call_runs_in_fp8(device):
     ids=["itself", "deepcopy", "pickle", "to", "compile", "export"],
 )
 @torch.no_grad()
-def test_a_parent_that_reads_its_layers(device, change, autocast):
+def test_a_parent_that_reads_its_layers(device, backend, change, autocast):
+    if backend == "hopper" and not autocast:
+        pytest.skip("no Hopper kernel writes fp32")
     model, x = Reader().to(device), torch.randn(8, 32, device=device)
     expected = model(x)
     hopkern.quantize(model)

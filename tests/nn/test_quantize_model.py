@@ -231,7 +231,7 @@ def test_accelerates_device_hooks_call_the_fp8_layer(first):
 @pytest.mark.usefixtures("plain_pytorch_rule")
 @torch.no_grad()
 def test_patch_and_quantize_in_either_order(device, order, lora):
-    model, ids = qwen().to(device, torch.bfloat16), torch.randint(90, (1, 16), device=device)
+    model, ids = qwen().to(device, torch.bfloat16), torch.randint(90, (1, 16)).to(device)
     if lora:
         config = LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
         model = get_peft_model(model, config).eval()
