@@ -17,7 +17,7 @@ from ops.fp8_linear.oracle import SCHEMES
 from sweep.subjects import run
 from sweep.verdicts import Verdict, compare, refused
 
-ALWAYS = ("t5", "mamba", "wavlm", "rwkv", "nomic_bert", "t5gemma2", "timm/eva")
+ALWAYS = ("t5", "mamba", "wavlm", "rwkv", "nomic_bert", "t5gemma2", "mimi", "timm/eva")
 
 
 def check(subject):

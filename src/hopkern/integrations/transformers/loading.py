@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.core_model_loading import WeightRenaming
 from transformers.modeling_utils import load_state_dict
 from transformers.quantizers import auto
 from transformers.quantizers.base import HfQuantizer
@@ -76,7 +77,14 @@ class _Loader(HfQuantizer):
     def update_weight_conversions(self, weight_conversions: list[Any], *args: Any) -> list[Any]:
         """The first moment at which we can tell each saved key's place in the model."""
         model = self.model
-        for name, saved in _saved_tensors(model, self.files, weight_conversions).items():
+        tensors = {}
+        for file in self.files:
+            tensors |= load_state_dict(file, map_location="meta")
+        codes = [key for key, tensor in tensors.items() if tensor.dtype == FP8]
+        if any(convert_key(key, weight_conversions)[1] for key in codes):
+            # Codes that a converter would take are saved only with the model's own layout.
+            weight_conversions = [x for x in weight_conversions if isinstance(x, WeightRenaming)]
+        for name, saved in _by_module(model, tensors, weight_conversions).items():
             module = model.get_submodule(name)
             if "weight" in saved and saved["weight"].dtype == FP8:
                 self._expect_fp8(name, module, saved)
@@ -130,26 +138,21 @@ class _Loader(HfQuantizer):
         return False
 
 
-def _saved_tensors(
-    model: Any, files: list[str], conversions: list[Any]
+def _by_module(
+    model: Any, tensors: dict[str, Tensor], conversions: list[Any]
 ) -> dict[str, dict[str, Tensor]]:
-    """Each module's tensors in the files, on the meta device."""
+    """The saved tensors, under the names that they have in `model`."""
     names = [name for name, _ in model.named_modules(remove_duplicate=False)]
     places = dict.fromkeys(
         [*model.state_dict(), *(f"{n}.{p}" for n in names for p in _ADDED)], True
     )
     places |= {f"{name}.{part}": True for name in names for part in ("weight", "bias")}
     found: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for file in files:
-        for key, tensor in load_state_dict(file, map_location="meta").items():
-            place, pattern = convert_key(key, conversions, model.base_model_prefix, places)
-            if place not in places and key in places:
-                place, pattern = key, None
-            if place in places:
-                if pattern is not None and tensor.dtype == FP8:
-                    raise ValueError(f"cannot load {key}: transformers would rearrange its codes")
-                name, _, part = place.rpartition(".")
-                found[name][part] = tensor
+    for key, tensor in tensors.items():
+        place, _ = convert_key(key, conversions, model.base_model_prefix, places)
+        if place in places or key in places:
+            name, _, part = (place if place in places else key).rpartition(".")
+            found[name][part] = tensor
     return found
 
 

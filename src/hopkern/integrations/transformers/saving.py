@@ -67,10 +67,14 @@ def _prepare(model: Any, arguments: dict[str, Any], stack: ExitStack) -> None:
         parts = ("weight", "weight_scale_inv", "activation_scale")
         keys = [f"{name}.{part}" for name in layers for part in parts]
         original = arguments.get("save_original_format", True)
+        # The "fp8" reader takes a key "x.scale" for a weight's, unless the model has that very key.
+        original = original and not any(key.endswith(".scale") for key in model.state_dict())
         original = original and _lead_back(model, _original_names(model, keys))
         arguments["save_original_format"] = original
         readable = not norms and all(map(_has_even_blocks, layers.values()))
         readable = readable and (original or _lead_back(model, {key: key for key in keys}))
+        # transformers 5.27 takes such a layer's scale for its weight, and so drops it.
+        readable = readable and not any("weight." in f"{name}." for name in layers)
         static = all(layer.input_scale is not None for layer in layers.values())
         blocks = all(layer.weight_scale is None for layer in layers.values())
         linears = [name for name, module in modules.items() if isinstance(module, nn.Linear)]
@@ -129,7 +133,7 @@ def _original_names(model: Any, keys: list[str]) -> dict[str, str] | None:
 
 def _lead_back(model: Any, names: dict[str, str] | None) -> bool:
     """Whether transformers renames each saved name to its key. If not, it would drop the scales."""
-    if names is None:
+    if names is None or any(x.split(".")[-1] != key.split(".")[-1] for key, x in names.items()):
         return False
     context = get_model_conversion_mapping(model), model.base_model_prefix, names
     return all(convert_key(name, *context) == (key, None) for key, name in names.items())
