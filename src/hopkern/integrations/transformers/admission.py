@@ -68,7 +68,8 @@ def register() -> None:
 
 def _prepare(model: Any) -> None:
     if model.config._attn_implementation == _NAME:
-        found = survey(type(model))
+        model_class: type = type(model)
+        found = survey(model_class)
         is_decoder = found.is_decoder or any(survey(part).is_decoder for part in found.parts)
         if is_decoder and found.drops_keywords and is_text(model.config):
             relay.install(model)

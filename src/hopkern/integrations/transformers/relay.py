@@ -35,5 +35,5 @@ def _relay(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         length = tokens.shape[1] + (0 if cache is None else int(cache.get_seq_length()))
         mask = torch.ones(tokens.shape[0], length, device=tokens.device)
     mask = mask.to(tokens.device) != 0  # So that transformers' own conversion returns this object.
-    mask.hopkern_offsets = kwargs["cu_seq_lens_q"]
+    mask.hopkern_offsets = kwargs["cu_seq_lens_q"]  # type: ignore[attr-defined]
     return (), kwargs | {"attention_mask": mask}
