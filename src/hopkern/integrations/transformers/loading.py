@@ -77,7 +77,7 @@ class _Loader(HfQuantizer):
     def update_weight_conversions(self, weight_conversions: list[Any], *args: Any) -> list[Any]:
         """The first moment at which we can tell each saved key's place in the model."""
         model = self.model
-        tensors = {}
+        tensors: dict[str, Tensor] = {}
         for file in self.files:
             tensors |= load_state_dict(file, map_location="meta")
         codes = [key for key, tensor in tensors.items() if tensor.dtype == FP8]
