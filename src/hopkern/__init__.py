@@ -5,7 +5,10 @@ The public interface is what this module, `hopkern.nn` and the modules of `hopke
 
 from hopkern import compat, nn
 from hopkern._runtime.backend import FallbackWarning, backend
+from hopkern.integrations import accelerate as _accelerate
+from hopkern.integrations import diffusers as _diffusers
 from hopkern.integrations import dynamo as _dynamo
+from hopkern.integrations import hub as _hub
 from hopkern.integrations import peft as _peft
 from hopkern.integrations.transformers import register_on_import as _register_on_import
 from hopkern.models import patch, unpatch
@@ -37,5 +40,8 @@ __all__ = [
 ]
 
 _register_on_import()
+_accelerate.register_on_import()
+_diffusers.register_on_import()
 _dynamo.register_on_import()
+_hub.register_on_import()
 _peft.register_on_import()

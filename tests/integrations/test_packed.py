@@ -3,6 +3,7 @@
 import pytest
 import torch
 from transformers import AutoConfig, AutoModel, AutoModelForImageTextToText
+from transformers.masking_utils import create_causal_mask
 
 from integrations.tiny import SIZES, assert_same, decoders, packing, pair, prompts
 
@@ -97,3 +98,48 @@ def test_they_cannot_continue_a_cache():
     cache = model(row()).past_key_values
     with pytest.raises(ValueError, match="cannot continue a cache"):
         model(row(), past_key_values=cache, **packing(8, 12))
+
+
+@pytest.mark.parametrize("hidden", [[0], [1], [7, 8], [19]], ids=str)
+def test_a_masked_token_at_position_0_starts_nothing_under_a_models_own_pattern(hidden):
+    ids, keep = row(), torch.ones(1, 20, dtype=torch.bool)
+    keep[:, hidden] = False
+    positions = (keep.cumsum(1) - 1) * keep  # as `generate` numbers them
+
+    def logits(model):
+        like = torch.empty(1, 20, 0)
+        mask = create_causal_mask(model.config, like, keep, None, and_mask_function=not_the_fourth)
+        return model(ids, attention_mask=mask, position_ids=positions).logits[keep]
+
+    def not_the_fourth(batch, head, query, key):
+        return key != 3
+
+    assert_same(*map(logits, decoders("llama")))
+
+
+HYBRIDS = {
+    "qwen3_5_text": {"layer_types": ["full_attention", "linear_attention"], "head_dim": 64}
+    | {"linear_num_key_heads": 1, "linear_num_value_heads": 1},
+    "lfm2": {"layer_types": ["full_attention", "conv"]},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"]},
+}
+
+
+@pytest.mark.parametrize("name", HYBRIDS)
+def test_a_model_with_recurrent_layers_says_that_it_cannot(name):
+    ours, eager = pair(AutoConfig.for_model(name, **SIZES, num_key_value_heads=1, **HYBRIDS[name]))
+    ids, packed = row(), packing(8, 12)
+    masked = {"attention_mask": torch.ones_like(ids)}
+    refused = [{mark: packed[mark]} for mark in ("position_ids", "cu_seq_lens_q")]
+    refused += [masked | packed]
+    served = [prompts(7), packing(20)] if name == "lfm2" else [prompts(7)]
+    if name != "recurrent_gemma":  # Its attention is not given the positions.
+        refused += [masked | {"position_ids": packed["position_ids"]}]
+        served += [{"position_ids": torch.cat([torch.arange(8), torch.arange(50, 62)])[None]}]
+    for inputs in refused:
+        with pytest.raises(ValueError, match=r"recurrent .* would join packed documents"):
+            ours(ids, use_cache=False, **inputs)
+    for inputs in served:
+        inputs = {"input_ids": ids, "use_cache": False} | inputs
+        assert_same(*(model(**inputs).logits[:, 7:] for model in (ours, eager)))

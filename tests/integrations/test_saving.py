@@ -3,6 +3,7 @@
 import copy
 import json
 import sys
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -306,3 +307,29 @@ def test_a_reader_without_hopkern_gets_the_model_dequantized_or_an_error(tmp_pat
         for key, tensor in state.items():
             module, _, part = key.rpartition(".")
             assert torch.equal(tensor, getattr(models[name].get_submodule(module), part)), key
+
+
+@pytest.mark.parametrize("kind", [*SCHEMES, "DyT", "Derf"])
+def test_a_folder_that_the_first_release_saved(tmp_path, kind):
+    folder = Path(__file__).with_name("stored") / "0.1.0" / kind
+    x, expected, state = torch.load(folder / "expected.pt")
+    auto = tf.AutoModelForCausalLM if "lm_head.weight" in state else tf.AutoModel
+    model = auto.from_pretrained(folder)
+    with hopkern.backend("reference"):
+        torch.testing.assert_close(model(x)[0], expected)
+    assert len(model.state_dict()) == len(state)
+    assert_same(reloaded(model, tmp_path), model, x)
+    assert_same(tf.AutoModel.from_pretrained(folder), model.base_model, x)
+    tensors = safetensors.torch.load_file(folder / "model.safetensors")
+    config = tf.AutoConfig.from_pretrained(folder)
+    with pytest.raises(ValueError, match="save it again"):
+        type(model).from_pretrained(None, config=config, state_dict=tensors)
+
+
+def test_a_stray_scale_beside_an_unquantized_weight_converts_nothing(tmp_path):
+    model = language_model()
+    stray = {"lm_head.weight_scale": torch.ones(1)}
+    model.save_pretrained(tmp_path, state_dict=model.state_dict() | stray)
+    loaded = type(model).from_pretrained(tmp_path)
+    assert_same(loaded, model, IDS)
+    assert not hasattr(loaded.config, "quantization_config")

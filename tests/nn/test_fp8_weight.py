@@ -58,6 +58,10 @@ WRITES = [
     lambda layer: layer.weight.div_(2),
     lambda layer: nn.init.eye_(layer.weight),
     lambda layer: torch._foreach_mul_([layer.weight], 3),
+    lambda layer: layer.weight[0].zero_(),
+    lambda layer: layer.weight.chunk(2)[1].T[0].zero_(),
+    lambda layer: layer.weight.detach().view(-1).mul_(2),
+    lambda layer: torch.full((K,), 2.0, out=layer.weight[3]),
 ]
 
 
@@ -86,7 +90,7 @@ def test_reads_give_the_dequantized_matrix(read, scheme, mode):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("write", [*WRITES, lambda layer: layer.weight.chunk(2)[1].T[0].zero_()])
+@pytest.mark.parametrize("write", WRITES)
 def test_a_write_is_exact_and_leaves_a_linear_layer(write, mode):
     (layer, twin), x = layer_and_twin(), torch.randn(4, K)
     with mode():
@@ -142,20 +146,53 @@ def test_a_parent_that_reads_its_layers(device, backend, change, autocast):
     assert relative_error(found, eager) < 0.03
 
 
+class Caller(nn.Module):
+    def __init__(self, layer, function):
+        super().__init__()
+        self.layer, self.function = layer, function
+
+    def forward(self, x):
+        return self.function(self.layer, x)
+
+
+TRACERS = {
+    "compile": lambda model, x: torch.compile(model, backend="aot_eager"),
+    "export": lambda model, x: torch.export.export(model, (x,)).module(),
+}
+
+
 @pytest.mark.filterwarnings("ignore:an FP8 layer is an nn.Linear again")
+@pytest.mark.parametrize("tracer", TRACERS)
 @pytest.mark.parametrize("write", WRITES)
 @torch.no_grad()
-def test_compiled_code_does_not_lose_a_write(write):
-    layer, twin = layer_and_twin()
+def test_traced_code_does_not_lose_a_write(write, tracer):
+    def write_and_call(layer, x):
+        write(layer)
+        return layer(x)
+
+    (layer, twin), x = layer_and_twin(), torch.randn(4, K)
     torch.compiler.reset()
     try:
-        torch.compile(write, backend="aot_eager")(layer)
+        found = TRACERS[tracer](Caller(layer, write_and_call), x)(x)
     except RuntimeError as error:
         if "cannot write to an FP8 weight" not in str(error):
             raise
     else:
-        write(twin)
+        torch.testing.assert_close(found, write_and_call(twin, x))
     assert torch.equal(layer.weight, twin.weight)
+
+
+@pytest.mark.parametrize("tracer", TRACERS)
+@pytest.mark.parametrize("read", list(READS)[:9])
+@torch.no_grad()
+def test_traced_code_reads_the_matrix_and_may_change_a_copy(read, tracer):
+    def function(layer, x):
+        return READS[read](layer.weight, x).clone().mul_(2)
+
+    (layer, twin), x = layer_and_twin(), torch.randn(4, K)
+    torch.compiler.reset()
+    found = TRACERS[tracer](Caller(layer, function), x)(x)
+    torch.testing.assert_close(found, function(twin, x))
 
 
 @pytest.mark.parametrize("read", ["product", "chunks", "dtype"])

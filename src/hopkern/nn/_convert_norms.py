@@ -46,18 +46,18 @@ def convert_norms(
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
     if not (isinstance(into, type) and issubclass(into, DyT | Derf)):
         raise TypeError(f"into must be hopkern.nn.DyT or hopkern.nn.Derf, got {into!r}")
-    if _looks_like_norm(model):
+    if looks_like_norm(model):
         model = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
 
     inlined = {
         child
         for parent in model.modules()
         for name, child in parent.named_children()
-        if _looks_like_norm(child) and name in _only_read(type(parent))  # type: ignore[arg-type]
+        if looks_like_norm(child) and name in _only_read(type(parent))  # type: ignore[arg-type]
     }
     forms, left = {}, []
     for name, module in model.named_modules():
-        if not _looks_like_norm(module):
+        if not looks_like_norm(module):
             continue
         if module not in inlined and (form := find_form(module)):
             forms[module] = form
@@ -74,7 +74,7 @@ def convert_norms(
     shifted: dict[Tensor, nn.Parameter] = {}  # so that tied weights stay tied
     # All that can fail comes before the first change.
     replacements = {
-        norm: _replacement(norm, form, fallback, into, alpha_init_value, shifted)
+        norm: replacement(norm, form, fallback, into, alpha_init_value, shifted)
         for norm, form in forms.items()
     }
     for norm, new in replacements.items():
@@ -124,7 +124,7 @@ def _only_read(kind: type) -> set[str]:
     return read - used
 
 
-def _looks_like_norm(module: nn.Module) -> bool:
+def looks_like_norm(module: nn.Module) -> bool:
     if isinstance(module, nn.LayerNorm | nn.RMSNorm):
         return True
     is_leaf = next(module.children(), None) is None
@@ -177,7 +177,7 @@ def _has_form(
         return False
 
 
-def _replacement(
+def replacement(
     norm: nn.Module,
     form: _Form,
     fallback: Tensor,

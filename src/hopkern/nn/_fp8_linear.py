@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from hopkern.nn._fp8_traced import TracedFP8Weight
+from hopkern.nn._fp8_traced import NO_WRITES, ExportedFP8Weight, TracedFP8Weight
 from hopkern.nn._fp8_weight import FP8Weight, dequantize
 from hopkern.nn._in_place import change_class
 from hopkern.nn._reparametrized import current_tensors
@@ -17,8 +17,8 @@ from hopkern.ops.fp8_linear.reference import FP8, count_blocks, quantize_weight,
 
 SCHEMES = ("tensor", "channel", "block")
 # The names that checkpoints use for each scale, with ours first.
-_WEIGHT_SCALE_KEYS = ("weight_scale", "weight_scale_inv")
-_INPUT_SCALE_KEYS = ("input_scale", "activation_scale")
+WEIGHT_SCALE_KEYS = ("weight_scale", "weight_scale_inv")
+INPUT_SCALE_KEYS = ("input_scale", "activation_scale")
 
 
 def check_scheme(scheme: str) -> None:
@@ -38,7 +38,7 @@ def become_fp8(
 
 def dequantize_entry(layer: "FP8Linear", name: str, state: dict[str, Any]) -> None:
     """Makes the layer's part of a state dict that of an `nn.Linear`."""
-    for key in ("input_scale", *_WEIGHT_SCALE_KEYS):
+    for key in ("input_scale", *WEIGHT_SCALE_KEYS):
         state.pop(f"{name}.{key}", None)
     if f"{name}.weight" in state:
         state[f"{name}.weight"] = layer.dequantize()
@@ -126,8 +126,9 @@ class FP8Linear(nn.Linear):
     def weight(self) -> Tensor:  # type: ignore[override]
         if not torch.compiler.is_compiling():
             return FP8Weight(self, self.weight_like)
-        if not torch.compiler.is_dynamo_compiling():  # `export`, whose tensors have one class
-            return self.dequantize()
+        if not torch.compiler.is_dynamo_compiling():
+            with torch.inference_mode(False):  # So that it counts writes.
+                return ExportedFP8Weight(self.dequantize())
         return TracedFP8Weight(self.weight_codes, self._scale(), self.weight_like.dtype)
 
     def _scale(self) -> Tensor:
@@ -150,7 +151,7 @@ class FP8Linear(nn.Linear):
         with torch.inference_mode(False):
             weight = nn.Parameter(self.dequantize(), self.weight_like.requires_grad)
         self.weight_like.successor = weight  # type: ignore[attr-defined]
-        for name in ("weight_codes", "weight_like", "input_scale", *_WEIGHT_SCALE_KEYS):
+        for name in ("weight_codes", "weight_like", "input_scale", *WEIGHT_SCALE_KEYS):
             delattr(self, name)
         change_class(self, nn.Linear)
         self.register_parameter("weight", weight)
@@ -158,6 +159,8 @@ class FP8Linear(nn.Linear):
     def __setattr__(self, name: str, value: Any) -> None:
         if name != "weight":
             super().__setattr__(name, value)
+        elif torch.compiler.is_exporting():
+            raise RuntimeError(NO_WRITES)
         elif isinstance(value, nn.Parameter) and value.dtype != FP8:
             self._become_linear()
             self.register_parameter(name, value)
@@ -231,7 +234,7 @@ class FP8Linear(nn.Linear):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
-        if any(prefix + key in state_dict for key in ("weight", *_WEIGHT_SCALE_KEYS)):
+        if any(prefix + key in state_dict for key in ("weight", *WEIGHT_SCALE_KEYS)):
             try:
                 self._adopt_layout(state_dict, prefix)
             except ValueError as error:
@@ -254,7 +257,7 @@ class FP8Linear(nn.Linear):
         if weight is None or weight.dtype != FP8 or weight.shape != self.weight_codes.shape:
             wanted = _describe(self.weight_codes)
             raise ValueError(f'"{prefix}weight" must be {wanted}, got {_describe(weight)}')
-        key, weight_scale = _find_scale(state_dict, prefix, _WEIGHT_SCALE_KEYS)
+        key, weight_scale = _find_scale(state_dict, prefix, WEIGHT_SCALE_KEYS)
         if weight_scale is None:
             raise ValueError(f'"{key}" (or "{key}_inv") is missing from the checkpoint')
         scheme = self._scheme(weight_scale)
@@ -264,7 +267,7 @@ class FP8Linear(nn.Linear):
                 f"[{count_blocks(self.out_features)}, {count_blocks(self.in_features)}], "
                 f"got {_describe(weight_scale)}"
             )
-        input_key, input_scale = _find_scale(state_dict, prefix, _INPUT_SCALE_KEYS)
+        input_key, input_scale = _find_scale(state_dict, prefix, INPUT_SCALE_KEYS)
         if input_scale is None and self.input_scale is not None:
             raise ValueError(f'"{input_key}" is missing, and this layer has a static input scale')
         if input_scale is not None and input_scale.numel() != 1:
@@ -272,7 +275,7 @@ class FP8Linear(nn.Linear):
 
         del state_dict[key]
         state_dict[prefix + "weight_codes"] = state_dict.pop(prefix + "weight")
-        state_dict[prefix + _WEIGHT_SCALE_KEYS[scheme == "block"]] = weight_scale
+        state_dict[prefix + WEIGHT_SCALE_KEYS[scheme == "block"]] = weight_scale
         if input_scale is not None:
             del state_dict[input_key]
             state_dict[prefix + "input_scale"] = input_scale

@@ -14,6 +14,7 @@ from sweep.verdicts import Verdict, compare, error, refused
 
 # One of each kind of mask, and of each reason to refuse.
 ALWAYS = ("bloom", "deepseek_v32", "doge", "gemma3", "llama4_text", "modernbert", "t5", "whisper")
+ALWAYS += ("lfm2", "mobilebert")
 
 
 def check(subject):
@@ -47,9 +48,23 @@ def check(subject):
     if "packed" in subject.cases:  # Beside a mask, transformers itself ignores the positions.
         subject = copy.copy(subject)
         subject.cases = subject.cases | {"packed and masked": partial(_masked, subject.inputs)}
+        if _refuses_packing(subject, model):
+            subject.cases = {k: x for k, x in subject.cases.items() if not k.startswith("packed")}
     with mock.patch.dict(AttentionInterface._global_mapping, hopkern=counted):
         verdict = compare(subject, model, references=references)
     return verdict if calls else Verdict("wrong", "it accepts the name and never calls hopkern")
+
+
+def _refuses_packing(subject, model):
+    """In every packed case. Then the other cases decide."""
+    for name in ("packed", "packed and masked"):
+        try:
+            run(subject.cases[name], model)
+        except Exception as failure:
+            if "would join packed documents" in str(failure):
+                continue
+        return False
+    return True
 
 
 def _masked(inputs, model):
@@ -58,7 +73,7 @@ def _masked(inputs, model):
 
 
 def _packed_references(subject, name):
-    """Each document alone. If more than attention joins them, stock with attention kept apart."""
+    """Each document alone. If a place in the row counts too, stock with attention kept apart."""
     yield subject.documents_alone
     inputs = cases.packed(subject.inputs)
     documents = (inputs["position_ids"][0] == 0).cumsum(0)
@@ -75,5 +90,9 @@ def _packed_references(subject, name):
 
     with mock.patch.object(AttentionInterface, "get_interface", kept_apart):
         found = run(subject.cases[name], subject.stock)
-    if error(found, subject.documents_alone) > 1e-4:
+        inputs["input_ids"][:, : cases.FIRST_DOCUMENT] = inputs["input_ids"][0, 0].item()
+        other = run(lambda model: cases.outputs(model(**inputs, use_cache=False)), subject.stock)
+    second = [[each[0][:, cases.FIRST_DOCUMENT :]] for each in (found, other)]
+    is_pooled = found[0].shape[:2] != inputs["input_ids"].shape
+    if is_pooled or error(*second) < 1e-5:  # Otherwise more than attention joins them.
         yield found

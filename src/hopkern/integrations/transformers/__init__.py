@@ -12,6 +12,7 @@ _PARTS = (
     "hopkern.integrations.transformers.paged",
     "hopkern.integrations.transformers.loading",
     "hopkern.integrations.transformers.saving",
+    "hopkern.integrations.transformers.unmarked",
 )
 
 

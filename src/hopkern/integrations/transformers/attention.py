@@ -17,6 +17,7 @@ from hopkern.ops.attention.like_pytorch import attend
 # do not know are refused as they are built, so these can only come through `**kwargs`.
 _UNSUPPORTED = ("indices", "block_indices", "sinks", "head_mask", "alibi", "alibi_slopes")
 _HAS_CONTEXT = ("is_decoder", "add_cross_attention", "cross_attention_frequency")
+_RECURRENT = ("linear_attention", "recurrent", "mamba", "conv", "hybrid", "hybrid_sliding")
 
 
 def register() -> None:
@@ -65,7 +66,7 @@ def attention_forward(
     pattern = pattern_of(attention_mask)
     if attention_mask is None and q.shape[1] > 1 and _is_causal(module, is_causal):
         pattern = _unmasked_causal(q, k, kwargs.get("sliding_window"))
-    if pattern is None and attention_mask is not None and "cu_seq_lens_q" in kwargs:
+    if pattern is None and attention_mask is not None and kwargs.get("cu_seq_lens_q") is not None:
         pattern = _models_own(module, q, k, attention_mask, _is_causal(module, is_causal))
     fits = pattern is not None and pattern.shape == (*q.shape[:2], k.shape[1])
     if pattern is not None and pattern.is_open and not fits:
@@ -132,11 +133,27 @@ def _find_boundaries(
         if own.offsets is not None:
             raise ValueError("packed documents cannot continue a cache: pass past_key_values=None")
         return find_boundaries(batch, keys, device, mask=keep)
+    found = find_boundaries(batch, keys, device, mask=keep, offsets=offsets, positions=positions)
+    is_packed = found.offsets is not None
     if pattern.starts is not None and can_read(pattern.starts):
         cuts = pattern.starts.flatten().nonzero().squeeze(1).to(device)
-        given = find_boundaries(batch, keys, device, offsets=offsets).all_offsets()
-        offsets = torch.cat([cuts, given]).sort().values
-    return find_boundaries(batch, keys, device, mask=keep, offsets=offsets, positions=positions)
+        found = find_boundaries(
+            batch, keys, device, mask=keep, offsets=torch.cat([cuts, found.all_offsets()]).sort()[0]
+        )
+        # Where the positions reach us, they tell a gap from a new document.
+        is_packed |= found.offsets is not None and kwargs.get("position_ids") is None
+    if is_packed and _mixes_tokens_elsewhere(getattr(module, "config", None)):
+        raise ValueError(
+            "this model's recurrent or convolutional layers would join packed documents: give "
+            "each its own row, with padding. For Qwen3.5, hopkern.patch(model) keeps them apart"
+        )
+    return found
+
+
+def _mixes_tokens_elsewhere(config: Any) -> bool:
+    kinds = getattr(config, "layer_types", None) or getattr(config, "layers_block_type", None)
+    has_trigrams = getattr(config, "trigram_input", False)  # MobileBERT's embeddings
+    return has_trigrams or any(kind in _RECURRENT for kind in kinds or ())
 
 
 def _packing(

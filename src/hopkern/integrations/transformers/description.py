@@ -11,7 +11,8 @@ from typing import Any
 
 from torch import nn
 
-from hopkern.nn import Derf, DyT, FP8Linear
+from hopkern.nn import FP8Linear
+from hopkern.nn._restore import is_converted
 
 FORMAT = 1
 # transformers refuses an activation scheme that it does not know, and prints it.
@@ -26,7 +27,7 @@ class Description(dict[str, Any]):
 
 
 def count_converted(model: nn.Module) -> dict[str, int]:
-    kinds = (type(m) for m in model.modules() if isinstance(m, FP8Linear | DyT | Derf))
+    kinds = (type(m) for m in model.modules() if is_converted(m))
     return dict(Counter("FP8Linear" if issubclass(k, FP8Linear) else k.__name__ for k in kinds))
 
 

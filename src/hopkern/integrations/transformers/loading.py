@@ -19,17 +19,17 @@ from hopkern.integrations.transformers import description
 from hopkern.integrations.transformers.saving import convert_key
 from hopkern.nn import Derf, DyT, FP8Linear
 from hopkern.nn._convert_norms import become, find_form
-from hopkern.nn._fp8_linear import become_fp8
+from hopkern.nn._fp8_linear import INPUT_SCALE_KEYS, WEIGHT_SCALE_KEYS, become_fp8
 from hopkern.nn._in_place import disable_fast_paths
+from hopkern.nn._restore import ADDED
 from hopkern.ops.fp8_linear.reference import FP8, weight_scheme
 
-_ADDED = ("weight_scale_inv", "activation_scale", "alpha", "shift")
 _StockConfig: Any = auto.AUTO_QUANTIZATION_CONFIG_MAPPING["fp8"]
 
 
 def register() -> None:
     auto.AUTO_QUANTIZATION_CONFIG_MAPPING["fp8"] = FineGrainedFP8Config
-    auto.AUTO_QUANTIZER_MAPPING["hopkern"] = _Loader
+    auto.AUTO_QUANTIZER_MAPPING["hopkern"] = Loader
 
 
 class FineGrainedFP8Config(quantization_config.FineGrainedFP8Config):
@@ -59,7 +59,7 @@ class FineGrainedFP8Config(quantization_config.FineGrainedFP8Config):
         return dict(self.saved)
 
 
-class _Loader(HfQuantizer):
+class Loader(HfQuantizer):
     """Makes room for the saved tensors, and leaves a model that knows of no quantizer."""
 
     quantization_config: Any
@@ -82,6 +82,11 @@ class _Loader(HfQuantizer):
             tensors |= load_state_dict(file, map_location="meta")
         codes = [key for key, tensor in tensors.items() if tensor.dtype == FP8]
         if any(convert_key(key, weight_conversions)[1] for key in codes):
+            if self.quantization_config.saved["hopkern"]["format"] == 0:
+                raise ValueError(
+                    "this checkpoint's FP8 weights were joined or split as they were saved, apart "
+                    "from their scales: quantize the original model, and save it again"
+                )
             # Codes that a converter would take are saved only with the model's own layout.
             weight_conversions = [x for x in weight_conversions if isinstance(x, WeightRenaming)]
         for name, saved in _by_module(model, tensors, weight_conversions).items():
@@ -96,7 +101,7 @@ class _Loader(HfQuantizer):
     def _expect_fp8(self, name: str, layer: nn.Module, saved: dict[str, Tensor]) -> None:
         if layer in self.dtypes:
             return
-        scale = saved.get("weight_scale_inv")
+        scale = next((saved[part] for part in WEIGHT_SCALE_KEYS if part in saved), None)
         if not isinstance(layer, nn.Linear) or scale is None:
             raise ValueError(f"cannot load {name}: an FP8 weight needs an nn.Linear and a scale")
         if weight_scheme(*saved["weight"].shape, scale.shape) is None:  # type: ignore[call-arg]
@@ -105,8 +110,8 @@ class _Loader(HfQuantizer):
             layer._become_linear()
         self.dtypes[layer] = layer.weight.dtype
         layer.weight = nn.Parameter(torch.empty_like(layer.weight, dtype=FP8))
-        for part in ("weight_scale_inv", "activation_scale"):
-            layer.register_buffer(part, saved[part].float() if part in saved else None)
+        for part in saved.keys() & {*WEIGHT_SCALE_KEYS, *INPUT_SCALE_KEYS}:
+            layer.register_buffer(part, saved[part].float())
         self.model.all_tied_weights_keys.pop(f"{name}.weight", None)
 
     def postprocess_model(self, model: Any, **kwargs: Any) -> Any:
@@ -126,7 +131,8 @@ class _Loader(HfQuantizer):
         wanted, found = saved["hopkern"]["modules"], description.count_converted(model)
         if saved["hopkern"]["model"] == type(model).__name__ and found != wanted:
             raise ValueError(f"the checkpoint's model had {wanted}, but loading gave {found}")
-        description.describe(model, saved)
+        del model.config.quantization_config
+        description.describe(model, saved if found else None)
         del model.hf_quantizer
         return model
 
@@ -143,9 +149,7 @@ def _by_module(
 ) -> dict[str, dict[str, Tensor]]:
     """The saved tensors, under the names that they have in `model`."""
     names = [name for name, _ in model.named_modules(remove_duplicate=False)]
-    places = dict.fromkeys(
-        [*model.state_dict(), *(f"{n}.{p}" for n in names for p in _ADDED)], True
-    )
+    places = dict.fromkeys([*model.state_dict(), *(f"{n}.{p}" for n in names for p in ADDED)], True)
     places |= {f"{name}.{part}": True for name in names for part in ("weight", "bias")}
     found: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in tensors.items():
@@ -171,13 +175,15 @@ def _expect_dyt(model: Any, name: str, norm: nn.Module, saved: dict[str, Tensor]
 
 
 def _finish_fp8(layer: Any, dtype: torch.dtype) -> None:
-    codes, scale, input_scale = layer.weight.data, layer.weight_scale_inv, layer.activation_scale
+    def take(parts: tuple[str, ...]) -> Any:
+        return next((layer._buffers.pop(part) for part in parts if part in layer._buffers), None)
+
+    codes, scale, input_scale = layer.weight.data, take(WEIGHT_SCALE_KEYS), take(INPUT_SCALE_KEYS)
     if codes.is_meta and getattr(getattr(layer, "_hf_hook", None), "offload", False):
         raise ValueError(
             "FP8 layers cannot be offloaded: give the model more memory, or load it with "
             "quantization_config=FineGrainedFP8Config(dequantize=True)"
         )
-    del layer.weight_scale_inv, layer.activation_scale
     # A layer that the model keeps in fp32 gets its codes widened, which is exact.
     dtype = dtype if codes.dtype == FP8 else codes.dtype
     become_fp8(layer, codes.to(FP8), scale, input_scale, dtype)

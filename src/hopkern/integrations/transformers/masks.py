@@ -126,9 +126,8 @@ def make_mask(
         dense = masking.sdpa_mask(
             mask_function=mask_function, attention_mask=attention_mask, **options
         )
-        pattern = (
-            replace(blank, keep=dense[:, 0, 0]) if q_length == 1 else replace(blank, dense=dense)
-        )
+        # A key that no query sees is padding, whose position starts no document.
+        pattern = replace(blank, keep=dense[:, 0].any(1), dense=None if q_length == 1 else dense)
     if not is_traced(like):
         return defer(pattern, (batch_size, 1, q_length, kv_length), like)
     return with_source(
