@@ -91,7 +91,8 @@ def _packed_references(subject, name):
     with mock.patch.object(AttentionInterface, "get_interface", kept_apart):
         found = run(subject.cases[name], subject.stock)
         inputs["input_ids"][:, : cases.FIRST_DOCUMENT] = inputs["input_ids"][0, 0].item()
-        other = run(lambda model: cases.outputs(model(**inputs, use_cache=False)), subject.stock)
+        with mock.patch.object(cases, "packed", return_value=inputs):  # Another first document.
+            other = run(subject.cases[name], subject.stock)
     second = [[each[0][:, cases.FIRST_DOCUMENT :]] for each in (found, other)]
     is_pooled = found[0].shape[:2] != inputs["input_ids"].shape
     if is_pooled or error(*second) < 1e-5:  # Otherwise more than attention joins them.
