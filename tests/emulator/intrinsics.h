@@ -80,6 +80,12 @@ inline unsigned __ballot_sync(unsigned, bool vote) {
 inline bool __any_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote) != 0; }
 inline bool __all_sync(unsigned mask, bool vote) { return __ballot_sync(mask, vote) == ~0U; }
 
+inline unsigned __reduce_max_sync(unsigned, unsigned value) {
+  for (const uint64_t each : hopkern::emulator::exchange(value))
+    value = each > value ? each : value;
+  return value;
+}
+
 // Fibers never run at the same time.
 template <class T>
 T atomicAdd(T* place, T value) {

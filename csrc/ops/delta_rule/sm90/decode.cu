@@ -22,9 +22,8 @@ struct alignas(16) Dots {
 };
 
 struct Shared {
-  Dots parts[kKeyParts][kValueParts + 1];     // padded against bank conflicts
-  float vectors[2][2][kKeyDim];               // [token % 2, k or q]
-  alignas(8) bool repeats[kThreads / kWarp];  // each warp's finding in find_row
+  Dots parts[kKeyParts][kValueParts + 1];  // padded against bank conflicts
+  float vectors[2][2][kKeyDim];            // [token % 2, k or q]
 };
 
 // Neighbouring threads lie along the state's contiguous dimension.
@@ -74,9 +73,10 @@ HOPKERN_DEVICE void add(float4& sum, const float4& x) {
   sum = {sum.x + x.x, sum.y + x.y, sum.z + x.z, sum.w + x.w};
 }
 
+// `repeated` comes as this thread's finding and leaves as the block's, by a barrier needed anyway.
 template <class T>
 HOPKERN_DEVICE uint2 advance(Columns& state, const DecodeParams& params, int batch, int token,
-                             const Place& place) {
+                             const Place& place, bool& repeated) {
   const Problem& problem = params.problem;
   auto& shared = dynamic_shared<Shared>();
   auto& [k, q] = shared.vectors[token % 2];
@@ -94,7 +94,7 @@ HOPKERN_DEVICE uint2 advance(Columns& state, const DecodeParams& params, int bat
   raw.load_head(problem.gates, place.head);
   raw.load_token(0, problem.gates, batch, token, place.head);
   (is_query ? q : k)[element] = unpack<T>(bits).x;
-  __syncthreads();
+  repeated = __syncthreads_or(repeated) != 0;
 
   const auto key_index = [&](int i) { return place.first_key(i / 4) + i % 4; };
   Dots own{};
@@ -144,7 +144,7 @@ HOPKERN_DEVICE uint2 advance(Columns& state, const DecodeParams& params, int bat
 // A sequence's row of the pool.
 struct PoolRow {
   int64_t index;
-  bool repeated;  // another sequence names it too
+  bool repeated;  // another sequence names it too, among those that this thread has seen
 };
 
 // Every block reads the whole list, from the cache, so that no block waits for another. Up to 256
@@ -164,11 +164,7 @@ HOPKERN_DEVICE PoolRow find_row(const DecodeParams& params, int sequence) {
       found |= row_of(n) == row && is_other(n);
     }
   }
-  auto& repeats = dynamic_shared<Shared>().repeats;
-  found = __any_sync(kAllLanes, found);
-  if (lane_index() == 0) repeats[threadIdx.x / kWarp] = found;
-  __syncthreads();
-  return {row, bits_as<uint64_t>(repeats) != 0};
+  return {row, found};
 }
 
 // With packed sequences, two more stand for the padding before and after them.
@@ -200,11 +196,13 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
   int64_t row = sequence;
   bool live = sequence < params.sequences;
-  uint32_t filler = 0;  // the output if not live: zeros if skipped, NaN for a bad row
+  bool repeated = false;
+  uint32_t filler = 0;  // zeros for a skipped sequence, NaN for a bad row
   if (live && params.state_indices) {
-    const auto [index, repeated] = find_row(params, sequence);
-    row = index;
-    live = row >= 0 && row < params.pool_size && !repeated;
+    const PoolRow found = find_row(params, sequence);
+    row = found.index;
+    repeated = found.repeated;
+    live = row >= 0 && row < params.pool_size;
     if (row >= 0) filler = kNans;
   }
 
@@ -218,12 +216,14 @@ __global__ void __launch_bounds__(kThreads, 2)
   }
 #pragma unroll 1
   for (int token = begin; token < end; ++token) {
-    const uint2 out = live ? advance<T>(state, params, batch, token, place) : uint2{filler, filler};
+    uint2 out = live ? advance<T>(state, params, batch, token, place, repeated) : uint2{};
+    if (!live || repeated) out = {filler, filler};
     if (place.key_part == 0 && place.value < problem.value_dim) {
       *reinterpret_cast<uint2*>(params.out.at(batch, token, place.head) + place.value) = out;
     }
   }
-  if (live) {
+  // Without tokens, threads may disagree, but then the state is as it was.
+  if (live && !repeated) {
     for_vectors<kAlongKeys>(
         state, params.end, row, place, problem,
         [](float4& stored, float x, float y, float z, float w) { stored = {x, y, z, w}; });

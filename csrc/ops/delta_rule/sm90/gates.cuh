@@ -168,12 +168,13 @@ HOPKERN_DEVICE float inverse_norm(KeyTile<T>& tile, int row) {
 // a zero key's 1,000, leaves a power of two in the row itself. `gains`, if not null, gets that.
 template <class T>
 HOPKERN_DEVICE float normalizer(const Problem& problem, KeyTile<T>& tile, int row, float* gains) {
+  if (kScaled<T> && gains != nullptr) gains[row] = 1;
   if (!problem.normalize) return 1;
   const float norm = inverse_norm(tile, row);
   if constexpr (kScaled<T>) {
-    const float gain = unit_of<-6, 1>(norm);
-    if (gains != nullptr) gains[row] = gain;
-    if (gain != 1) {
+    if (norm < 0x1p-6F || norm >= 4) {
+      const float gain = unit_of<-6, 1>(norm);
+      if (gains != nullptr) gains[row] = gain;
 #pragma unroll 1
       for (int column = 0; column < kKeyDim; column += 8) {
         auto& vector = *reinterpret_cast<uint4*>(tile.at(row, column));

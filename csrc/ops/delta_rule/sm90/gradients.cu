@@ -139,18 +139,13 @@ HOPKERN_DEVICE bool sum_over_group(Wide& grad, const GradientParams& params, int
 // Takes the gradient through the normalisation of `tile`, and writes it out by way of that tile.
 template <class T>
 HOPKERN_DEVICE void store_gradient(const Rows& to, Wide& grad, KeyTile<T>& tile, const float* norms,
-                                   const float* gains, const Problem& problem, const Item& item) {
+                                   const Problem& problem, const Item& item) {
   if (problem.normalize) {
     const RowPair norm(norms);
     RowPair along;
     for_elements(tile, [&](int i, float x) { along[i] += grad[i] * x; });
     along = sum_rows(along);
     for_elements(tile, [&](int i, float x) { grad[i] -= along[i] * norm[i] * norm[i] * x; });
-    if constexpr (kScaled<T>) {
-      const RowPair gain(gains);
-#pragma unroll
-      for (int i = 0; i < Wide::kSize; ++i) grad[i] *= gain[i];
-    }
   }
   named_sync(kConsumerBarrier, kConsumers);  // the other side's products have read the tile
   store(tile, narrow<T>(grad));
@@ -193,6 +188,7 @@ HOPKERN_DEVICE void consume(const GradientParams& params, Shared<T>& shared) {
     const ChunkGates raw = sums_gates ? load_gates(problem, item.chunk, item.head) : ChunkGates{};
     std::conditional_t<kKeySide, KeySide<T>, QuerySide<T>> side{};
     float carried = 0;
+    ProductUnits units;  // the sums are in those of the latest value tile
 #pragma unroll 1
     for (int i = 0; i < problem.v_tiles; ++i, cursor.advance()) {
       shared.pipeline.wait(cursor);
@@ -201,11 +197,14 @@ HOPKERN_DEVICE void consume(const GradientParams& params, Shared<T>& shared) {
         clear_rows<kWarpgroup>(kKeySide ? v_tile.grad_v : v_tile.grad_out, live_rows);
         sync_consumers();
       }
-      const ProductUnits units =
-          kScaled<T> ? ProductUnits(shared.units[cursor.stage]) : ProductUnits();
-      side.start(v_tile, units);
+      if constexpr (kScaled<T>) {
+        const ProductUnits next(shared.units[cursor.stage]);
+        if (i > 0 && next != units) side.change_units(units, next);
+        units = next;
+      }
+      side.start(v_tile);
       carried += units.both * state_dot(v_tile);
-      side.finish(units);
+      side.finish();
       if constexpr (kScaled<T> && kKeySide) {
         const float unit = shared.units[cursor.stage].reverse;
         if (unit != 1) restore_grad_v(params, v_tile.grad_v, item, i, unit);
@@ -218,15 +217,14 @@ HOPKERN_DEVICE void consume(const GradientParams& params, Shared<T>& shared) {
     Keys<T>& keys = shared.stages[cursor.stage].keys;
     carried = lane_sum(carried);
     if (lane_index() == 0) keys.terms.carried[threadIdx.x / kWarp] = carried;
-    side.weigh(keys, problem.scale);
+    side.weigh(keys, problem.scale, units);
     sync_consumers();
     side.add_chunk_terms(keys);
 
     if (sum_over_group(side.grad, params, item.member)) {
       store_gradient(kKeySide ? params.grad_k : params.grad_q, side.grad,
                      kKeySide ? keys.k : keys.q,
-                     kKeySide ? keys.gates.key_norm : keys.gates.query_norm,
-                     kKeySide ? keys.key_gains : keys.query_gains, problem, item);
+                     kKeySide ? keys.gates.key_norm : keys.gates.query_norm, problem, item);
     }
     if (sums_gates) {
       store_gate_gradients(params, keys.terms, keys.gates, raw, item.chunk, item.index, item.head);

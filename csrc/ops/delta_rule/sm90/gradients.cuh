@@ -51,6 +51,8 @@ struct ProductUnits {
   HOPKERN_DEVICE explicit ProductUnits(const Units& units)
       : forward(fmaxf(units.forward, 0x1p-80F)),
         both(clamp(units.forward * units.reverse, 0x1p-80F, 0x1p126F)) {}
+
+  bool operator==(const ProductUnits&) const = default;
 };
 
 // Calls visit(i, the tile's value) for each element of a Wide.
@@ -80,6 +82,24 @@ HOPKERN_DEVICE void store_rows(float* to, RowPair parts) {
   if (lane_index() % 4 == 0) to[Square::row(0)] = sums[0], to[Square::row(2)] = sums[2];
 }
 
+// The unit of dP or of dL.
+template <class T>
+HOPKERN_DEVICE float unit_from(const Amax& amax) {
+  return kScaled<T> ? operand_unit(amax.get()) : 1;
+}
+
+// From multiples of `unit` to true values, and from a scaled row of q or k to the caller's.
+template <class T>
+HOPKERN_DEVICE void restore_gradient(Wide& grad, float unit, const float* gains) {
+  if constexpr (kScaled<T>) {
+    const RowPair gain(gains);
+    if (__any_sync(kAllLanes, unit != 1 || gain[0] != 1 || gain[2] != 1)) {
+#pragma unroll
+      for (int i = 0; i < Wide::kSize; ++i) grad[i] *= unit * gain[i];
+    }
+  }
+}
+
 // This thread's share of S . dS, among both warpgroups.
 template <class T>
 HOPKERN_DEVICE float state_dot(const ValueTile<T>& v_tile) {
@@ -99,9 +119,12 @@ struct QuerySide {
   Square scores;
   Square lower;
 
-  HOPKERN_DEVICE void start(ValueTile<T>& v_tile, ProductUnits units) {
-    enter_unit(units.forward, grad, scores);
-    enter_unit(units.both, lower);
+  HOPKERN_DEVICE void change_units(ProductUnits from, ProductUnits to) {
+    change_unit(from.forward, to.forward, grad, scores);
+    change_unit(from.both, to.both, lower);
+  }
+
+  HOPKERN_DEVICE void start(ValueTile<T>& v_tile) {
     begin_products(grad, scores, lower);
     // dQ += dO Sᵀ    [64 tokens, 64 values] x [64 values, 128 keys]
     multiply<kValueTile>(grad, v_tile.grad_out.operand(), v_tile.state.transposed(), true);
@@ -111,29 +134,17 @@ struct QuerySide {
     wgmma_commit();
   }
 
-  HOPKERN_DEVICE void finish(ProductUnits units) {
-    finish_products(grad, scores, lower);
-    leave_unit(units.forward, grad, scores);
-    leave_unit(units.both, lower);
-  }
+  HOPKERN_DEVICE void finish() { finish_products(grad, scores, lower); }
 
-  HOPKERN_DEVICE void weigh(Keys<T>& keys, float scale) {
+  HOPKERN_DEVICE void weigh(Keys<T>& keys, float scale, ProductUnits units) {
     const Gates& gates = keys.gates;
     const RowPair query(gates.query);
     RowPair queried;
     for_elements(keys.q, [&](int i, float q) {
-      grad[i] *= query[i];
+      grad[i] *= query[i] * units.forward;
       queried[i] += grad[i] * q;
     });
     store_rows(keys.terms.queried, queried);
-
-    if constexpr (kScaled<T>) {
-      const RowPair by_query(gates.query_norm);
-      const RowPair by_key(gates.key_norm);
-      keys.scores_amax.reduce(fabsf(scale) * amax_of(scores, by_query[0], by_query[2]),
-                              kQuerySideBarrier);
-      keys.lower_amax.reduce(amax_of(lower, by_key[0], by_key[2]), kQuerySideBarrier);
-    }
 
     Square query_dots;
     Square key_dots;
@@ -145,8 +156,16 @@ struct QuerySide {
     const RowPair log_decay(gates.log_decay);
     const RowPair query_norm(gates.query_norm);
     const RowPair key_norm(gates.key_norm);
-    const float to_scores_unit = inverse_of(keys.scores_amax.template unit<T>());
-    const float to_lower_unit = inverse_of(keys.lower_amax.template unit<T>());
+    const auto score_factor = [&](int i) { return scale * query_norm[i] * units.forward; };
+    const auto lower_factor = [&](int i) { return key_norm[i] * units.both; };
+    if constexpr (kScaled<T>) {
+      keys.scores_amax.put(
+          warp_amax(amax_of(scores, fabsf(score_factor(0)), fabsf(score_factor(2)))));
+      keys.lower_amax.put(warp_amax(amax_of(lower, lower_factor(0), lower_factor(2))));
+      named_sync(kQuerySideBarrier, kWarpgroup);
+    }
+    const float to_scores_unit = inverse_of(unit_from<T>(keys.scores_amax));
+    const float to_lower_unit = inverse_of(unit_from<T>(keys.lower_amax));
     finish_products(query_dots, key_dots);
 
     RowPair row_sums;
@@ -163,8 +182,8 @@ struct QuerySide {
         const int distance = Square::row(at) - column;
         const float weight =
             fast_exp2(log_decay[i] - gates.log_decay[column]) * gates.key_norm[column];
-        const float by_score = distance >= 0 ? scores[at] * (scale * query_norm[i]) * weight : 0;
-        const float by_lower = distance > 0 ? -lower[at] * key_norm[i] * weight : 0;
+        const float by_score = distance >= 0 ? scores[at] * score_factor(i) * weight : 0;
+        const float by_lower = distance > 0 ? -lower[at] * lower_factor(i) * weight : 0;
         const float term = by_score * query_dots[at] + by_lower * key_dots[at];
         // The diagonal is not decayed. Left in, it would swamp g's gradient under a strong decay.
         if (distance == 0) keys.terms.diagonal[column] = term;
@@ -172,8 +191,8 @@ struct QuerySide {
         const float beta = gates.beta[column];
         row_sums[i] += decayed * beta;
         column_sums[i / 4 * 2 + i % 2] += decayed;
-        grad_scores[i] = by_score * beta * to_scores_unit;
-        grad_lower[i] = by_lower * beta * to_lower_unit;
+        grad_scores[i] = by_score * (beta * to_scores_unit);
+        grad_lower[i] = by_lower * (beta * to_lower_unit);
       }
       store(keys.grad_scores, narrow<T>(grad_scores), 0, 2 * first);
       store(keys.grad_lower, narrow<T>(grad_lower), 0, 2 * first);
@@ -195,14 +214,14 @@ struct QuerySide {
   }
 
   HOPKERN_DEVICE void add_chunk_terms(Keys<T>& keys) {
-    const float unit = keys.scores_amax.template unit<T>();
+    const float unit = unit_from<T>(keys.scores_amax);
     enter_unit(unit, grad);
     begin_products(grad);
     // dQ += dP K    [64 tokens, 64 tokens] x [64 tokens, 128 keys]
     multiply<kChunk>(grad, keys.grad_scores.operand(), keys.k.transposed(), true);
     wgmma_commit();
     finish_products(grad);
-    leave_unit(unit, grad);
+    restore_gradient<T>(grad, unit, keys.query_gains);
   }
 };
 
@@ -212,8 +231,11 @@ struct KeySide {
   Wide grad;
   Wide by_read;
 
-  HOPKERN_DEVICE void start(ValueTile<T>& v_tile, ProductUnits units) {
-    enter_unit(units.both, grad, by_read);
+  HOPKERN_DEVICE void change_units(ProductUnits from, ProductUnits to) {
+    change_unit(from.both, to.both, grad, by_read);
+  }
+
+  HOPKERN_DEVICE void start(ValueTile<T>& v_tile) {
     begin_products(grad, by_read);
     // E dSᵀ and dV Sᵀ    [64 tokens, 64 values] x [64 values, 128 keys]
     multiply<kValueTile>(grad, v_tile.errors.operand(), v_tile.grad_state.transposed(), true);
@@ -221,15 +243,14 @@ struct KeySide {
     wgmma_commit();
   }
 
-  HOPKERN_DEVICE void finish(ProductUnits units) {
-    finish_products(grad, by_read);
-    leave_unit(units.both, grad, by_read);
-  }
+  HOPKERN_DEVICE void finish() { finish_products(grad, by_read); }
 
-  HOPKERN_DEVICE void weigh(Keys<T>& keys, float /*scale*/) {
+  HOPKERN_DEVICE void weigh(Keys<T>& keys, float /*scale*/, ProductUnits units) {
     const Gates& gates = keys.gates;
-    const RowPair read_factor(gates.read);
-    const RowPair write_factor(gates.write);
+    RowPair read_factor(gates.read);
+    RowPair write_factor(gates.write);
+#pragma unroll
+    for (int i : {0, 2}) read_factor[i] *= units.both, write_factor[i] *= units.both;
     RowPair read;
     RowPair written;
     for_elements(keys.k, [&](int i, float k) {
@@ -242,32 +263,32 @@ struct KeySide {
 #pragma unroll
     for (int i : {0, 2}) {
       read[i] *= -read_factor[i];
-      written[i] *= fast_exp2(gates.log_decay[kChunk - 1] - log_decay[i]) * key_norm[i];
+      written[i] *=
+          fast_exp2(gates.log_decay[kChunk - 1] - log_decay[i]) * key_norm[i] * units.both;
     }
     store_rows(keys.terms.read, read);
     store_rows(keys.terms.written, written);
   }
 
   HOPKERN_DEVICE void add_chunk_terms(Keys<T>& keys) {
-    const float scores_unit = keys.scores_amax.template unit<T>();
-    const float lower_unit = keys.lower_amax.template unit<T>();
-    enter_unit(scores_unit, grad);
+    const float unit = unit_from<T>(keys.scores_amax);
+    enter_unit(unit, grad);
     begin_products(grad);
     // dK += dPᵀ Q    [64 tokens, 64 tokens] x [64 tokens, 128 keys]
     multiply<kChunk>(grad, keys.grad_scores.transposed(), keys.q.transposed(), true);
-    if constexpr (kScaled<T>) {
-      wgmma_commit();
-      finish_products(grad);
-      leave_unit(scores_unit, grad);
-      enter_unit(lower_unit, grad);
-      begin_products(grad);
-    }
-    // dK += dL K + dLᵀ K, likewise
-    multiply<kChunk>(grad, keys.grad_lower.operand(), keys.k.transposed(), true);
-    multiply<kChunk>(grad, keys.grad_lower.transposed(), keys.k.transposed(), true);
+    // dK += dL K + dLᵀ K, likewise. With a unit of its own, it takes the free accumulator.
+    Wide& by_lower = kScaled<T> ? by_read : grad;
+    multiply<kChunk>(by_lower, keys.grad_lower.operand(), keys.k.transposed(), !kScaled<T>);
+    multiply<kChunk>(by_lower, keys.grad_lower.transposed(), keys.k.transposed(), true);
     wgmma_commit();
+    const float ratio = unit_from<T>(keys.lower_amax) * inverse_of(unit);
     finish_products(grad);
-    leave_unit(lower_unit, grad);
+    if constexpr (kScaled<T>) {
+      pin_tile(by_lower);
+#pragma unroll
+      for (int i = 0; i < Wide::kSize; ++i) grad[i] = fmaf(by_lower[i], ratio, grad[i]);
+    }
+    restore_gradient<T>(grad, unit, keys.key_gains);
   }
 };
 

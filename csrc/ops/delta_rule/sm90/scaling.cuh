@@ -29,29 +29,23 @@ HOPKERN_DEVICE float inverse_of(float unit) {
   return bits_as<float>((254 << 23) - bits_as<int>(unit));
 }
 
-// A warpgroup's largest magnitude, in shared memory.
-struct alignas(16) Amax {
-  // Below 2^6, a value leaves room for what a chunk can make of it: 2^7 from 64 tokens with β = 2,
-  // and 2^3 from β and a key's inverse norm. From 2^-3, typical products are normal numbers.
-  static constexpr int kLeast = -3;
-  static constexpr int kMost = 5;
+// Below 2^6, a value leaves room for what a chunk can make of it: 2^7 from 64 tokens with β = 2,
+// and 2^3 from β and a key's inverse norm. From 2^-3, typical products are normal numbers.
+HOPKERN_DEVICE float operand_unit(float amax) { return unit_of<-3, 5>(amax); }
 
-  // Every thread of the warpgroup brings its own.
-  HOPKERN_DEVICE void reduce(float amax, int barrier) {
-    // Two votes are quicker than five shuffles, and all values in the range have the same unit.
-    const bool too_large = __any_sync(kAllLanes, amax >= (2 << kMost));
-    const bool large_enough = __any_sync(kAllLanes, amax >= 1.0F / (1 << -kLeast));
-    amax = large_enough && !too_large ? 1 : lane_max(amax);
-    if (lane_index() == 0) of_warp[threadIdx.x % kWarpgroup / kWarp] = amax;
-    named_sync(barrier, kWarpgroup);
+// Of magnitudes, which are in the order of their bits.
+HOPKERN_DEVICE float warp_amax(float amax) {
+  return bits_as<float>(__reduce_max_sync(kAllLanes, bits_as<uint32_t>(amax)));
+}
+
+// A warpgroup's largest magnitude, in shared memory. A barrier comes between put() and get().
+struct alignas(16) Amax {
+  HOPKERN_DEVICE void put(float of_own_warp) {
+    if (lane_index() == 0) of_warp[threadIdx.x % kWarpgroup / kWarp] = of_own_warp;
   }
 
-  // Found again at each use, so that it holds no register across products.
-  template <class T>
-  [[nodiscard]] HOPKERN_DEVICE float unit() const {
-    if constexpr (!kScaled<T>) return 1;
-    return unit_of<kLeast, kMost>(
-        fmaxf(fmaxf(of_warp[0], of_warp[1]), fmaxf(of_warp[2], of_warp[3])));
+  [[nodiscard]] HOPKERN_DEVICE float get() const {
+    return fmaxf(fmaxf(of_warp[0], of_warp[1]), fmaxf(of_warp[2], of_warp[3]));
   }
 
   float of_warp[kWarpgroup / kWarp];
@@ -100,6 +94,13 @@ HOPKERN_DEVICE void enter_unit(float unit, Accumulators&... x) {
 template <class... Accumulators>
 HOPKERN_DEVICE void leave_unit(float unit, Accumulators&... x) {
   if (unit != 1) (scale_by(x, unit), ...);
+}
+
+// In two steps, since the units' ratio may be outside fp32's range.
+template <class... Accumulators>
+HOPKERN_DEVICE void change_unit(float from, float to, Accumulators&... x) {
+  (scale_by(x, from), ...);
+  (scale_by(x, inverse_of(to)), ...);
 }
 
 }  // namespace hopkern::delta

@@ -175,20 +175,19 @@ HOPKERN_DEVICE void run_summary(const ScanParams& params, const Work& work, Shar
     Stage<T>& stage = shared.stages[cursor.stage];
     const StageInfo& info = shared.infos[cursor.stage];
     shared.gated[cursor.stage].wait(cursor.parity);
+    float unit = 1;
     if constexpr (kScaled<T>) {
       own.consumer = warpgroup_index();
-      own.epilogue.barrier = kConsumerBarriers + own.consumer;
-      choose_unit<Scan::kSummary>(shared.amax[cursor.stage][own.consumer], state, stage, info, own);
+      unit = choose_unit<Scan::kSummary>(shared.amax[cursor.stage][own.consumer], state, stage,
+                                         info, own);
     }
     shared.solved[cursor.stage].wait(cursor.parity);
     own.consumer = warpgroup_index();  // Found again, it holds no register through the loop.
-    const Amax& amax = shared.amax[cursor.stage][own.consumer];
-    forward_chunk<Scan::kSummary>(state, stage, info, own, amax);
-    if constexpr (kScaled<T>)
-      leave_unit(shared.amax[cursor.stage][warpgroup_index()].template unit<T>(), state);
+    forward_chunk<Scan::kSummary>(state, stage, info, own);
+    leave_unit(unit, state);
     // A transition needs no unit: unless the rule diverges, its norm is at most 1.
     if (uniform(work.needs_transition))
-      forward_chunk<Scan::kSummary, true>(transition, stage, info, own, amax);
+      forward_chunk<Scan::kSummary, true>(transition, stage, info, own);
     shared.pipeline.release(cursor);
   }
   consumer = warpgroup_index();
@@ -212,15 +211,17 @@ HOPKERN_DEVICE void run_consumer(const ScanParams& params, const Work& work, Sha
     const StageInfo& info = shared.infos[cursor.stage];
     shared.gated[cursor.stage].wait(cursor.parity);
     if (info.chunk.behind(kReverse) == 0) start_sequence(state, params, info, consumer);
-    Amax& amax = shared.amax[cursor.stage][consumer];
-    if constexpr (kScaled<T>) choose_unit<kScan>(amax, state, stage, info, own);
+    float unit = 1;
+    if constexpr (kScaled<T>) {
+      unit = choose_unit<kScan>(shared.amax[cursor.stage][consumer], state, stage, info, own);
+    }
     shared.solved[cursor.stage].wait(cursor.parity);
     if constexpr (kReverse) {
       backward_chunk(state, stage, info, own);
     } else {
-      forward_chunk<kScan>(state, stage, info, own, amax);
+      forward_chunk<kScan>(state, stage, info, own, unit);
     }
-    leave_unit(amax.unit<T>(), state);
+    leave_unit(unit, state);
     if (kScan != Scan::kRecompute && info.chunk.ahead(kReverse) == 0) {
       for_states(state, params.end, params.problem, info.chunk.sequence, info.head,
                  info.first_v_tile + consumer,

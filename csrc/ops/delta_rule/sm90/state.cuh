@@ -82,20 +82,27 @@ struct Consumer {
 // In fp16, chooses the chunk's unit and puts the state and the values in it. This needs nothing of
 // the UT transform, so it runs while the consumer would wait for that.
 template <Scan kScan, class T>
-HOPKERN_DEVICE void choose_unit(Amax& amax, State& state, Stage<T>& stage, const StageInfo& info,
-                                Consumer<T>& work) {
+HOPKERN_DEVICE float choose_unit(Amax& shared_amax, State& state, Stage<T>& stage,
+                                 const StageInfo& info, Consumer<T>& work) {
   constexpr bool kReverse = kScan == Scan::kReverse;
   constexpr float kStateWeight = 1.0F / 8;  // a chunk magnifies the state less than the values
   const ScanParams& params = work.params;
   const float weight = kReverse ? params.scale_unit : 1;
   Fragment<T, kChunk> values;
   load<true>(values, stage.values, 0, work.consumer * kValueTile);
-  amax.reduce(fmaxf(amax_of(state, kStateWeight, kStateWeight), weight * amax_of(values)),
-              work.epilogue.barrier);
+  float amax =
+      warp_amax(fmaxf(amax_of(state, kStateWeight, kStateWeight), weight * amax_of(values)));
+  // Value columns never meet in a scan, so each warp may have its own unit. A checkpoint has one.
+  constexpr bool kCheckpoints = kReverse || kScan == Scan::kRecompute;
+  if constexpr (kCheckpoints) {
+    shared_amax.put(amax);
+    named_sync(work.epilogue.barrier, kWarpgroup);
+    amax = warp_amax(shared_amax.of_warp[lane_index() % (kWarpgroup / kWarp)]);
+  }
 
-  const float unit = amax.unit<T>();
-  enter_unit(unit, state);
-  if (unit != weight) {
+  const float unit = operand_unit(amax);
+  if (unit != 1 || weight != 1) {
+    scale_by(state, inverse_of(unit));
     const float factor = fminf(weight * inverse_of(unit), 0x1p60F);  // only zeros meet the limit
     load<true>(values, stage.values, 0, work.consumer * kValueTile);
 #pragma unroll
@@ -105,13 +112,14 @@ HOPKERN_DEVICE void choose_unit(Amax& amax, State& state, Stage<T>& stage, const
     fence_async_shared();  // TMA refills the stage later
     __syncwarp();
   }
-  if constexpr (kReverse || kScan == Scan::kRecompute) {
+  if constexpr (kCheckpoints) {
     const int v_tile = info.first_v_tile + work.consumer;
     if (threadIdx.x % kWarpgroup == 0 && !params.summarize && v_tile < params.problem.v_tiles) {
       Units& units = params.checkpoints.units_at(info.head, info.index, v_tile);
       (kReverse ? units.reverse : units.forward) = unit;
     }
   }
+  return unit;
 }
 
 // Finds Sᵀ Kᵀ, and Sᵀ Qᵀ if there is an accumulator for it. `checkpoint`, if not null, gets Sᵀ.
@@ -159,10 +167,10 @@ HOPKERN_DEVICE void multiply_in_steps(Tokens& d, const Accumulator<kDepth>& a, R
 //   E = (I + L)⁻¹ (V − diag(read) K S)
 //   O = diag(query) Q S + P E
 //   S = decay S + Kᵀ diag(write) E
-// A transition takes V as zero.
+// A transition takes V as zero. O is stored times `unit`, which is that of S and V.
 template <Scan kScan, bool kTransition = false, class T>
 HOPKERN_DEVICE void forward_chunk(State& state, Stage<T>& stage, const StageInfo& info,
-                                  Consumer<T>& work, const Amax& amax) {
+                                  Consumer<T>& work, float unit = 1) {
   constexpr bool kOutput = kScan == Scan::kOutput;
   const ScanParams& params = work.params;
   const Gates& gates = stage.gates;
@@ -220,9 +228,8 @@ HOPKERN_DEVICE void forward_chunk(State& state, Stage<T>& stage, const StageInfo
   multiply(state, writes, stage.k.transposed(), true);
   wgmma_commit();
   if constexpr (kOutput) {
-    const float unit = amax.unit<T>() * params.scale_unit;
     finish_products<1>(out);
-    if constexpr (kScaled<T>) scale_by(out, unit);
+    if constexpr (kScaled<T>) leave_unit(unit * params.scale_unit, out);
     work.epilogue.template put<true>(narrow<T>(out));
     work.epilogue.to_rows(params, info, work.consumer);
   } else if (saves) {
