@@ -71,8 +71,9 @@ inline constexpr int kCarrySize = kKeyDim * kKeyDim;
 
 // In fp16, what a value tile's checkpoints are multiples of (scaling.cuh). A bulk copy's 16 bytes.
 struct alignas(16) Units {
-  float forward;  // S and E
-  float reverse;  // dS, and dV until the gradient kernel has read it
+  float forward;     // S and E
+  float reverse;     // dS, and dV until the gradient kernel has read it
+  float padding[2];  // each scan zeroes one, so that the copy reads no unwritten byte
 };
 
 // What the two scans leave for the gradient kernel, for each chunk, value head and value tile: five

@@ -117,6 +117,7 @@ HOPKERN_DEVICE float choose_unit(Amax& shared_amax, State& state, Stage<T>& stag
     if (threadIdx.x % kWarpgroup == 0 && !params.summarize && v_tile < params.problem.v_tiles) {
       Units& units = params.checkpoints.units_at(info.head, info.index, v_tile);
       (kReverse ? units.reverse : units.forward) = unit;
+      units.padding[kReverse ? 1 : 0] = 0;
     }
   }
   return unit;
