@@ -70,7 +70,7 @@ void import_pytorch() {
 }
 
 std::optional<DLTensor> borrow(PyObject* tensor) {
-  DLTensor view{};
+  DLTensor view;
   if (torch.exchange->dltensor_from_py_object_no_sync(tensor, &view) != 0) {
     PyErr_Clear();
     return std::nullopt;

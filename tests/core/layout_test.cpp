@@ -40,7 +40,8 @@ TEST(Layout, LeadingDimensionsMergeOnlyIfEvenlySpaced) {
   EXPECT_FALSE(is_matrix(columns));
 }
 
-Tensor floats(float* data, std::initializer_list<int64_t> shape, std::initializer_list<int64_t> strides) {
+Tensor floats(float* data, std::initializer_list<int64_t> shape,
+              std::initializer_list<int64_t> strides) {
   Tensor tensor = Tensor::contiguous(data, DType::kFloat32, {}, shape);
   std::copy(strides.begin(), strides.end(), tensor.strides.begin());
   return tensor;
@@ -57,7 +58,9 @@ TEST(Overlap, ColumnsOfOneMatrixDoNotOverlap) {
 
 TEST(Overlap, NoSharedElementIsMissed) {
   std::mt19937 random(0);
-  const auto draw = [&](int low, int high) { return int64_t{std::uniform_int_distribution(low, high)(random)}; };
+  const auto draw = [&](int low, int high) {
+    return int64_t{std::uniform_int_distribution(low, high)(random)};
+  };
   float memory[200];
   for (int trial = 0; trial < 20000; ++trial) {
     std::array<Tensor, 2> views;

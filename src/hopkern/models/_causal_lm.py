@@ -39,7 +39,7 @@ class OutputWithLazyLogits(CausalLMOutputWithPast):
         return tuple(map(_claim, found)) if isinstance(key, slice) else _claim(found)
 
     def get(self, key: str, default: Any = None) -> Any:
-        return _claim(super().get(key, default))
+        return _claim(super().get(key, default))  # type: ignore[no-untyped-call, unused-ignore]
 
 
 def _claim(value: Any, is_claimed: bool = True) -> Any:

@@ -126,6 +126,7 @@ def make_mask(
         dense = masking.sdpa_mask(
             mask_function=mask_function, attention_mask=attention_mask, **options
         )
+        assert dense is not None  # Neither skip is allowed.
         # A key that no query sees is padding, whose position starts no document.
         pattern = replace(blank, keep=dense[:, 0].any(1), dense=None if q_length == 1 else dense)
     if not is_traced(like):
