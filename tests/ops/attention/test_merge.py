@@ -64,7 +64,7 @@ def test_gradients(device):
 @pytest.mark.parametrize(
     ("index", "value", "error", "message"),
     [
-        (0, None, TypeError, "out_a must be a tensor, got NoneType"),
+        (0, None, TypeError, "out_a must be a tensor, got None$"),
         (1, torch.ones(3).half(), TypeError, "lse_a must be float32, got float16"),
         (2, torch.ones(3, 64), TypeError, "out_b must be bfloat16, got float32"),
         (3, torch.ones(4), ValueError, r"lse_b must have shape \[3\], got \[4\]"),
