@@ -46,11 +46,12 @@ sweep: install $(VENV)/.test
 HAS_OLDEST = $(shell $(BIN)/python -m pip list --format freeze | grep '^transformers==5\.17\.')
 TRANSFORMERS ?= transformers$(if $(HAS_OLDEST),,==5.17.*)
 
+# Its huggingface_hub hides the one in .venv, and may lack that one's pytest plugin.
 test-transformers: install $(VENV)/.test
 	rm -rf build/transformers
 	$(PIP) --no-warn-conflicts --target build/transformers '$(TRANSFORMERS)'
 	PYTHONPATH=$(abspath build/transformers) $(BIN)/python -m pytest tests/models tests/integrations \
-	  tests/sweep tests/nn $(ARGS)
+	  tests/sweep tests/nn -p no:huggingface_hub $(ARGS)
 
 TOOLS := $(VENV)/.build $(if $(filter 1,$(CUDA)),$(VENV)/.headers)
 SETTINGS := -Cbuild-dir=$(BUILD) -Ccmake.define.HOPKERN_CUDA=$(CUDA) -Ccmake.define.HOPKERN_TESTS=ON \
