@@ -16,7 +16,7 @@ from hopkern.nn._quantize import quantize
 from hopkern.ops.attention import attention, extend_attention, merge_attention, varlen_attention
 from hopkern.ops.delta_rule import gated_delta_rule
 from hopkern.ops.dyt import derf, dyt
-from hopkern.ops.fp8_linear import fp8_linear, quantize_fp8
+from hopkern.ops.linear import fp8_linear, quantize_fp8
 
 __version__ = "0.1.0"
 

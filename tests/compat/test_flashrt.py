@@ -3,7 +3,7 @@ import torch
 
 from checks import Guarded
 from hopkern.compat import flashrt
-from ops.fp8_linear.oracle import FP8, Problem, assert_rounded_once, same_bits
+from ops.linear.oracle import FP8, Problem, assert_rounded_once, same_bits
 
 
 def operands(p):

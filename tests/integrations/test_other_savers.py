@@ -10,7 +10,7 @@ from torch import nn
 
 import hopkern
 from hopkern.nn import Derf, DyT, convert_norms
-from ops.fp8_linear.oracle import same_bits
+from ops.linear.oracle import same_bits
 from programs import environment, run
 
 X = torch.linspace(-9, 9, 128).sin().view(2, 4, 4, 4)

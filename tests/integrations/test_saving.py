@@ -15,7 +15,7 @@ from torch import nn
 import hopkern
 from checks import relative_error
 from hopkern.nn import Derf, DyT, FP8Linear, convert_norms
-from ops.fp8_linear.oracle import SCHEMES, same_bits
+from ops.linear.oracle import SCHEMES, same_bits
 from programs import environment, run
 
 IDS = torch.arange(3, 27).view(2, 12)

@@ -6,7 +6,7 @@ from torch import nn
 
 from checks import relative_error
 from hopkern.nn import FP8Linear
-from ops.fp8_linear.oracle import (
+from ops.linear.oracle import (
     FP8,
     SCHEMES,
     Problem,

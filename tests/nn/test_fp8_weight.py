@@ -11,7 +11,7 @@ from torch.nn import functional
 import hopkern
 from checks import relative_error
 from hopkern.nn import FP8Linear
-from ops.fp8_linear.oracle import SCHEMES
+from ops.linear.oracle import SCHEMES
 
 K, N = 160, 136
 

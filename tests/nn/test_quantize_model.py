@@ -15,7 +15,7 @@ import hopkern
 from checks import relative_error
 from hopkern.nn import FP8Linear, _fp8_linear, _quantize
 from models.tiny_qwen import qwen
-from ops.fp8_linear.oracle import SCHEMES, fp32_quotient, same_bits
+from ops.linear.oracle import SCHEMES, fp32_quotient, same_bits
 
 
 def mlp(device="cpu"):

@@ -7,7 +7,7 @@ import torch
 
 import hopkern
 from nn.stored.write import build, convert
-from ops.fp8_linear.oracle import same_bits
+from ops.linear.oracle import same_bits
 
 FILES = sorted(Path(__file__).with_name("stored").glob("*.pt"))
 

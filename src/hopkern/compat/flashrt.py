@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from hopkern.ops.fp8_linear import operators
-from hopkern.ops.fp8_linear.reference import LinearArgs
+from hopkern.ops.linear import operators
+from hopkern.ops.linear.reference import LinearArgs
 
 __all__ = ["bf16_fp8_linear_bias_bf16", "fp8_linear_bias_bf16"]
 

@@ -13,7 +13,7 @@ from torch import nn
 
 from hopkern.integrations._watcher import after_import
 from hopkern.nn import FP8Linear
-from hopkern.ops.fp8_linear.reference import FP8
+from hopkern.ops.linear.reference import FP8
 
 
 def register_on_import() -> None:

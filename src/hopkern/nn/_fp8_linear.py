@@ -12,8 +12,8 @@ from hopkern.nn._fp8_traced import NO_WRITES, ExportedFP8Weight, TracedFP8Weight
 from hopkern.nn._fp8_weight import FP8Weight, dequantize
 from hopkern.nn._in_place import change_class
 from hopkern.nn._reparametrized import current_tensors
-from hopkern.ops.fp8_linear import fp8_linear
-from hopkern.ops.fp8_linear.reference import FP8, count_blocks, quantize_weight, weight_scheme
+from hopkern.ops.linear import fp8_linear
+from hopkern.ops.linear.reference import FP8, count_blocks, quantize_weight, weight_scheme
 
 SCHEMES = ("tensor", "channel", "block")
 # The names that checkpoints use for each scale, with ours first.

@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hopkern.nn._fp8_weight import dequantize, linear_arguments, written
-from hopkern.ops.fp8_linear import fp8_linear
+from hopkern.ops.linear import fp8_linear
 
 NO_WRITES = (
     "compiled or exported code cannot write to an FP8 weight: run the model eagerly once first, or "

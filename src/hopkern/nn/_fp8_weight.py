@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from hopkern.ops.fp8_linear import fp8_linear
-from hopkern.ops.fp8_linear.reference import BLOCK, weight_scheme
+from hopkern.ops.linear import fp8_linear
+from hopkern.ops.linear.reference import BLOCK, weight_scheme
 
 # These go to a tensor's memory without passing through the dispatcher.
 _NEED_MEMORY = {"numpy", "tolist", "__array__", "__deepcopy__", "__reduce_ex__", "__repr__"}

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from hopkern.nn._fp8_linear import FP8Linear, become_fp8, check_scheme
 from hopkern.nn._in_place import disable_fast_paths
 from hopkern.nn._reparametrized import current_tensors, make_permanent, recomputed_names
-from hopkern.ops.fp8_linear.reference import quantize_weight, scale_for
+from hopkern.ops.linear.reference import quantize_weight, scale_for
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 

@@ -10,7 +10,7 @@ from hopkern.nn._dyt import Derf, DyT
 from hopkern.nn._fp8_linear import INPUT_SCALE_KEYS, WEIGHT_SCALE_KEYS, FP8Linear, become_fp8
 from hopkern.nn._in_place import disable_fast_paths
 from hopkern.nn._reparametrized import make_permanent
-from hopkern.ops.fp8_linear.reference import FP8
+from hopkern.ops.linear.reference import FP8
 
 ADDED = (*WEIGHT_SCALE_KEYS, *INPUT_SCALE_KEYS, "alpha", "shift")  # What plain modules lack.
 

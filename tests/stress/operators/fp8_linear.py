@@ -6,8 +6,8 @@ import torch
 
 import hopkern
 from hopkern.compat import flashrt
-from ops.fp8_linear import oracle
-from ops.fp8_linear.oracle import ACTIVATIONS, FP8, GRANULARITY, SCHEMES, assert_rounded_once
+from ops.linear import oracle
+from ops.linear.oracle import ACTIVATIONS, FP8, GRANULARITY, SCHEMES, assert_rounded_once
 from stress.problem import HALVES, Operator, Problem, bits, floating, length, maybe, poison
 
 

@@ -13,7 +13,7 @@ import torch
 import transformers
 
 import hopkern
-from ops.fp8_linear.oracle import SCHEMES
+from ops.linear.oracle import SCHEMES
 from sweep.subjects import run
 from sweep.verdicts import Verdict, compare, refused
 

@@ -22,7 +22,7 @@ from hopkern.nn._convert_norms import become, find_form
 from hopkern.nn._fp8_linear import INPUT_SCALE_KEYS, WEIGHT_SCALE_KEYS, become_fp8
 from hopkern.nn._in_place import disable_fast_paths
 from hopkern.nn._restore import ADDED
-from hopkern.ops.fp8_linear.reference import FP8, weight_scheme
+from hopkern.ops.linear.reference import FP8, weight_scheme
 
 _StockConfig: Any = auto.AUTO_QUANTIZATION_CONFIG_MAPPING["fp8"]
 

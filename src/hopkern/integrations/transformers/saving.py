@@ -28,7 +28,7 @@ from hopkern.integrations.transformers.description import (
 )
 from hopkern.nn import Derf, DyT, FP8Linear
 from hopkern.nn._fp8_linear import dequantize_entry
-from hopkern.ops.fp8_linear.reference import BLOCK, FP8
+from hopkern.ops.linear.reference import BLOCK, FP8
 
 
 def register() -> None:

@@ -1,0 +1,51 @@
+// The calls, checked, and the machines that serve them (core/dispatch.h).
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "core/machines.h"
+#include "hopkern/fp8_linear.h"
+#include "hopkern/linear.h"
+
+namespace hopkern::gemm {
+
+// A projection with one row, bias and per-channel scale for each of out's channels.
+struct Channels {
+  const Tensor& weight;
+  const std::optional<Tensor>& scale;
+  const std::optional<Tensor>& bias;
+  // Channel c's block scales are in row (c + block_offset) / 128. It is 0 but for a value that
+  // begins inside a block of the gate's weight.
+  int block_offset = 0;
+};
+
+struct LinearArgs {
+  const Tensor& x;
+  const Tensor& out;
+  Channels main;          // SwiGLU's gate
+  const Channels* value;  // SwiGLU's value, whether it came as a half or apart. Else null
+  const LinearOptions& options;
+  Granularity input_granularity;  // these two only for FP8 weights
+  Granularity weight_granularity;
+
+  [[nodiscard]] bool is_fp8() const { return main.weight.dtype == DType::kFloat8E4M3; }
+};
+
+struct QuantizeArgs {
+  const Tensor& x;
+  const Tensor& values;
+  const Tensor& scale;
+  const QuantizeFp8Options& options;
+};
+
+template <cpu::Isa isa>
+void run(cpu::Target<isa> target, const Context& context, const LinearArgs& args);
+void run(sm90::Target target, const Context& context, const LinearArgs& args);
+std::string obstacle(sm90::Target target, const LinearArgs& args);
+
+template <cpu::Isa isa>
+void run(cpu::Target<isa> target, const Context& context, const QuantizeArgs& args);
+void run(sm90::Target target, const Context& context, const QuantizeArgs& args);
+
+}  // namespace hopkern::gemm
