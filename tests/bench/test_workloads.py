@@ -23,6 +23,9 @@ SHAPES = [
     ("extend", "batch=2,cached=30,new=9,heads=2,tree,window=0/8"),
     ("extend", "batch=2,cached=30,new=9,heads=2,causal,cap=2,temperature=16"),
     ("extend", "batch=2,cached=30,new=9,heads=2,causal,fp8_cache"),
+    ("backward", "batch=2,tokens=70,heads=4,kv_heads=2,causal=no/yes"),
+    ("backward", "tokens=1100,keys=9,heads=1"),
+    ("backward", "packed,batch=3,tokens=1-40,heads=2,dim=192,value_dim=128,causal"),
     ("delta", "batch=2,tokens=70,heads=1,value_heads=2,passes=forward/both"),
     ("delta", "tokens=100,heads=1,packed=3"),
     ("delta", "decode,batch=2,heads=1,value_heads=2"),
@@ -61,6 +64,7 @@ def test_we_and_plain_pytorch_pass(workload, text):
     ("workload", "text"),
     [
         ("vit", "tokens=200,heads=2"),
+        ("backward", "packed,batch=3,tokens=1-300,heads=2,causal"),
         ("extend", "batch=2,cached=90/1-90,new=9,causal,window=16,sinks"),
     ],
 )
@@ -100,6 +104,8 @@ def scaled(function, out_index=None):
         ("vit", "module,tokens=70,heads=2", hopkern.nn.Attention, "forward", None),
         ("extend", "new=9,heads=2", sglang, "context_attention_fwd", 3),
         ("extend", "cached=9,new=9,heads=2", sglang, "extend_attention_fwd", 3),
+        ("backward", "tokens=70,heads=2", hopkern, "attention", None),
+        ("backward", "packed,tokens=70,heads=2", hopkern, "varlen_attention", None),
         ("delta", "tokens=70,heads=1", fla, "chunk_gated_delta_rule", None),
         ("delta", "decode,heads=1", fla, "fused_recurrent_gated_delta_rule", None),
         ("fp8", "m=5,k=64,n=64", flashrt, "fp8_linear_bias_bf16", None),
@@ -122,6 +128,13 @@ def test_an_unwritten_row_is_caught_even_if_it_is_not_sampled(monkeypatch):
     monkeypatch.setattr(sglang, "context_attention_fwd", skips_a_row)
     _, cells = measured(*shapes("extend", "new=1500,heads=1,qk=8,v=8"), ["hopkern"])
     assert cells["hopkern"].status == "wrong"
+
+
+def test_a_deterministic_mode_is_timed_but_is_never_the_best_peer():
+    row, cells = measured(*shapes("backward", "tokens=8,heads=1"), ["hopkern", "sdpa-flash-det"])
+    assert row.speedup(cells["sdpa-flash-det"], "eager")
+    assert row.best_peer("eager") is None
+    assert not torch.are_deterministic_algorithms_enabled()
 
 
 def test_only_visible_keys_count_as_work():

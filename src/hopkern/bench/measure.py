@@ -13,7 +13,7 @@ import torch
 
 from hopkern.bench import machine, peers
 from hopkern.bench.case import Case, MissingError, RefusedError, Runner
-from hopkern.bench.results import OURS, Cell, Header, Role, Row
+from hopkern.bench.results import DETERMINISTIC, OURS, Cell, Header, Role, Row
 from hopkern.bench.shapes import Rehearsal, Shape
 from hopkern.bench.timer import DeviceLostError, Timer, peak_bytes, synchronize
 from hopkern.bench.worker import announce, describe
@@ -30,7 +30,8 @@ class _Entrant(NamedTuple):
 
 def new_cell(provider: str) -> Cell:
     roles: dict[str, Role] = {OURS: "ours", "floor": "floor"}
-    return Cell(provider, roles.get(provider, "peer"))
+    peer: Role = "deterministic" if provider.endswith(DETERMINISTIC) else "peer"
+    return Cell(provider, roles.get(provider, peer))
 
 
 def rehearse(device: torch.device, rehearsal: Rehearsal) -> None:

@@ -9,11 +9,10 @@ from typing import NamedTuple
 
 from hopkern.bench import shapes
 from hopkern.bench.shapes import DType, Shape, Workload, require
-from hopkern.bench.workloads import delta, dyt, extend, fp8, vit
+from hopkern.bench.workloads import backward, delta, dyt, extend, fp8, vit
 
 WORKLOADS = {
-    workload.name: workload
-    for workload in (vit.WORKLOAD, extend.WORKLOAD, delta.WORKLOAD, fp8.WORKLOAD, dyt.WORKLOAD)
+    module.WORKLOAD.name: module.WORKLOAD for module in (vit, extend, backward, delta, fp8, dyt)
 }
 
 

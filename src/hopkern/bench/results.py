@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 OURS = "hopkern"
+DETERMINISTIC = "-det"  # ends the name of a peer in its deterministic mode
 
 Status = Literal["ok", "wrong", "missing", "refused", "out of memory", "failed"]
 # A floor only moves the operator's bytes. Only hopkern 0.1.0 wrote recorded cells:
-# times from another card, which never count as the best peer.
-Role = Literal["ours", "peer", "floor", "recorded"]
+# times from another card. Neither counts as the best peer, and nor does a deterministic mode.
+Role = Literal["ours", "peer", "deterministic", "floor", "recorded"]
 Metric = Literal["device", "eager"]
 METRICS: tuple[Metric, ...] = ("device", "eager")
 

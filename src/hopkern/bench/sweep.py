@@ -26,7 +26,14 @@ from hopkern.bench.workloads.delta import Step
 from hopkern.bench.workloads.step import StepBench
 
 # The package behind each peer that compiles, slowest first.
-_COMPILERS = {"flashqla": "flash_qla", "fla": "fla", "compiled": "triton", "liger": "liger_kernel"}
+_COMPILERS = {
+    "flashqla": "flash_qla",
+    "fla": "fla",
+    "flash-attn-4": "flash_attn",
+    "flash-attn-4-det": "flash_attn",
+    "compiled": "triton",
+    "liger": "liger_kernel",
+}
 # Slow imports that leave CUDA alone. fla and Liger do not, and Qwen3.5's module imports fla.
 _INDUCTOR = ("torch._inductor.compile_fx", "torch._inductor.codegen.triton")
 _TRANSFORMERS = ("transformers.modeling_utils", "peft")

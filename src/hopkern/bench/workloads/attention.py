@@ -1,4 +1,4 @@
-"""What the two attention workloads share: the formula, its check, and PyTorch's back ends."""
+"""What the attention workloads share: the formula, its check, and PyTorch's back ends."""
 
 from __future__ import annotations
 
