@@ -1,4 +1,4 @@
-// Attention forward: dense, packed, and over a KV cache.
+// Attention: dense, packed, and over a KV cache. The first two have a backward pass.
 //
 // A sequence's keys are its P cached keys followed by its Tk new ones. Its Tq queries align with
 // the last keys: query i stands at position p = P + Tk - Tq + i. For each visible key,
@@ -88,6 +88,24 @@ struct AttentionArgs {
 
 HOPKERN_API void attention(const Context& context, const AttentionArgs& args);
 
+// Each has the shape and dtype of what it is the gradient of, but `sinks` is fp32.
+struct AttentionGradients {
+  // Given.
+  Tensor out;
+  std::optional<Tensor> lse;  // zeros if absent
+
+  // Written in full: rows of no sequence get zeros.
+  Tensor q;
+  Tensor k;
+  Tensor v;
+  std::optional<Tensor> sinks;  // not computed if absent
+};
+
+// `args` is the forward call, whose results args.out and args.lse hold. It has no cache, and no two
+// of its sequences share a key. The same inputs give the same bits.
+HOPKERN_API void attention_backward(const Context& context, const AttentionArgs& args,
+                                    const AttentionGradients& gradients);
+
 // Attention over some of the keys.
 struct PartialAttention {
   Tensor out;  // [..., Dv]
@@ -97,5 +115,15 @@ struct PartialAttention {
 // Joins the results for two disjoint sets of keys. `merged` may be `a` or `b`.
 HOPKERN_API void merge_attention(const Context& context, const PartialAttention& a,
                                  const PartialAttention& b, const PartialAttention& merged);
+
+struct MergeGradients {
+  PartialAttention merged;  // given
+  PartialAttention a;       // these two are written. A part whose LSE is -inf gets zeros
+  PartialAttention b;
+};
+
+HOPKERN_API void merge_attention_backward(const Context& context, const PartialAttention& a,
+                                          const PartialAttention& b,
+                                          const MergeGradients& gradients);
 
 }  // namespace hopkern

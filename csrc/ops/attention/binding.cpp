@@ -32,6 +32,24 @@ void read_rows(const Record& in, AttentionArgs& args) {
   args.skip_new = in.flag("skip_new");
 }
 
+AttentionArgs read_inputs(const Record& in) {
+  AttentionArgs args;
+  args.q = in.tensor("q");
+  args.k = in.optional_tensor("k");
+  args.v = in.optional_tensor("v");
+  args.scale = in.optional_real("scale");
+  args.softcap = in.optional_real("softcap");
+  args.sinks = in.optional_tensor("sinks");
+  args.causal = in.flag("causal");
+  args.window_left = in.optional_integer({"window_left", "window"});
+  args.window_right = in.optional_integer({"window_right", "window"});
+  args.mask = in.optional_tensor("mask");
+  if (in.has("rows")) read_rows(in.record("rows"), args);
+  if (in.has("cache")) args.cache = read_cache(in.record("cache"));
+  if (in.has("packed_mask")) args.packed_mask = read_packed_mask(in.record("packed_mask"));
+  return args;
+}
+
 // One of the equal parts of the last dimension, as [heads, head size].
 Tensor heads_of(Tensor tensor, int64_t heads, int64_t part, int64_t parts) {
   HOPKERN_REQUIRE(tensor.rank == 3 && heads > 0 && tensor.size(2) % (parts * heads) == 0,
@@ -49,25 +67,25 @@ Tensor heads_of(Tensor tensor, int64_t heads, int64_t part, int64_t parts) {
 }  // namespace
 
 HOPKERN_OPERATOR(attention) {
-  AttentionArgs args;
-  args.q = in.tensor("q");
-  args.k = in.optional_tensor("k");
-  args.v = in.optional_tensor("v");
-  args.scale = in.optional_real("scale");
-  args.softcap = in.optional_real("softcap");
-  args.sinks = in.optional_tensor("sinks");
-  args.causal = in.flag("causal");
-  args.window_left = in.optional_integer({"window_left", "window"});
-  args.window_right = in.optional_integer({"window_right", "window"});
-  args.mask = in.optional_tensor("mask");
-  if (in.has("rows")) read_rows(in.record("rows"), args);
-  if (in.has("cache")) args.cache = read_cache(in.record("cache"));
-  if (in.has("packed_mask")) args.packed_mask = read_packed_mask(in.record("packed_mask"));
+  AttentionArgs args = read_inputs(in);
   if (!call.has_outputs()) return call.run(args.q.device, check_attention_inputs, args);
   args.out = call.out.tensor("out");
   args.lse = call.out.optional_tensor("lse");
   args.clear_unused_rows = call.outputs_are_new;
   call.run(args.q.device, attention, args);
+}
+
+HOPKERN_OPERATOR(attention_backward) {
+  AttentionArgs args = read_inputs(in.record("attention"));
+  args.out = in.tensor("out");
+  args.lse = in.tensor("lse");
+  call.run(args.q.device, attention_backward, args,
+           AttentionGradients{.out = in.tensor("grad_out"),
+                              .lse = in.optional_tensor("grad_lse"),
+                              .q = call.output("q"),
+                              .k = call.output("k"),
+                              .v = call.output("v"),
+                              .sinks = call.out.optional_tensor("sinks")});
 }
 
 // From [batch, tokens, q k v] to [batch, tokens, heads side by side]. In Python, these views take
@@ -89,6 +107,16 @@ HOPKERN_OPERATOR(merge_attention) {
   if (!call.has_outputs()) return attn::check_merge_inputs(a, b);
   call.run(a.out.device, merge_attention, a, b,
            PartialAttention{call.output("out"), call.output("lse")});
+}
+
+HOPKERN_OPERATOR(merge_attention_backward) {
+  const Record parts = in.record("parts");
+  const PartialAttention a{parts.tensor("out_a"), parts.tensor("lse_a")};
+  const PartialAttention b{parts.tensor("out_b"), parts.tensor("lse_b")};
+  call.run(a.out.device, merge_attention_backward, a, b,
+           MergeGradients{.merged = {in.tensor("grad_out"), in.tensor("grad_lse")},
+                          .a = {call.output("out_a"), call.output("lse_a")},
+                          .b = {call.output("out_b"), call.output("lse_b")}});
 }
 
 }  // namespace hopkern::binding

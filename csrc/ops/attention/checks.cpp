@@ -228,6 +228,37 @@ void check_outputs(const AttentionArgs& args) {
   if (const auto& mask = args.packed_mask) check_apart({mask->values, mask->starts, mask->offsets});
 }
 
+void check_gradients(const AttentionArgs& args, const AttentionGradients& gradients) {
+  if (args.cache || !args.k || !args.v) {
+    fail<ValueError>("cache must be absent: attention over a cache has no gradient");
+  }
+  if (!args.lse) fail<ValueError>("lse must hold the forward pass's, got none");
+  check_like("out", args.out, with_last_size(args.q, args.v->size(-1)));
+  check_lse("lse", *args.lse, args.out);
+  check_like("gradients.out", gradients.out, args.out);
+  if (gradients.lse) check_lse("gradients.lse", *gradients.lse, args.out);
+  check_like("gradients.q", gradients.q, args.q);
+  check_like("gradients.k", gradients.k, *args.k);
+  check_like("gradients.v", gradients.v, *args.v);
+  if (gradients.sinks) {
+    HOPKERN_REQUIRE(args.sinks, "gradients.sinks must be absent where there are no sinks");
+    check_dtype("gradients.sinks", *gradients.sinks, {DType::kFloat32});
+    check_device("gradients.sinks", *gradients.sinks, args.q.device);
+    check_shape("gradients.sinks", *gradients.sinks, {args.q.size(-2)});
+  }
+  const auto check_apart = [&](std::initializer_list<Operand> inputs) {
+    check_writable({{"gradients.q", gradients.q},
+                    {"gradients.k", gradients.k},
+                    {"gradients.v", gradients.v},
+                    {"gradients.sinks", gradients.sinks}},
+                   inputs);
+  };
+  check_apart({args.q, args.k, args.v, args.sinks, args.mask, args.q_rows.starts,
+               args.q_rows.lengths, args.k_rows.starts, args.k_rows.lengths, args.out, args.lse,
+               gradients.out, gradients.lse});
+  if (const auto& mask = args.packed_mask) check_apart({mask->values, mask->starts, mask->offsets});
+}
+
 void check_merge_inputs(const PartialAttention& a, const PartialAttention& b) {
   check_floating("a.out", a.out, a.out.device);
   HOPKERN_REQUIRE(a.out.rank > 0, "a.out must have at least one dimension, got none");
@@ -242,6 +273,22 @@ void check_merge_outputs(const PartialAttention& a, const PartialAttention& b,
   check_lse("merged.lse", merged.lse, a.out);
   check_writable({{"merged.out", merged.out}, {"merged.lse", merged.lse}}, {},
                  {a.out, a.lse, b.out, b.lse});
+}
+
+void check_merge_gradients(const PartialAttention& a, const PartialAttention& b,
+                           const MergeGradients& gradients) {
+  const auto& [given, grad_a, grad_b] = gradients;
+  check_like("gradients.merged.out", given.out, a.out);
+  check_lse("gradients.merged.lse", given.lse, a.out);
+  check_like("gradients.a.out", grad_a.out, a.out);
+  check_lse("gradients.a.lse", grad_a.lse, a.out);
+  check_like("gradients.b.out", grad_b.out, a.out);
+  check_lse("gradients.b.lse", grad_b.lse, a.out);
+  check_writable({{"gradients.a.out", grad_a.out},
+                  {"gradients.a.lse", grad_a.lse},
+                  {"gradients.b.out", grad_b.out},
+                  {"gradients.b.lse", grad_b.lse}},
+                 {a.out, a.lse, b.out, b.lse, given.out, given.lse});
 }
 
 }  // namespace hopkern::attn

@@ -13,9 +13,15 @@ void check_inputs(const AttentionArgs& args);
 void check_index_data(const Context& context, const AttentionArgs& args);
 void check_outputs(const AttentionArgs& args);
 
+// These two take the place of check_outputs() in the backward pass.
+void check_gradients(const AttentionArgs& args, const AttentionGradients& gradients);
+void check_keys_apart(const Context& context, const AttentionArgs& args);
+
 HOPKERN_API void check_merge_inputs(const PartialAttention& a, const PartialAttention& b);
 void check_merge_outputs(const PartialAttention& a, const PartialAttention& b,
                          const PartialAttention& merged);
+void check_merge_gradients(const PartialAttention& a, const PartialAttention& b,
+                           const MergeGradients& gradients);
 
 }  // namespace hopkern::attn
 

@@ -12,10 +12,22 @@ struct Forward {
   const AttentionArgs& args;
 };
 
+// args.k, args.v and args.lse are present, and args.cache is not.
+struct Backward {
+  const AttentionArgs& args;
+  const AttentionGradients& gradients;
+};
+
 struct Merge {
   const PartialAttention& a;
   const PartialAttention& b;
   const PartialAttention& merged;
+};
+
+struct MergeBackward {
+  const PartialAttention& a;
+  const PartialAttention& b;
+  const MergeGradients& gradients;
 };
 
 template <cpu::Isa isa>
@@ -24,7 +36,14 @@ void run(sm90::Target target, const Context& context, const Forward& forward);
 std::string obstacle(sm90::Target target, const Forward& forward);
 
 template <cpu::Isa isa>
+void run(cpu::Target<isa> target, const Context& context, const Backward& backward);
+
+template <cpu::Isa isa>
 void run(cpu::Target<isa> target, const Context& context, const Merge& args);
 void run(sm90::Target target, const Context& context, const Merge& args);
+
+template <cpu::Isa isa>
+void run(cpu::Target<isa> target, const Context& context, const MergeBackward& args);
+void run(sm90::Target target, const Context& context, const MergeBackward& args);
 
 }  // namespace hopkern::attn

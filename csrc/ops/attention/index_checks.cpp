@@ -49,14 +49,13 @@ Spans checked_spans(const Context& context, const char* starts_name, const char*
   return spans;
 }
 
-// Two sequences would write the same output row.
-void check_disjoint(Spans spans) {
+// Two sequences would write the same row.
+void check_disjoint(const char* name, Spans spans) {
   std::erase_if(spans, [](const Span& span) { return span.length == 0; });
   std::sort(spans.begin(), spans.end(), [](Span a, Span b) { return a.start < b.start; });
   for (size_t i = 1; i < spans.size(); ++i) {
-    HOPKERN_REQUIRE(spans[i - 1].start + spans[i - 1].length <= spans[i].start,
-                    "q_rows.starts must keep the sequences apart, got two that share row ",
-                    spans[i].start);
+    HOPKERN_REQUIRE(spans[i - 1].start + spans[i - 1].length <= spans[i].start, name,
+                    " must keep the sequences apart, got two that share row ", spans[i].start);
   }
 }
 
@@ -116,7 +115,7 @@ void check_index_data(const Context& context, const AttentionArgs& args) {
   const int64_t batch = count_sequences(args);
   const Spans queries = checked_spans(context, "q_rows.starts", "q_rows.lengths", args.q_rows,
                                       batch, args.q.size(-3));
-  if (args.q_rows.lengths) check_disjoint(queries);
+  if (args.q_rows.lengths) check_disjoint("q_rows.starts", queries);
 
   Values key_counts(batch, 0);
   const auto count = [&](const Spans& keys) {
@@ -128,6 +127,15 @@ void check_index_data(const Context& context, const AttentionArgs& args) {
   }
   if (args.cache) count(checked_cache(context, *args.cache, batch, !args.skip_cached));
   if (args.packed_mask) check_mask_extents(context, *args.packed_mask, queries, key_counts);
+}
+
+void check_keys_apart(const Context& context, const AttentionArgs& args) {
+  const Sequences& rows = args.k_rows;
+  if (!args.k || !rows.starts || !rows.lengths || !gpu::indices_to_check(context, *rows.starts)) {
+    return;
+  }
+  check_disjoint("k_rows.starts", checked_spans(context, "k_rows.starts", "k_rows.lengths", rows,
+                                                count_sequences(args), args.k->size(0)));
 }
 
 }  // namespace hopkern::attn

@@ -11,16 +11,17 @@ from hopkern._runtime.outputs import Outputs
 
 
 def _save(
-    ctx: Any, operator: Any, tensors: Sequence[Any], others: tuple[Any, ...], names: Sequence[str]
+    ctx: Any, operator: Any, tensors: Sequence[Any], others: tuple[Any, ...], outputs: Outputs
 ) -> None:
-    """Saves the inputs alone: every backward pass recomputes the rest."""
+    """Saves the inputs, and the outputs that the operator keeps. Backward recomputes the rest."""
+    names = (*outputs,)
     if len(names) > 1:
         ctx.set_materialize_grads(False)
     if isinstance(operator.backward, str):
         likes = [(x.shape, x.dtype) if x is not None and x.requires_grad else None for x in tensors]
         ctx.call = operator, likes, names, None
     else:
-        ctx.save_for_backward(*tensors)
+        ctx.save_for_backward(*tensors, *map(outputs.get, operator.keeps))
         ctx.call = operator, others, names, current()
 
 
@@ -36,15 +37,16 @@ def _differentiate(ctx: Any, incoming: Sequence[Tensor | None]) -> Outputs:
         pairs = zip(layout.tensor_names, kept, strict=True)
         return {name: never.to(like[1]).expand(like[0]) for name, like in pairs if like}
 
-    flat = layout.unsort(ctx.saved_tensors + kept)
+    saved, count = ctx.saved_tensors, len(layout.tensor_names)
+    flat = layout.unsort(saved[:count] + kept)
     found: Outputs
     if operator.backward is None:  # The call was traced while it needed no gradient.
         found = _through_reference(operator, dict(zip(layout.names, flat, strict=True)), grads)
     elif choice == current():
-        found = operator.backward(layout.unflatten(flat), grads)
+        found = operator.backward(layout.unflatten(flat), grads, *saved[count:])
     else:
         with backend(choice):
-            found = operator.backward(layout.unflatten(flat), grads)
+            found = operator.backward(layout.unflatten(flat), grads, *saved[count:])
     return found
 
 
@@ -65,7 +67,7 @@ class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *sources: Tensor) -> tuple[Tensor, ...]:
         operator, tensors, others, outputs, ctx.sources = call
-        _save(ctx, operator, tensors, others, (*outputs,))
+        _save(ctx, operator, tensors, others, outputs)
         return (*outputs.values(),)
 
     @staticmethod
@@ -78,6 +80,11 @@ def record(operator: Any, args: Any, into: Outputs | None) -> Outputs:
     outputs: Outputs = operator.run(args, into)
     if into is not None:
         outputs = {name: x.detach() for name, x in outputs.items()}
+    return adopt(operator, args, outputs)
+
+
+def adopt(operator: Any, args: Any, outputs: Outputs) -> Outputs:
+    """Makes a node of the graph of a direct call that has run."""
     layout = operator.layout
     ordered, count = layout.sort(layout.flatten(args)), len(layout.tensor_names)
     pairs = zip(layout.tensor_names, ordered, strict=False)
@@ -92,7 +99,9 @@ def register(operator: Any, library_operator: Any) -> None:
 
     def save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         ordered = layout.sort(inputs)
-        _save(ctx, operator, ordered[:count], ordered[count:], operator.outputs)
+        results = [output] if len(operator.outputs) == 1 else output
+        outputs = dict(zip(operator.outputs, results, strict=True))
+        _save(ctx, operator, ordered[:count], ordered[count:], outputs)
 
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
         return tuple(map(_differentiate(ctx, incoming).get, layout.names))
@@ -114,17 +123,24 @@ def pull_back(
     args: Any,
     inputs: Sequence[str],
     grads: dict[str, Tensor],
+    *,
+    create_graph: bool = False,
 ) -> dict[str, Tensor]:
     """A reference's backward pass: autograd's gradients for those of `inputs` that are given."""
+
+    def leaf(x: Tensor) -> Tensor:
+        # A view of its own keeps an input apart from another that is the same tensor, or its base.
+        return x.view_as(x) if create_graph and x.requires_grad else x.detach().requires_grad_()
+
     # A torch.library operator's body runs below autograd, and leaving inference mode restores it.
     with torch.inference_mode(False), torch.enable_grad():
-        given = {name: x for name in inputs if (x := getattr(args, name)) is not None}
-        leaves = {name: x.detach().requires_grad_() for name, x in given.items()}
+        leaves = {name: leaf(x) for name in inputs if (x := getattr(args, name)) is not None}
         results = formula(args._replace(**leaves))
         found = torch.autograd.grad(
             [results[name] for name in grads],
             [*leaves.values()],
             [*grads.values()],
+            create_graph=create_graph,
             materialize_grads=True,
         )
     return dict(zip(leaves, found, strict=True))

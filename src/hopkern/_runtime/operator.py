@@ -42,15 +42,17 @@ class Operator(Generic[Args]):
     reference: Callable[[Args], Outputs]
     #: The inputs' gradients from the outputs'. Or why there are none. Or None: a call that needs
     #: gradients runs on the reference.
-    backward: Callable[[Args, Outputs], Outputs] | str | None = "it has no gradient"
+    backward: Callable[..., Outputs] | str | None = "it has no gradient"
+    #: The outputs that `backward` takes, after the arguments and the outputs' gradients.
+    keeps: tuple[str, ...] = ()
     #: The name of every output that it can have.
     outputs: tuple[str, ...] = ("out",)
     #: The input that it changes in place, as a path such as "rule.initial_state".
     mutates: str | None = None
     #: The arguments as autocast to this dtype changes them, given the caller's outputs.
     autocast: Callable[[Args, torch.dtype, Outputs | None], Args] | None = None
-    #: For a call that needs gradients: outputs from PyTorch, which autograd then follows, or None
-    #: for the kernel and `backward`. The flag says whether the call may be traced.
+    #: For a call that needs gradients: outputs that autograd follows, or None for the kernel and
+    #: `backward`. The flag says whether the call may be traced.
     with_gradients: Callable[[Args, bool], Outputs | None] | None = None
     #: The ways in which DTensors may be sharded. Any other is gathered first.
     splits: Callable[[Args], Sequence[Split]] = lambda args: ()
@@ -58,8 +60,6 @@ class Operator(Generic[Args]):
     written_rows: Callable[[Args], Tensor | None] = lambda args: None
     #: JSON: for an argument's name in C++, the one that the caller knows, for error messages.
     spelling: Callable[[Args], str] = lambda args: "{}"
-    #: False if the reference serves every call.
-    has_kernel: bool = True
 
     def __post_init__(self) -> None:
         self.name = self.allocate.__name__
@@ -103,6 +103,17 @@ class Operator(Generic[Args]):
             answer if type(answer) is dict and not self._pool else self._finish(args, into, answer)
         )
 
+    def run_kernel(self, args: Args) -> Outputs | None:
+        """`run`, but where no kernel covers the call, None: the caller then runs the reference."""
+        try:
+            answer = self._entry(current(), args, None, self.allocate, None)
+        except _FAULTS as error:
+            raise self._explained(error, args) from None
+        if type(answer) is dict:
+            return answer
+        fall_back(self.name, answer[1])
+        return None
+
     def check(self, args: Args) -> None:
         """Raises for a fault in plain inputs. Only entries that look for outputs can pass this."""
         try:
@@ -126,8 +137,7 @@ class Operator(Generic[Args]):
             increment_version(self._pool(args))
             return answer
         outputs: Outputs = answer[0]
-        if self.has_kernel:
-            fall_back(self.name, answer[1])
+        fall_back(self.name, answer[1])
         with torch.no_grad():
             copy_outputs(self.reference(args), outputs, self.written_rows(args) if into else None)
         return outputs

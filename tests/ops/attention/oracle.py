@@ -29,8 +29,12 @@ def formula(
     sinks=None,
     temperature_length=None,
     rows=None,
+    trace=None,
 ):
-    """The output and the LSE of the queries in `rows` (all of them by default), in `dtype`."""
+    """The output and the LSE of the queries in `rows` (all of them by default), in `dtype`.
+
+    `trace` gets the `[H, Tq, Tk]` products, the scores and their weights, with the sink's last.
+    """
     q, k, v = (x.to(dtype).transpose(0, 1) for x in sequence[:3])
     heads, queries, size = q.shape
     keys = k.shape[1]
@@ -39,7 +43,8 @@ def formula(
     position = (rows + keys - queries)[:, None]
     key = torch.arange(keys, device=q.device)
 
-    scores = q[:, rows] @ k[shared].transpose(1, 2) * (size**-0.5 if scale is None else scale)
+    products = q[:, rows] @ k[shared].transpose(1, 2)
+    scores = products * (size**-0.5 if scale is None else scale)
     if softcap is not None:
         scores = softcap * (scores / softcap).tanh()
     if temperature_length is not None:
@@ -63,7 +68,10 @@ def formula(
     blind = ~visible.any(dim=-1, keepdim=True)
     extra = torch.where(blind, 0, -math.inf) if sinks is None else sinks[:, None, None]
     scores = torch.cat([scores.where(visible, -math.inf), extra.to(dtype).expand_as(blind)], -1)
-    out = scores.softmax(dim=-1)[..., :-1] @ v[shared]
+    weights = scores.softmax(dim=-1)
+    if trace is not None:
+        trace.update(products=products, scores=scores, weights=weights)
+    out = weights[..., :-1] @ v[shared]
     lse = scores.logsumexp(dim=-1)
     if sinks is None:
         lse = lse.masked_fill(blind[..., 0], -math.inf)

@@ -200,7 +200,8 @@ def test_compiled_dense_gradients(options):
 
 
 def test_compiled_varlen_gradients():
-    check_varlen_gradients(compiled(hopkern.varlen_attention), "cpu", [(9, 9), (20, 7)])
+    with functorch_config.patch(donated_buffer=False):
+        check_varlen_gradients(compiled(hopkern.varlen_attention), "cpu", [(9, 9), (20, 7)])
 
 
 def test_compiled_errors_name_the_argument():

@@ -3,13 +3,25 @@
 
 #include <algorithm>
 #include <cmath>
+#include <vector>
 
+#include "arch/cpu/call.h"
 #include "arch/cpu/simd/convert.h"
 #include "core/indices.h"
 #include "ops/attention/geometry.h"
 
 namespace hopkern::attn {
 inline namespace HOPKERN_ISA {
+
+// Of a row, that are held on the stack at once.
+inline constexpr int64_t kColumns = 128;
+
+struct Span {
+  int begin;
+  int end;
+
+  [[nodiscard]] int size() const { return end - begin; }
+};
 
 // One sequence and one KV head.
 struct Place {
@@ -29,6 +41,21 @@ struct KeyRows {
   cpu::Row k;
   cpu::Row v;
 };
+
+// Element `index` of an fp32 tensor, in row-major order.
+inline float& nth_number(const Tensor& tensor, int64_t index) {
+  const int64_t size = tensor.rank == 0 ? 1 : tensor.size(-1);
+  return cpu::nth_row(tensor, index / size).at<float>(index % size);
+}
+
+// Calls body(row) for each row in [0, rows), which take little time each.
+template <class Body>
+void for_each_row(const cpu::Call& call, int64_t rows, Body body) {
+  constexpr int64_t kJobRows = 256;
+  call.for_each(ceil_div(rows, kJobRows), [&](int64_t job) {
+    for (int64_t row = job * kJobRows; row < std::min((job + 1) * kJobRows, rows); ++row) body(row);
+  });
+}
 
 class Problem {
  public:
@@ -68,13 +95,17 @@ class Problem {
     return row_of(tensor, place.batch, place.sequence.q_start + token(row), head(place, row));
   }
 
+  // Of k or v, for a new key.
+  [[nodiscard]] cpu::Row key_row(const Tensor& tensor, const Place& place, int key) const {
+    const int token = place.sequence.k_start + key - place.sequence.cached;
+    return row_of(tensor, place.batch, token, place.kv_head);
+  }
+
   [[nodiscard]] KeyRows key_rows(const Place& place, int key) const {
     const Sequence& sequence = place.sequence;
     if (args.cache && key < sequence.cached) return cached_rows(*args.cache, place, key);
     if (!args.k || !args.v) return {};
-    const int token = sequence.k_start + key - sequence.cached;
-    return {row_of(*args.k, place.batch, token, place.kv_head),
-            row_of(*args.v, place.batch, token, place.kv_head)};
+    return {key_row(*args.k, place, key), key_row(*args.v, place, key)};
   }
 
   // The factor by which the temperature multiplies a query's scores.
@@ -103,6 +134,25 @@ class Problem {
       visit(MaskRow{static_cast<const uint8_t*>(mask->values.data) + first * stride, stride,
                     mask->ignore_cached ? sequence.cached : 0});
     }
+  }
+
+  // Calls clear(row) for each row of `tensor`, as nth_row() counts them, that is in no sequence.
+  // `start` and `count` say which tokens are.
+  template <class Clear>
+  void for_each_unused_row(const cpu::Call& call, const Tensor& tensor, int Sequence::* start,
+                           int Sequence::* count, Clear clear) const {
+    const int64_t pitch = tensor.rank == 4 ? tensor.size(1) : 0;
+    const int64_t tokens = tensor.size(0) * (tensor.rank == 4 ? pitch : 1);
+    const int64_t heads = tensor.size(-2);
+    std::vector<uint8_t> used(tokens);
+    for (int b = 0; b < geometry.batch; ++b) {
+      const Sequence found = sequence(b);
+      std::fill_n(used.begin() + b * pitch + found.*start, found.*count, 1);
+    }
+    if (std::ranges::find(used, 0) == used.end()) return;
+    for_each_row(call, tokens * heads, [&](int64_t row) {
+      if (used[row / heads] == 0) clear(row);
+    });
   }
 
   const AttentionArgs& args;

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <vector>
 
-#include "core/layout.h"
 #include "ops/attention/cpu/tile.h"
 
 namespace hopkern::attn {
@@ -94,7 +93,6 @@ float combine(const Row& to, int count, Parts part) {
   float total = 0;
   for (int i = 0; i < count && top != -kInfinity; ++i) total += std::exp(part(i).lse - top);
 
-  constexpr int64_t kColumns = 128;
   for (int64_t first = 0; first < to.size; first += kColumns) {
     const int64_t columns = std::min(kColumns, to.size - first);
     float combined[kColumns]{};
@@ -112,25 +110,12 @@ float combine(const Row& to, int count, Parts part) {
 
 // Gives the packed rows of no sequence zeros, and an LSE of -inf.
 void clear_unused_rows(const Call& call, const Problem& problem) {
-  constexpr int64_t kJobTokens = 64;
   const AttentionArgs& args = problem.args;
-  const int64_t tokens = args.q.size(0);
-  std::vector<uint8_t> used(tokens);
-  for (int b = 0; b < problem.geometry.batch; ++b) {
-    const Sequence sequence = problem.sequence(b);
-    std::fill_n(used.begin() + sequence.q_start, sequence.queries, 1);
-  }
-  if (std::ranges::find(used, 0) == used.end()) return;
-  call.for_each(ceil_div(tokens, kJobTokens), [&](int64_t job) {
-    const int64_t end = std::min((job + 1) * kJobTokens, tokens);
-    for (int64_t token = job * kJobTokens; token < end; ++token) {
-      if (used[token] != 0) continue;
-      for (int64_t head = 0; head < args.q.size(1); ++head) {
-        write_zeros(row_at(args.out, {token, head}));
-        if (args.lse) row_at(*args.lse, {token}).at<float>(head) = -kInfinity;
-      }
-    }
-  });
+  problem.for_each_unused_row(call, args.out, &Sequence::q_start, &Sequence::queries,
+                              [&](int64_t row) {
+                                write_zeros(nth_row(args.out, row));
+                                if (args.lse) nth_number(*args.lse, row) = -kInfinity;
+                              });
 }
 
 }  // namespace
@@ -183,20 +168,47 @@ void run(ThisTarget /*target*/, const Context& context, const Forward& forward) 
 
 template <>
 void run(ThisTarget /*target*/, const Context& context, const Merge& args) {
-  const auto& [a, b, merged] = args;
-  constexpr int64_t kJobRows = 256;
-  const auto as_column = [](const Tensor& lse) { return unsqueeze(lse, lse.rank); };
-  const Tensor lse_a = as_column(a.lse);
-  const Tensor lse_b = as_column(b.lse);
-  const Tensor lse = as_column(merged.lse);
-  const int64_t rows = lse.numel();
-  Call(context).for_each(ceil_div(rows, kJobRows), [&](int64_t job) {
-    for (int64_t row = job * kJobRows; row < std::min((job + 1) * kJobRows, rows); ++row) {
-      const Part parts[]{{nth_row(a.out, row), nth_row(lse_a, row).at<float>(0)},
-                         {nth_row(b.out, row), nth_row(lse_b, row).at<float>(0)}};
-      nth_row(lse, row).at<float>(0) =
-          combine(nth_row(merged.out, row), 2, [&](int i) { return parts[i]; });
+  for_each_row(Call(context), args.merged.lse.numel(), [&](int64_t row) {
+    const Part parts[]{{nth_row(args.a.out, row), nth_number(args.a.lse, row)},
+                       {nth_row(args.b.out, row), nth_number(args.b.lse, row)}};
+    nth_number(args.merged.lse, row) =
+        combine(nth_row(args.merged.out, row), 2, [&](int i) { return parts[i]; });
+  });
+}
+
+// With shares w, and d = dO . (out_a - out_b):
+//   d out_a = w_a dO,   d lse_a = w_a (dLSE + w_b d),   and for b, with -d.
+template <>
+void run(ThisTarget /*target*/, const Context& context, const MergeBackward& args) {
+  const MergeGradients& gradients = args.gradients;
+  for_each_row(Call(context), args.a.lse.numel(), [&](int64_t row) {
+    const float lse_a = nth_number(args.a.lse, row);
+    const float lse_b = nth_number(args.b.lse, row);
+    const auto share = [](float own, float other) {
+      return own == -kInfinity ? 0 : 1 / (1 + std::exp(other - own));
+    };
+    const float share_a = share(lse_a, lse_b);
+    const float share_b = share(lse_b, lse_a);
+    // A part with no share may hold anything, and so may the gradients of a row with no key.
+    const auto times = [](float factor, float value) { return factor == 0 ? 0 : factor * value; };
+    float difference = 0;
+    for (int64_t first = 0; first < args.a.out.size(-1); first += kColumns) {
+      const int64_t columns = std::min(kColumns, args.a.out.size(-1) - first);
+      const auto some = [&](const Tensor& x) { return nth_row(x, row).slice(first, columns); };
+      float given[kColumns], a[kColumns], b[kColumns];
+      read(given, some(gradients.merged.out));
+      read(a, some(args.a.out));
+      read(b, some(args.b.out));
+      add_scaled(a, b, -1, columns);
+      difference += dot(given, a, columns);
+      share_a == 0 ? write_zeros(some(gradients.a.out))
+                   : write(some(gradients.a.out), given, share_a);
+      share_b == 0 ? write_zeros(some(gradients.b.out))
+                   : write(some(gradients.b.out), given, share_b);
     }
+    const float given = nth_number(gradients.merged.lse, row);
+    nth_number(gradients.a.lse, row) = times(share_a, given + times(share_b, difference));
+    nth_number(gradients.b.lse, row) = times(share_b, given - times(share_a, difference));
   });
 }
 

@@ -5,13 +5,10 @@
 #pragma once
 
 #include "arch/cpu/simd/functions.h"
-#include "arch/cpu/simd/matrix.h"
-#include "ops/attention/cpu/problem.h"
+#include "ops/attention/cpu/scores.h"
 
 namespace hopkern::attn {
 inline namespace HOPKERN_ISA {
-
-using namespace cpu;
 
 // A thread's scratch.
 class TileWorker {
@@ -38,12 +35,14 @@ class TileWorker {
       const Span loaded = load_keys(step);
       for (int row = 0; row < tile.rows; row += kPanel) {
         const Span rows{row, std::min(row + kPanel, tile.rows)};
-        const Span keys = within_window(loaded, rows);
+        const Queries queries{
+            place, {tile.first_row + rows.begin, tile.first_row + rows.end}, positions_ + row};
+        const Span keys = within_window(problem_.geometry, queries, loaded);
         if (keys.size() <= 0) continue;
         const int skipped = keys.begin - loaded.begin;
         const Matrix scores = score(keys_.some_rows(skipped, keys.size()), rows);
         if (problem_.args.softcap) cap(scores, rows, static_cast<float>(*problem_.args.softcap));
-        apply_masks(scores, keys, rows);
+        apply_masks(problem_, queries, keys, scores);
         float rescale[kPanel];
         online_softmax(scores, rows, rescale);
         // O = rescale O + P V    [queries, keys] x [keys, value size]
@@ -60,13 +59,6 @@ class TileWorker {
   }
 
  private:
-  struct Span {
-    int begin;
-    int end;
-
-    [[nodiscard]] int size() const { return end - begin; }
-  };
-
   // With so few queries, lanes are better spent along the head.
   [[nodiscard]] bool is_narrow() const {
     return place_.sequence.queries * problem_.geometry.group.value <= kLanes / 4;
@@ -126,22 +118,10 @@ class TileWorker {
     return keys;
   }
 
-  // Those of `keys` that any of `rows` can see.
-  [[nodiscard]] Span within_window(Span keys, Span rows) const {
-    return {std::max(keys.begin, positions_[rows.begin] - problem_.geometry.left),
-            std::min(keys.end, positions_[rows.end - 1] + problem_.geometry.right + 1)};
-  }
-
-  // Sᵀ = K Qᵀ    [keys, head size] x [head size, queries]
   [[nodiscard]] Matrix score(const Matrix& keys, Span rows) const {
     const Matrix scores = scores_.top(keys.rows).left(rows.size());
     if (!is_narrow()) {
-      const int64_t run = problem_.args.q.dtype == DType::kFloat32 ? kRun : keys.columns;
-      for (int64_t first = 0; first < keys.columns; first += run) {
-        const int64_t count = std::min(run, keys.columns - first);
-        multiply(scores, keys.some_columns(first, count), panel(rows).some_rows(first, count),
-                 first == 0 ? Keep{} : kAdd);
-      }
+      multiply_scores(scores, keys, panel(rows), problem_.args.q.dtype);
       return scores;
     }
     for (int64_t key = 0; key < keys.rows; ++key) {
@@ -160,31 +140,6 @@ class TileWorker {
         const Floats bent = cpu::tanh(load(scores[key] + i) * (1 / softcap)).value;
         store(scores[key] + i, bent * softcap * temperature);
       }
-    }
-  }
-
-  void apply_masks(Matrix scores, Span keys, Span rows) const {
-    const int left = problem_.geometry.left;
-    const int right = problem_.geometry.right;
-    const bool is_edge = keys.begin < positions_[rows.end - 1] - left ||
-                         keys.end > positions_[rows.begin] + right + 1;
-    for (int i = 0; is_edge && i < rows.size(); i += kLanes) {
-      const auto positions = load<Ints>(positions_ + rows.begin + i);
-      for (int key = keys.begin; key < keys.end; ++key) {
-        float* at = scores[key - keys.begin] + i;
-        const Ints visible = (positions <= key + left) & (positions >= key - right);
-        store(at, visible ? load(at) : splat(-kInfinity));
-      }
-    }
-    if (!problem_.args.mask && !problem_.args.packed_mask) return;
-    for (int i = 0; i < rows.size(); ++i) {
-      problem_.for_each_mask(place_, tile_.first_row + rows.begin + i, [&](MaskRow mask) {
-        for (int key = std::max(keys.begin, mask.first_key); key < keys.end; ++key) {
-          float& score = scores[key - keys.begin][i];
-          const float choices[]{-kInfinity, score};  // a branch would often be mispredicted
-          score = choices[mask.data[key * mask.stride] != 0];
-        }
-      });
     }
   }
 
@@ -214,13 +169,6 @@ class TileWorker {
       store(row_max, top);
     }
   }
-
-  // Rows lie far apart, where the hardware does not foresee them. This many are asked for early.
-  static constexpr int kAhead = 8;
-  // A score's terms are summed this many at a time. The error of one long sum shows in fp32.
-  static constexpr int64_t kRun = 64;
-  // As a logarithm. Smaller ones give subnormal products, which some CPUs take 100 cycles for.
-  static constexpr float kLeastWeight = -64;
 
   const Problem& problem_;
   TileShape shape_;

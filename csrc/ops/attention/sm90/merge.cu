@@ -1,4 +1,4 @@
-// merge_attention: a weighted mean of two results, a warp for each row.
+// merge_attention: a weighted mean of two results, and its gradients. A warp for each row.
 #include "core/check.h"
 #include "gpu/launch.cuh"
 #include "ops/attention/entries.h"
@@ -21,12 +21,30 @@ struct MergeParams {
   int64_t size;
 };
 
+struct MergeBackwardParams {
+  Side a, b, grad_merged, grad_a, grad_b;
+  int64_t rows;
+  int64_t size;
+};
+
+template <class T>
+struct alignas(16) VectorOf {
+  static constexpr int kSize = 16 / sizeof(T);
+  T values[kSize];
+};
+
+template <class T>
+HOPKERN_DEVICE T* row_of(const Side& side, int64_t row) {
+  return static_cast<T*>(side.out) + row * side.row_stride;
+}
+
+// A side with no keys counts for nothing, whatever its output holds.
+HOPKERN_DEVICE float part(float value, float share) { return share == 0 ? 0 : value * share; }
+
 template <class T>
 __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__ MergeParams p) {
-  constexpr int kVector = 16 / sizeof(T);
-  struct alignas(16) Vector {
-    T values[kVector];
-  };
+  using Vector = VectorOf<T>;
+  constexpr int kVector = Vector::kSize;
   const int64_t row = int64_t{blockIdx.x} * (kThreads / kWarp) + warp_index();
   if (row >= p.rows) return;
   const float max_lse = fmaxf(fmaxf(p.a.lse[row], p.b.lse[row]), kNoMaximum);
@@ -36,13 +54,11 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__
   __syncwarp();  // the result may overwrite an input
   if (lane_index() == 0) p.merged.lse[row] = max_lse + logf(sum);
 
-  // A side with no keys counts for nothing, whatever its output holds.
-  const auto part = [](T value, float share) { return share == 0 ? 0 : float{value} * share; };
   const float share_a = sum == 0 ? 0 : weight_a / sum;
   const float share_b = sum == 0 ? 0 : weight_b / sum;
-  const T* a = static_cast<const T*>(p.a.out) + row * p.a.row_stride;
-  const T* b = static_cast<const T*>(p.b.out) + row * p.b.row_stride;
-  T* merged = static_cast<T*>(p.merged.out) + row * p.merged.row_stride;
+  const T* a = row_of<T>(p.a, row);
+  const T* b = row_of<T>(p.b, row);
+  T* merged = row_of<T>(p.merged, row);
   const int64_t vectors = p.size / kVector;
   for (int64_t i = lane_index(); i < vectors; i += kWarp) {
     Vector left = reinterpret_cast<const Vector*>(a)[i];
@@ -58,8 +74,67 @@ __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__
   }
 }
 
+// With shares w, and d = dO . (out_a - out_b):
+//   d out_a = w_a dO,   d lse_a = w_a (dLSE + w_b d),   and for b, with -d.
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    merge_backward_kernel(const __grid_constant__ MergeBackwardParams p) {
+  using Vector = VectorOf<T>;
+  constexpr int kVector = Vector::kSize;
+  const int64_t row = int64_t{blockIdx.x} * (kThreads / kWarp) + warp_index();
+  if (row >= p.rows) return;
+  const auto share = [](float own, float other) {
+    return own == -INFINITY ? 0 : 1 / (1 + expf(other - own));
+  };
+  const float share_a = share(p.a.lse[row], p.b.lse[row]);
+  const float share_b = share(p.b.lse[row], p.a.lse[row]);
+
+  float difference = 0;
+  // Turns an element of each output into its gradient.
+  const auto differentiate = [&](float given, T& a, T& b) {
+    difference += given * (float{a} - float{b});
+    a = T(part(given, share_a));
+    b = T(part(given, share_b));
+  };
+  const T* given = row_of<T>(p.grad_merged, row);
+  const T* a = row_of<T>(p.a, row);
+  const T* b = row_of<T>(p.b, row);
+  T* grad_a = row_of<T>(p.grad_a, row);
+  T* grad_b = row_of<T>(p.grad_b, row);
+  const int64_t vectors = p.size / kVector;
+  for (int64_t i = lane_index(); i < vectors; i += kWarp) {
+    const Vector grad = reinterpret_cast<const Vector*>(given)[i];
+    Vector left = reinterpret_cast<const Vector*>(a)[i];
+    Vector right = reinterpret_cast<const Vector*>(b)[i];
+#pragma unroll
+    for (int j = 0; j < kVector; ++j)
+      differentiate(grad.values[j], left.values[j], right.values[j]);
+    reinterpret_cast<Vector*>(grad_a)[i] = left;
+    reinterpret_cast<Vector*>(grad_b)[i] = right;
+  }
+  if (const int64_t i = vectors * kVector + lane_index(); i < p.size) {
+    differentiate(given[i], grad_a[i] = a[i], grad_b[i] = b[i]);
+  }
+  difference = lane_sum(difference);
+  if (lane_index() != 0) return;
+  p.grad_a.lse[row] = part(p.grad_merged.lse[row] + part(difference, share_b), share_a);
+  p.grad_b.lse[row] = part(p.grad_merged.lse[row] - part(difference, share_a), share_b);
+}
+
 Side side(const Tensor& out, const Tensor& lse) {
   return {out.data, static_cast<float*>(lse.data), out.stride(0)};
+}
+
+Side input(Call& call, const PartialAttention& given) {
+  return side(call.aligned_matrix(given.out), call.contiguous(given.lse));
+}
+
+Side output(Call& call, const PartialAttention& given) {
+  return side(call.aligned_matrix_output(given.out), call.contiguous_output(given.lse));
+}
+
+LaunchShape shape_for(int64_t rows) {
+  return {.grid = {ceil_div(rows, kThreads / kWarp)}, .threads = kThreads};
 }
 
 }  // namespace
@@ -69,15 +144,31 @@ void run(sm90::Target /*target*/, const Context& context, const Merge& args) {
   const DType dtype = a.out.dtype;
   if (a.lse.numel() == 0) return;
   Call call(context, a.out.device);
-  const MergeParams params{
-      side(call.aligned_matrix(a.out), call.contiguous(a.lse)),
-      side(call.aligned_matrix(b.out), call.contiguous(b.lse)),
-      side(call.aligned_matrix_output(merged.out), call.contiguous_output(merged.lse)),
-      a.lse.numel(), a.out.size(-1)};
-  const LaunchShape shape{.grid = {ceil_div(params.rows, kThreads / kWarp)}, .threads = kThreads};
+  const MergeParams params{input(call, a), input(call, b), output(call, merged), a.lse.numel(),
+                           a.out.size(-1)};
+  const LaunchShape shape = shape_for(params.rows);
   if (dtype == DType::kFloat16) launch<merge_kernel<Half>>(call, shape, params);
   if (dtype == DType::kBFloat16) launch<merge_kernel<BFloat16>>(call, shape, params);
   if (dtype == DType::kFloat32) launch<merge_kernel<float>>(call, shape, params);
+  call.finish();
+}
+
+void run(sm90::Target /*target*/, const Context& context, const MergeBackward& args) {
+  const auto& [a, b, gradients] = args;
+  const DType dtype = a.out.dtype;
+  if (a.lse.numel() == 0) return;
+  Call call(context, a.out.device);
+  const MergeBackwardParams params{input(call, a),
+                                   input(call, b),
+                                   input(call, gradients.merged),
+                                   output(call, gradients.a),
+                                   output(call, gradients.b),
+                                   a.lse.numel(),
+                                   a.out.size(-1)};
+  const LaunchShape shape = shape_for(params.rows);
+  if (dtype == DType::kFloat16) launch<merge_backward_kernel<Half>>(call, shape, params);
+  if (dtype == DType::kBFloat16) launch<merge_backward_kernel<BFloat16>>(call, shape, params);
+  if (dtype == DType::kFloat32) launch<merge_backward_kernel<float>>(call, shape, params);
   call.finish();
 }
 

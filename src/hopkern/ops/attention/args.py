@@ -56,8 +56,10 @@ class AttentionArgs(NamedTuple):
 
 class BackwardArgs(NamedTuple):
     attention: AttentionArgs
-    grad_out: Tensor | None
-    grad_lse: Tensor | None
+    out: Tensor
+    lse: Tensor
+    grad_out: Tensor
+    grad_lse: Tensor | None = None
 
 
 class MergeArgs(NamedTuple):
@@ -65,6 +67,12 @@ class MergeArgs(NamedTuple):
     lse_a: Tensor
     out_b: Tensor
     lse_b: Tensor
+
+
+class MergeBackwardArgs(NamedTuple):
+    parts: MergeArgs
+    grad_out: Tensor
+    grad_lse: Tensor
 
 
 class Extras(NamedTuple):

@@ -8,14 +8,15 @@ from torch import Tensor
 
 from hopkern._runtime import Outputs, Split, operator
 from hopkern._runtime.backend import fall_back
-from hopkern._runtime.gradients import pull_back
+from hopkern._runtime.gradients import adopt
+from hopkern._runtime.modes import is_transforming
 from hopkern.ops.attention import reference
 from hopkern.ops.attention.args import AttentionArgs, BackwardArgs, Extras
-from hopkern.ops.tensors import cast, contiguous_like, is_castable
+from hopkern.ops.attention.backward import DIFFERENTIABLE, attention_backward
+from hopkern.ops.tensors import cast, is_castable
 
 Result = tuple[Tensor, Tensor | None]
 
-_DIFFERENTIABLE = ("q", "k", "v", "sinks")
 _BATCH = dict.fromkeys(("q", "k", "v", "out", "lse", "rows_k_lengths"), 0) | {"mask": -4}
 _HEADS = dict.fromkeys(("q", "k", "v", "out", "cache_k", "cache_v"), -2) | {
     "lse": -1,
@@ -42,8 +43,9 @@ def dispatch_extras(args: AttentionArgs, extras: Extras) -> Result:
     if not 0 <= extras.dropout <= 1:
         raise ValueError(f"dropout_p must be between 0 and 1, got {extras.dropout}")
     args = attention.prepare(args)
-    trains = torch.is_grad_enabled() and _wants_gradient(args)
-    if not trains and not torch.compiler.is_compiling():
+    if torch.is_grad_enabled():
+        _refuse_to_train_a_cache(args)
+    if not torch.compiler.is_compiling():
         fall_back("attention", "no kernel has dropout, ALiBi or an additive bias")
     results = reference.attention(args, extras)
     return results["out"], results.get("lse")
@@ -59,30 +61,39 @@ def _autocast(args: AttentionArgs, dtype: torch.dtype, into: Outputs | None) -> 
     return args._replace(q=q, k=k, v=v, sinks=cast(args.sinks, torch.float32))
 
 
-def _wants_gradient(args: AttentionArgs) -> bool:
-    inputs = {name: getattr(args, name) for name in _DIFFERENTIABLE}
-    if args.cache is not None:
-        inputs |= {"the cache of keys": args.cache.k, "the cache of values": args.cache.v}
-    names = [name for name, x in inputs.items() if getattr(x, "requires_grad", False)]
-    if names and args.cache is not None:
+def _refuse_to_train_a_cache(args: AttentionArgs) -> None:
+    if args.cache is None:
+        return
+    inputs = {name: getattr(args, name) for name in DIFFERENTIABLE}
+    inputs |= {"the cache of keys": args.cache.k, "the cache of values": args.cache.v}
+    if names := [name for name, x in inputs.items() if getattr(x, "requires_grad", False)]:
         raise RuntimeError(
             f"attention over a cache is for inference, but {names[0]} requires a gradient: "
             "call it under torch.no_grad() or torch.inference_mode()"
         )
-    return bool(names)
 
 
-def _on_pytorch(args: AttentionArgs, is_traced: bool) -> Outputs | None:
-    """There is no backward kernel. But a trace must not hold lengths that were read on the host."""
-    if not _wants_gradient(args) or (is_traced and not reference.is_one_call(args)):
+def _train(args: AttentionArgs, is_traced: bool) -> Outputs | None:
+    """The backward kernel reads the LSE, whether or not the caller does."""
+    _refuse_to_train_a_cache(args)
+    if is_traced and (args.with_lse or is_transforming()):
         return None
-    if not is_traced:
-        attention.check(args)
-    return reference.attention(args)
+    full = args._replace(with_lse=True)
+    if is_traced:
+        results = attention(full)
+    elif (outputs := attention.run_kernel(full)) is not None:
+        results = adopt(attention, full, outputs)
+    else:
+        return reference.attention(args)
+    return results if args.with_lse else {"out": results["out"]}
 
 
-def _differentiate(args: AttentionArgs, grads: Outputs) -> Outputs:
-    return attention_backward(BackwardArgs(args, grads.get("out"), grads.get("lse")))
+def _differentiate(args: AttentionArgs, grads: Outputs, out: Tensor, lse: Tensor) -> Outputs:
+    if not args.with_lse:  # The call was traced while it needed no gradient.
+        _refuse_to_train_a_cache(args)
+        lse = attention(args._replace(with_lse=True))["lse"]
+    grad_out = grads["out"] if "out" in grads else torch.zeros_like(out)
+    return attention_backward(BackwardArgs(args, out, lse, grad_out, grads.get("lse")))
 
 
 def _splits(args: AttentionArgs) -> list[Split]:
@@ -111,9 +122,10 @@ def _new_lse(q: Tensor) -> Tensor:
 @operator(
     reference=reference.attention,
     backward=_differentiate,
+    keeps=("out", "lse"),
     outputs=("out", "lse"),
     autocast=_autocast,
-    with_gradients=_on_pytorch,
+    with_gradients=_train,
     splits=_splits,
     written_rows=_written_rows,
     spelling=lambda args: args.spelling,
@@ -125,20 +137,3 @@ def attention(args: AttentionArgs) -> Outputs:
     shape[-1] = values.shape[-1]
     out = q.new_empty(*shape)  # PyTorch parses separate sizes sooner than a tuple.
     return {"out": out, "lse": _new_lse(q)} if args.with_lse else {"out": out}
-
-
-def _pull_back(args: BackwardArgs) -> Outputs:
-    grads = {"out": args.grad_out, "lse": args.grad_lse}
-    given = {name: x for name, x in grads.items() if x is not None}
-    return pull_back(reference.attention, args.attention, _DIFFERENTIABLE, given)
-
-
-@operator(
-    reference=_pull_back,
-    backward="traced attention has no second derivative",
-    outputs=_DIFFERENTIABLE,
-    has_kernel=False,
-)
-def attention_backward(args: BackwardArgs) -> Outputs:
-    inputs = {name: getattr(args.attention, name) for name in _DIFFERENTIABLE}
-    return {name: contiguous_like(x) for name, x in inputs.items() if x is not None}

@@ -5,7 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from hopkern.ops.attention.args import NO_EXTRAS, AttentionArgs, Extras, MergeArgs
+from hopkern.ops.attention.args import (
+    NO_EXTRAS,
+    AttentionArgs,
+    Extras,
+    MergeArgs,
+    MergeBackwardArgs,
+)
 from hopkern.ops.attention.reference import dense, ragged
 
 
@@ -28,21 +34,36 @@ def attention(args: AttentionArgs, extras: Extras = NO_EXTRAS) -> dict[str, Tens
     return {"out": place(values, 0)} | ({} if sums is None else {"lse": place(sums, -math.inf)})
 
 
-def is_one_call(args: AttentionArgs) -> bool:
-    """Whether this is one call of PyTorch's attention, which a tracer can follow."""
-    block = _as_block(args)
-    return block is not None and dense.is_one_call(block, args, NO_EXTRAS, args.with_lse)
-
-
 def merge_attention(args: MergeArgs) -> dict[str, Tensor]:
     """A part whose LSE is -inf adds nothing, whatever its output holds."""
+    (out_a, out_b), weights, lse = _weigh(args)
+    out = out_a * weights[..., :1] + out_b * weights[..., 1:]
+    return {"out": out.to(out_a.dtype), "lse": lse.float()}
+
+
+def merge_attention_backward(args: MergeBackwardArgs) -> dict[str, Tensor]:
+    """Autograd can differentiate this again."""
+    (out_a, out_b), weights, lse = _weigh(args.parts)
+    blind = lse == -math.inf
+    grad_out = args.grad_out.to(weights.dtype).masked_fill(blind[..., None], 0)
+    grad_lse = args.grad_lse.masked_fill(blind, 0)
+    share_a, share_b = weights.unbind(-1)
+    difference = (grad_out * (out_a.to(weights.dtype) - out_b)).sum(-1)
+    return {
+        "out_a": (grad_out * share_a[..., None]).to(out_a.dtype),
+        "lse_a": (share_a * (grad_lse + share_b * difference)).float(),
+        "out_b": (grad_out * share_b[..., None]).to(out_a.dtype),
+        "lse_b": (share_b * (grad_lse - share_a * difference)).float(),
+    }
+
+
+def _weigh(args: MergeArgs) -> tuple[tuple[Tensor, Tensor], Tensor, Tensor]:
+    """The outputs, with zeros where they are absent, their `[..., 2]` shares, and the LSE."""
     out_a, lse_a, out_b, lse_b = args
     lses = torch.stack([lse_a, lse_b], dim=-1).to(torch.promote_types(out_a.dtype, torch.float32))
-    weights, lse = dense.softmax_with_lse(lses)
     absent = lses == -math.inf
-    out = out_a.masked_fill(absent[..., :1], 0) * weights[..., :1]
-    out = out + out_b.masked_fill(absent[..., 1:], 0) * weights[..., 1:]
-    return {"out": out.to(out_a.dtype), "lse": lse.float()}
+    outs = out_a.masked_fill(absent[..., :1], 0), out_b.masked_fill(absent[..., 1:], 0)
+    return outs, *dense.softmax_with_lse(lses)
 
 
 def _as_block(args: AttentionArgs) -> dense.Block | None:
@@ -58,8 +79,9 @@ def _attend_each(
     """Every sequence's results, one after another in q's layout."""
     q, values = args.q, args.v if args.cache is None else args.cache.v
     assert values is not None
-    # An empty first part gives a batch of no sequences its shapes, and a gradient.
-    nothing = q[:0].sum(dim=-1)
+    # An empty first part gives a batch of no sequences its shapes, and its gradients.
+    others = [x[:0].sum() for x in (args.k, args.v, args.sinks) if x is not None]
+    nothing = sum(others, q[:0].sum(dim=-1))
     outs, lses = [nothing[..., None].expand(*nothing.shape, values.shape[-1])], [nothing.float()]
     misplaced = ragged.misplaced(args, ranges)
     for b, block in enumerate(ragged.sequences(args, ranges)):

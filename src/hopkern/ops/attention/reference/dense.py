@@ -29,7 +29,7 @@ class Block(NamedTuple):
 
 def attend(block: Block, args: AttentionArgs, extras: Extras, with_lse: bool) -> Result:
     """Attention over `block`. Of `args`, only the options are read."""
-    if is_one_call(block, args, extras, with_lse):
+    if _is_one_call(block, args, extras, with_lse):
         # Under compilation the condition is symbolic, and is_causal must be a plain bool.
         if _hides_later_keys(block, args):
             return _pytorch_attention(block, None, True, args.scale, extras.dropout), None
@@ -50,7 +50,7 @@ def attend(block: Block, args: AttentionArgs, extras: Extras, with_lse: bool) ->
     return torch.cat(outs, dim=1), torch.cat(lses, dim=1) if with_lse else None
 
 
-def is_one_call(block: Block, args: AttentionArgs, extras: Extras, with_lse: bool) -> bool:
+def _is_one_call(block: Block, args: AttentionArgs, extras: Extras, with_lse: bool) -> bool:
     """Whether a fused kernel of PyTorch's serves the whole block with no mask in memory."""
     q, k, v = block.q, block.k, block.v
     if _needs_formula(block, args, with_lse) or block.mask is not None:
