@@ -6,49 +6,23 @@ namespace hopkern::cpu {
 inline namespace HOPKERN_ISA {
 namespace {
 
-// A format names its vector, and converts that.
-
-struct Fp8 {
-  using Stored = Bytes;
-  static Floats decode(Stored x) { return from_fp8_short(x) * kFp8Shortfall; }
-  static Stored encode(Floats x) { return to_fp8(x); }
-};
-
-struct Fp16 {
-  using Stored = Shorts;
-  static Floats decode(Stored x) { return from_fp16(x); }
-  static Stored encode(Floats x) { return to_fp16(x); }
-};
-
-struct Bf16 {
-  using Stored = Shorts;
-  static Floats decode(Stored x) { return from_bf16(x); }
-  static Stored encode(Floats x) { return to_bf16(x); }
-};
-
-struct Fp32 {
-  using Stored = Floats;
-  static Floats decode(Stored x) { return x; }
-  static Stored encode(Floats x) { return x; }
-};
+Floats from_fp8(Bytes x) { return from_fp8_short(x) * kFp8Shortfall; }
+Floats unchanged(Floats x) { return x; }
 
 // Gates and parameters may be float64 beside narrower inputs.
-struct Fp64 {
-  using Stored = double __attribute__((vector_size(8 * kLanes)));
-  static Floats decode(const Stored& x) { return __builtin_convertvector(x, Floats); }
-  static Stored encode(Floats x) { return __builtin_convertvector(x, Stored); }
-};
+using Doubles = double __attribute__((vector_size(8 * kLanes)));
+Floats from_fp64(const Doubles& x) { return __builtin_convertvector(x, Floats); }
+Doubles to_fp64(Floats x) { return __builtin_convertvector(x, Doubles); }
 
-// The conversions of one format.
-template <class Format>
+// The conversions of one format, whose vectors are `Stored`.
+template <class Stored, auto decode, auto encode>
 struct Converter {
-  using Stored = typename Format::Stored;
   static constexpr int64_t kBytes = sizeof(Stored) / kLanes;
 
   static void read(float* to, const char* from, int64_t size, int64_t step, float factor) {
     const int64_t whole = step == kBytes ? size / kLanes * kLanes : 0;
     for (int64_t i = 0; i < whole; i += kLanes) {
-      store(to + i, Format::decode(load<Stored>(from + i * kBytes)) * factor);
+      store(to + i, decode(load<Stored>(from + i * kBytes)) * factor);
     }
     if (whole < size) gather(to + whole, from + whole * step, size - whole, step, factor);
   }
@@ -56,7 +30,7 @@ struct Converter {
   static void write(char* to, int64_t size, int64_t step, const float* from, float factor) {
     const int64_t whole = step == kBytes ? size / kLanes * kLanes : 0;
     for (int64_t i = 0; i < whole; i += kLanes) {
-      store(to + i * kBytes, Format::encode(load(from + i) * factor));
+      store(to + i * kBytes, encode(load(from + i) * factor));
     }
     if (whole < size) scatter(to + whole * step, size - whole, step, from + whole, factor);
   }
@@ -69,7 +43,7 @@ struct Converter {
       for (int lane = 0; lane < count; ++lane) {
         std::memcpy(elements + lane * kBytes, from + (i + lane) * step, kBytes);
       }
-      const Floats values = Format::decode(load<Stored>(elements)) * factor;
+      const Floats values = decode(load<Stored>(elements)) * factor;
       store(to + i, lane_numbers() < count ? values : Floats{});
     }
   }
@@ -78,7 +52,7 @@ struct Converter {
                                         float factor) {
     for (int64_t i = 0; i < size; i += kLanes) {
       char elements[sizeof(Stored)];
-      store(elements, Format::encode(load(from + i) * factor));
+      store(elements, encode(load(from + i) * factor));
       for (int64_t lane = 0; lane < lesser<int64_t>(kLanes, size - i); ++lane) {
         std::memcpy(to + (i + lane) * step, elements + lane * kBytes, kBytes);
       }
@@ -88,11 +62,11 @@ struct Converter {
 
 template <class Body>
 HOPKERN_INLINE void with_converter(DType dtype, Body body) {
-  if (dtype == DType::kFloat32) return body(Converter<Fp32>{});
-  if (dtype == DType::kBFloat16) return body(Converter<Bf16>{});
-  if (dtype == DType::kFloat16) return body(Converter<Fp16>{});
-  if (dtype == DType::kFloat8E4M3) return body(Converter<Fp8>{});
-  body(Converter<Fp64>{});
+  if (dtype == DType::kFloat32) return body(Converter<Floats, unchanged, unchanged>{});
+  if (dtype == DType::kBFloat16) return body(Converter<Shorts, from_bf16, to_bf16>{});
+  if (dtype == DType::kFloat16) return body(Converter<Shorts, from_fp16, to_fp16>{});
+  if (dtype == DType::kFloat8E4M3) return body(Converter<Bytes, from_fp8, to_fp8>{});
+  body(Converter<Doubles, from_fp64, to_fp64>{});
 }
 
 }  // namespace
