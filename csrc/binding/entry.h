@@ -70,8 +70,8 @@ class Call {
 // entry(back end's name, arguments, outputs or None, allocate, whether gradients are on) gives:
 //   the outputs                 if a kernel ran
 //   (the outputs, the reason)   if none covers the call
-//   the survey's bits, or 0       if the tensors cannot go to a kernel, or an output overlaps an
-//   input
+//   the survey's bits           if the tensors cannot go to a kernel
+//   0                           if an output overlaps an input
 // With None for the last, there is no survey. With None for `allocate`, it checks the inputs alone.
 using Body = void (*)(Call&, const Record&);
 PyObject* call_operator(Body body, Arguments arguments);

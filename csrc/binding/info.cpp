@@ -1,7 +1,6 @@
 // Facts about the build. A device is a GPU's index, or None for the CPU.
 #include "hopkern/info.h"
 #include "binding/entry.h"
-#include "gpu/launched.h"
 
 namespace hopkern::binding {
 namespace {
@@ -9,13 +8,6 @@ namespace {
 Device device_of(Arguments arguments) {
   if (arguments.empty() || arguments[0] == Py_None) return {};
   return {DeviceType::kCuda, static_cast<int>(PyLong_AsLong(arguments[0]))};
-}
-
-template <class Item, class Convert>
-PyObject* list_of(const std::vector<Item>& items, Convert convert) {
-  Owned list(checked(PyList_New(0)));
-  for (const Item& item : items) PyList_Append(list.get(), Owned(checked(convert(item))).get());
-  return list.release();
 }
 
 }  // namespace
@@ -32,15 +24,13 @@ HOPKERN_FUNCTION(hopper_obstacle) {
 }
 
 HOPKERN_FUNCTION(kernel_info) {
-  return list_of(kernel_info(device_of(arguments)), [](const KernelInfo& kernel) {
-    return Py_BuildValue("siii", kernel.name.c_str(), kernel.registers, kernel.shared_bytes,
-                         kernel.spill_bytes);
-  });
-}
-
-HOPKERN_FUNCTION(launched_kernels) {
-  return list_of(gpu::launched_kernels(device_of(arguments)),
-                 [](const std::string& name) { return PyUnicode_FromString(name.c_str()); });
+  Owned list(checked(PyList_New(0)));
+  for (const auto& [name, registers, shared, spill, is_used] : kernel_info(device_of(arguments))) {
+    const Owned row(checked(Py_BuildValue("siiiO", name.c_str(), registers, shared, spill,
+                                          is_used ? Py_True : Py_False)));
+    PyList_Append(list.get(), row.get());
+  }
+  return list.release();
 }
 
 }  // namespace hopkern::binding

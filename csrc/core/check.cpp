@@ -69,13 +69,21 @@ void check_device(const char* name, const Tensor& tensor, Device device) {
   HOPKERN_REQUIRE(tensor.device == device, name, " must be on ", device, ", got ", tensor.device);
 }
 
+void check_tensor(const char* name, Operand operand, std::initializer_list<DType> allowed,
+                  std::initializer_list<int64_t> shape, Device device) {
+  if (operand.tensor == nullptr) return;
+  check_dtype(name, *operand.tensor, allowed);
+  check_device(name, *operand.tensor, device);
+  check_shape(name, *operand.tensor, shape);
+}
+
 void check_floating(const char* name, const Tensor& tensor, Device device) {
-  check_dtype(name, tensor, {DType::kBFloat16, DType::kFloat16, DType::kFloat32, DType::kFloat64});
+  check_dtype(name, tensor, kFloating);
   check_device(name, tensor, device);
 }
 
 void check_indices(const char* name, const Tensor& tensor, Device device) {
-  check_dtype(name, tensor, {DType::kInt32, DType::kInt64});
+  check_dtype(name, tensor, kIndices);
   check_device(name, tensor, device);
 }
 

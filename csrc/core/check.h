@@ -45,19 +45,6 @@ template <class Error, class... Parts>
 #define HOPKERN_REQUIRE(condition, ...) \
   ((condition) ? void() : ::hopkern::fail<::hopkern::ValueError>(__VA_ARGS__))
 
-void check_dtype(const char* name, const Tensor& tensor, std::initializer_list<DType> allowed);
-void check_rank(const char* name, const Tensor& tensor, int rank);
-void check_shape(const char* name, const Tensor& tensor, std::initializer_list<int64_t> shape);
-void check_device(const char* name, const Tensor& tensor, Device device);
-void check_same_shape(const char* name, const Tensor& tensor, const Tensor& like);
-
-// Any floating dtype of 16 bits or more, and int32 or int64.
-void check_floating(const char* name, const Tensor& tensor, Device device);
-void check_indices(const char* name, const Tensor& tensor, Device device);
-
-// The dtype, shape and device of `like`.
-void check_like(const char* name, const Tensor& tensor, const Tensor& like);
-
 // An argument that may be absent.
 struct Operand {
   Operand(const Tensor& tensor) : tensor(&tensor) {}
@@ -65,6 +52,27 @@ struct Operand {
 
   const Tensor* tensor;
 };
+
+inline constexpr std::initializer_list<DType> kFloating{DType::kBFloat16, DType::kFloat16,
+                                                        DType::kFloat32, DType::kFloat64};
+inline constexpr std::initializer_list<DType> kIndices{DType::kInt32, DType::kInt64};
+
+// All that there is to say of a tensor. One that is absent passes.
+void check_tensor(const char* name, Operand operand, std::initializer_list<DType> allowed,
+                  std::initializer_list<int64_t> shape, Device device);
+
+void check_dtype(const char* name, const Tensor& tensor, std::initializer_list<DType> allowed);
+void check_rank(const char* name, const Tensor& tensor, int rank);
+void check_shape(const char* name, const Tensor& tensor, std::initializer_list<int64_t> shape);
+void check_device(const char* name, const Tensor& tensor, Device device);
+void check_same_shape(const char* name, const Tensor& tensor, const Tensor& like);
+
+// Of any shape.
+void check_floating(const char* name, const Tensor& tensor, Device device);
+void check_indices(const char* name, const Tensor& tensor, Device device);
+
+// The dtype, shape and device of `like`.
+void check_like(const char* name, const Tensor& tensor, const Tensor& like);
 
 struct Output {
   const char* name;

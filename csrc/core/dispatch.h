@@ -3,9 +3,8 @@
 // An operator's entries.h declares a struct for each of its calls, and for each machine that serves
 // it:
 //   void run(Machine, const Context&, const Call&);
-//   std::string obstacle(Machine, const Call&);   why the kernels do not cover the call, or
-//   nothing.
-//                                                 Left out if they cover every call
+//   std::string obstacle(Machine, const Call&);
+// The second says why the kernels do not cover a call, or nothing. Without it, they cover all.
 #pragma once
 
 #include <string>

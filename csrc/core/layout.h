@@ -1,9 +1,23 @@
 // Questions about a view's strides, and other views of the same memory.
 #pragma once
 
+#include "core/arithmetic.h"
 #include "hopkern/tensor.h"
 
 namespace hopkern {
+
+// A kernel's view of [batch, token, head, column], with contiguous rows. Strides count Ts.
+template <class T>
+struct HeadRows {
+  T* data = nullptr;
+  int64_t batch_stride = 0;
+  int64_t token_stride = 0;
+  int64_t head_stride = 0;
+
+  [[nodiscard]] HOPKERN_HOST_DEVICE T* row(int batch, int token, int head) const {
+    return data + batch * batch_stride + token * token_stride + head * head_stride;
+  }
+};
 
 // `like`'s shape, dtype and device, row-major at `data`. Rows begin every `row_stride` elements.
 Tensor packed_like(const Tensor& like, void* data, int64_t row_stride);

@@ -27,31 +27,38 @@ class Call {
   }
 
   // Scratch of `like`'s shape and dtype, with aligned rows.
-  Tensor scratch_like(const Tensor& like);
+  Tensor scratch_like(const Tensor& like) { return scratch_in_form(kRows, like); }
 
   // `input` if it has aligned rows (core/layout.h), else a copy that has.
-  Tensor aligned(const Tensor& input);
+  Tensor aligned(const Tensor& input) { return in_form(kRows, input, true, false); }
 
   // The same as [rows, last dimension].
-  Tensor aligned_matrix(const Tensor& input);
+  Tensor aligned_matrix(const Tensor& input) { return in_form(kMatrix, input, true, false); }
 
   // `input` if it is contiguous and 16-byte aligned, else a copy that is.
-  Tensor contiguous(const Tensor& input);
+  Tensor contiguous(const Tensor& input) { return in_form(kPacked, input, true, false); }
 
   // The same for outputs: finish() copies a stand-in back. Pass `keep` if the kernel leaves some
   // elements untouched, so that the stand-in starts as a copy.
-  Tensor aligned_output(const Tensor& output, bool keep = false);
-  Tensor aligned_matrix_output(const Tensor& output, bool keep = false);
-  Tensor contiguous_output(const Tensor& output, bool keep = false);
+  Tensor aligned_output(const Tensor& output, bool keep = false) {
+    return in_form(kRows, output, keep, true);
+  }
+  Tensor aligned_matrix_output(const Tensor& output, bool keep = false) {
+    return in_form(kMatrix, output, keep, true);
+  }
+  Tensor contiguous_output(const Tensor& output, bool keep = false) {
+    return in_form(kPacked, output, keep, true);
+  }
 
   // Comes after the last launch.
   void finish();
 
  private:
+  enum Form : uint8_t { kRows, kMatrix, kPacked };
+
   void* allocate(size_t bytes);
-  Tensor packed_scratch(const Tensor& like, int64_t row_stride);
-  Tensor filled_from(const Tensor& input, const Tensor& stand_in);
-  Tensor standing_in_for(const Tensor& output, const Tensor& stand_in, bool keep);
+  Tensor scratch_in_form(Form form, const Tensor& like);
+  Tensor in_form(Form form, const Tensor& given, bool is_read, bool is_written);
 
   const Context& context_;
   Device device_;

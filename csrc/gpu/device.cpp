@@ -8,19 +8,10 @@
 #include "core/check.h"
 #include "core/indices.h"
 #include "core/machines.h"
-#include "gpu/launched.h"
 #include "gpu/runtime.h"
 #include "hopkern/info.h"
 
 namespace hopkern {
-namespace {
-
-void require_gpu(Device device) {
-  if (const std::string reason = hopper_obstacle(device); !reason.empty())
-    throw Unsupported(reason);
-}
-
-}  // namespace
 
 BuildInfo build_info() {
   return {.version = HOPKERN_VERSION, .compiler = HOPKERN_COMPILER, .cuda = HOPKERN_CUDA_VERSION};
@@ -34,7 +25,8 @@ std::string hopper_obstacle(Device device) {
 }
 
 std::vector<KernelInfo> kernel_info(Device device) {
-  require_gpu(device);
+  if (const std::string reason = hopper_obstacle(device); !reason.empty())
+    throw Unsupported(reason);
   std::vector<KernelInfo> kernels;
   if constexpr (gpu::kBuilt) {
     const gpu::DeviceGuard guard(device);
@@ -73,19 +65,6 @@ std::string Kernel::name() const {
   name = name.substr(name.find('&') + 1);
   name = name.substr(0, name.find_last_not_of("> ") + 1);
   return std::string(name.starts_with("(void") ? name.substr(1, name.size() - 2) : name);
-}
-
-std::vector<std::string> launched_kernels(Device device) {
-  require_gpu(device);
-  std::vector<std::string> names;
-  if constexpr (kBuilt) {
-    const DeviceGuard guard(device);
-    const uint64_t bit = device.index < 64 ? uint64_t{1} << device.index : 0;
-    for (const Kernel* kernel = Kernel::first(); kernel != nullptr; kernel = kernel->next) {
-      if ((kernel->prepared_devices & bit) != 0) names.push_back(kernel->name());
-    }
-  }
-  return names;
 }
 
 std::optional<std::vector<int64_t>> indices_to_check(const Context& context,

@@ -29,4 +29,10 @@ int max_active_clusters(const Call& call, const LaunchShape& shape) {
   return max_active_clusters(kKernel<kFunction, kSharedBytes>, call.device(), shape);
 }
 
+// Calls `body` with a value of the 16-bit element type.
+template <class Body>
+auto with_half(DType dtype, Body body) {
+  return dtype == DType::kFloat16 ? body(Half{}) : body(BFloat16{});
+}
+
 }  // namespace hopkern::gpu

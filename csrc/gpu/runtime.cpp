@@ -19,6 +19,9 @@ void check(cudaError_t status, const char* action) {
   fail<DeviceError>("CUDA could not ", action, ": ", cudaGetErrorString(status));
 }
 
+// The driver's error codes are the runtime's under other names.
+void check(CUresult status, const char* action) { check(static_cast<cudaError_t>(status), action); }
+
 template <class Function>
 Function* from_driver(const char* name) {
   return reinterpret_cast<Function*>(driver_function(name));
@@ -80,49 +83,45 @@ const Machine& machine() {
   return surveyed;
 }
 
-void prepare(const Kernel& kernel, Device device) {
-  const uint64_t bit = device.index < 64 ? uint64_t{1} << device.index : 0;
-  if ((kernel.prepared_devices.load(std::memory_order_acquire) & bit) != 0) return;
-  check(cudaFuncSetAttribute(kernel.entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             kernel.max_shared_bytes),
-        "reserve shared memory");
-  kernel.prepared_devices.fetch_or(bit, std::memory_order_release);
-}
-
 // Launching by this handle through the driver costs the host 0.4 us less than the runtime does.
 CUfunction driver_handle(const Kernel& kernel, Device device) {
   thread_local std::map<std::pair<const Kernel*, int>, CUfunction> handles;
   CUfunction& handle = handles[{&kernel, device.index}];
   if (handle == nullptr) {
-    prepare(kernel, device);
+    check(cudaFuncSetAttribute(kernel.entry, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               kernel.max_shared_bytes),
+          "reserve shared memory");
     check(cudaGetFuncBySymbol(&handle, kernel.entry), "load a kernel");
+    kernel.is_used = true;
   }
   return handle;
 }
 
-using Attributes = std::array<cudaLaunchAttribute, 2>;
+using Attributes = std::array<CUlaunchAttribute, 2>;
 
-cudaLaunchConfig_t configure(const Kernel& kernel, const LaunchShape& shape,
-                             Attributes& attributes) {
+CUlaunchConfig configure(const Kernel& kernel, const LaunchShape& shape, Attributes& attributes) {
   constexpr int64_t kMaxOuter = std::numeric_limits<uint16_t>::max();
   const Grid& grid = shape.grid;
   if (grid.x > std::numeric_limits<int>::max() || grid.y > kMaxOuter || grid.z > kMaxOuter) {
     fail<DeviceError>("a grid of ", grid.x, " x ", grid.y, " x ", grid.z, " blocks is too large");
   }
-  cudaLaunchConfig_t config{};
-  config.gridDim = dim3(grid.x, grid.y, grid.z);
-  config.blockDim = dim3(shape.threads);
-  config.dynamicSmemBytes = shape.shared_bytes < 0 ? kernel.max_shared_bytes : shape.shared_bytes;
+  CUlaunchConfig config{};
+  config.gridDimX = grid.x;
+  config.gridDimY = grid.y;
+  config.gridDimZ = grid.z;
+  config.blockDimX = shape.threads;
+  config.blockDimY = config.blockDimZ = 1;
+  config.sharedMemBytes = shape.shared_bytes < 0 ? kernel.max_shared_bytes : shape.shared_bytes;
   config.attrs = attributes.data();
   if (shape.cluster > 1) {
-    cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
-    cluster.id = cudaLaunchAttributeClusterDimension;
-    cluster.val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+    CUlaunchAttribute& cluster = attributes[config.numAttrs++];
+    cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    cluster.value.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
   }
   if (shape.dependent_launch) {
-    cudaLaunchAttribute& dependent = attributes[config.numAttrs++];
-    dependent.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    dependent.val.programmaticStreamSerializationAllowed = 1;
+    CUlaunchAttribute& dependent = attributes[config.numAttrs++];
+    dependent.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    dependent.value.programmaticStreamSerializationAllowed = 1;
   }
   return config;
 }
@@ -176,8 +175,7 @@ void copy_to_host(void* to, const void* from, size_t bytes, void* stream) {
 bool is_capturing(void* stream) {
   static auto* const query = from_driver<decltype(cuStreamIsCapturing)>("cuStreamIsCapturing");
   CUstreamCaptureStatus status{};
-  check(static_cast<cudaError_t>(query(static_cast<CUstream>(stream), &status)),
-        "query the stream");
+  check(query(static_cast<CUstream>(stream), &status), "query the stream");
   return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
@@ -185,23 +183,10 @@ void launch_kernel(const Kernel& kernel, Device device, void* stream, const Laun
                    const void* params) {
   static auto* const launch = from_driver<decltype(cuLaunchKernelEx)>("cuLaunchKernelEx");
   Attributes attributes{};
-  const cudaLaunchConfig_t given = configure(kernel, shape, attributes);
-  // The runtime's attributes and error codes are the driver's under other names.
-  static_assert(sizeof(cudaLaunchAttribute) == sizeof(CUlaunchAttribute));
-  const CUlaunchConfig config{given.gridDim.x,
-                              given.gridDim.y,
-                              given.gridDim.z,
-                              given.blockDim.x,
-                              1,
-                              1,
-                              static_cast<unsigned>(given.dynamicSmemBytes),
-                              static_cast<CUstream>(stream),
-                              reinterpret_cast<CUlaunchAttribute*>(given.attrs),
-                              given.numAttrs};
+  CUlaunchConfig config = configure(kernel, shape, attributes);
+  config.hStream = static_cast<CUstream>(stream);
   void* argument = const_cast<void*>(params);
-  check(
-      static_cast<cudaError_t>(launch(&config, driver_handle(kernel, device), &argument, nullptr)),
-      "launch a kernel");
+  check(launch(&config, driver_handle(kernel, device), &argument, nullptr), "launch a kernel");
 }
 
 int max_active_clusters(const Kernel& kernel, Device device, const LaunchShape& shape) {
@@ -209,19 +194,16 @@ int max_active_clusters(const Kernel& kernel, Device device, const LaunchShape& 
   const std::tuple key(&kernel, device.index, shape.cluster, shape.threads, shape.shared_bytes);
   if (const auto found = answers.find(key); found != answers.end()) return found->second;
 
-  prepare(kernel, device);
-  const LaunchShape one_cluster{.grid = {shape.cluster},
-                                .threads = shape.threads,
-                                .shared_bytes = shape.shared_bytes,
-                                .cluster = shape.cluster};
+  static auto* const query =
+      from_driver<decltype(cuOccupancyMaxActiveClusters)>("cuOccupancyMaxActiveClusters");
+  LaunchShape one_cluster = shape;
+  one_cluster.grid = {shape.cluster};
+  one_cluster.dependent_launch = false;
   Attributes attributes{};
-  const cudaLaunchConfig_t config = configure(kernel, one_cluster, attributes);
+  const CUlaunchConfig config = configure(kernel, one_cluster, attributes);
   int clusters = 0;
-  const cudaError_t status = cudaOccupancyMaxActiveClusters(&clusters, kernel.entry, &config);
-  if (status == cudaErrorInvalidClusterSize) {
-    cudaGetLastError();
-    return answers[key] = 0;
-  }
+  const CUresult status = query(&clusters, driver_handle(kernel, device), &config);
+  if (status == CUDA_ERROR_INVALID_CLUSTER_SIZE) return answers[key] = 0;
   check(status, "count the clusters that fit");
   return answers[key] = clusters;
 }
@@ -232,7 +214,8 @@ KernelInfo describe(const Kernel& kernel) {
   return {.name = kernel.name(),
           .registers = attributes.numRegs,
           .shared_bytes = kernel.max_shared_bytes,
-          .spill_bytes = static_cast<int>(attributes.localSizeBytes)};
+          .spill_bytes = static_cast<int>(attributes.localSizeBytes),
+          .is_used = kernel.is_used};
 }
 
 }  // namespace hopkern::gpu

@@ -59,7 +59,7 @@ struct Kernel {
   const char* tag;  // the mangled name of Tag<the kernel>. Drivers before 12.3 cannot name a kernel
   int max_shared_bytes;
   const Kernel* next;
-  mutable std::atomic<uint64_t> prepared_devices{0};  // one bit each
+  mutable std::atomic<bool> is_used = false;
 };
 
 struct Grid {

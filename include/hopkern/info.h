@@ -20,6 +20,7 @@ struct KernelInfo {
   int registers = 0;     // per thread, at launch
   int shared_bytes = 0;  // per block, at most
   int spill_bytes = 0;   // local memory per thread
+  bool is_used = false;  // by a call of this process, so far
 };
 
 HOPKERN_API BuildInfo build_info();

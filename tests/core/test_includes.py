@@ -9,7 +9,7 @@ BELOW = {
     "core": [],
     "gpu": ["core/"],
     "arch": ["core/", "gpu/"],
-    "binding": ["core/", "gpu/launched.h"],
+    "binding": ["core/"],
     "ops": ["core/", "gpu/", "arch/"],
 }
 MACHINES = ("sm90", "cpu", "gpu")

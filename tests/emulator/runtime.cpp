@@ -60,7 +60,7 @@ void launch_kernel(const Kernel& kernel, Device /*device*/, void* /*stream*/,
   demand(shape.cluster > 0 && shape.cluster <= largest_cluster() && grid.x % shape.cluster == 0,
          "bad cluster size");
   demand(exact.shared_bytes <= kernel.max_shared_bytes, "more shared memory than was declared");
-  kernel.prepared_devices = 1;
+  kernel.is_used = true;
   // For a test that only asks which kernels a call takes.
   if (std::getenv("HOPKERN_EMULATED_DRY_RUN") != nullptr) return;
   emulator::run_grid(reinterpret_cast<emulator::Entry>(const_cast<void*>(kernel.entry)), params,
@@ -75,7 +75,8 @@ int max_active_clusters(const Kernel& /*kernel*/, Device device, const LaunchSha
 }
 
 KernelInfo describe(const Kernel& kernel) {
-  return {.name = kernel.name(), .shared_bytes = kernel.max_shared_bytes};
+  return {
+      .name = kernel.name(), .shared_bytes = kernel.max_shared_bytes, .is_used = kernel.is_used};
 }
 
 }  // namespace gpu

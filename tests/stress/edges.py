@@ -14,8 +14,7 @@ from stress.placement import Placed
 
 
 def unreached_kernels(device):
-    launched = library.binding.launched_kernels(device.index)
-    return sorted({kernel.name for kernel in library.kernels(device)} - set(launched))
+    return [kernel.name for kernel in library.kernels(device) if not kernel.is_used]
 
 
 def main(names):

@@ -2,7 +2,6 @@
 
 #include <cuda.h>
 
-#include <tuple>
 #include <vector>
 
 #include "core/check.h"
@@ -50,11 +49,6 @@ TensorMap encode_in_driver(const TensorMapShape& shape) {
   return map;
 }
 
-auto fields(const TensorMapShape& shape) {
-  return std::tie(shape.data, shape.element_bytes, shape.rank, shape.sizes, shape.strides,
-                  shape.box, shape.swizzle_bytes);
-}
-
 }  // namespace
 
 // A map depends on its shape alone, and a model's calls repeat their addresses.
@@ -67,7 +61,7 @@ TensorMap encode(const TensorMapShape& shape) {
   thread_local std::vector<Entry> entries(1 << kSlotBits);
   const uint64_t hash = reinterpret_cast<uintptr_t>(shape.data) * 0x9e3779b97f4a7c15U;  // Fibonacci
   Entry& entry = entries[hash >> (64 - kSlotBits)];
-  if (fields(entry.shape) != fields(shape)) entry = {shape, encode_in_driver(shape)};
+  if (entry.shape != shape) entry = {shape, encode_in_driver(shape)};
   return entry.map;
 }
 

@@ -29,6 +29,8 @@ struct TensorMapShape {
   std::array<int64_t, kMaxRank> strides{};  // in elements. The first is 1 and is not read
   std::array<int, kMaxRank> box{};
   int swizzle_bytes = 128;  // 0, 32, 64 or 128
+
+  bool operator==(const TensorMapShape&) const = default;
 };
 
 TensorMap encode(const TensorMapShape& shape);

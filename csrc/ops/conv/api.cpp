@@ -8,8 +8,7 @@ namespace {
 void check_convolution(const Tensor& x, const Tensor& weight) {
   check_floating("x", x, x.device);
   check_rank("x", x, 2);
-  check_floating("weight", weight, x.device);
-  check_shape("weight", weight, {x.size(1), kAnySize});
+  check_tensor("weight", weight, kFloating, {x.size(1), kAnySize}, x.device);
 }
 
 }  // namespace
@@ -18,10 +17,7 @@ void causal_conv(const Context& context, const CausalConvArgs& args) {
   const Tensor& x = args.x;
   check_convolution(x, args.weight);
   HOPKERN_REQUIRE(args.length > 0, "length must be positive, got ", args.length);
-  if (args.positions) {
-    check_indices("positions", *args.positions, x.device);
-    check_shape("positions", *args.positions, {x.size(0)});
-  }
+  check_tensor("positions", args.positions, kIndices, {x.size(0)}, x.device);
   check_like("out", args.out, x);
   if (args.grad_out) check_like("grad_out", *args.grad_out, x);
   check_writable({{"out", args.out}}, {x, args.weight, args.grad_out});
@@ -31,9 +27,8 @@ void causal_conv(const Context& context, const CausalConvArgs& args) {
 void causal_conv_step(const Context& context, const CausalConvStepArgs& args) {
   const Tensor& x = args.x;
   check_convolution(x, args.weight);
-  check_dtype("history", args.history, {x.dtype});
-  check_device("history", args.history, x.device);
-  check_shape("history", args.history, {x.size(0), x.size(1), args.weight.size(1)});
+  check_tensor("history", args.history, {x.dtype}, {x.size(0), x.size(1), args.weight.size(1)},
+               x.device);
   check_like("out", args.out, x);
   check_writable({{"out", args.out}, {"history", args.history}}, {x, args.weight});
   dispatch(context, x, args);

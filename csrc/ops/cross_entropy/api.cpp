@@ -10,11 +10,8 @@ void cross_entropy(const Context& context, const CrossEntropyArgs& args) {
   check_floating("logits", logits, logits.device);
   check_rank("logits", logits, 2);
   HOPKERN_REQUIRE(logits.size(1) > 0, "logits must have at least one class, got none");
-  check_indices("labels", args.labels, logits.device);
-  check_shape("labels", args.labels, {logits.size(0)});
-  check_dtype("losses", args.losses, {DType::kFloat32});
-  check_device("losses", args.losses, logits.device);
-  check_shape("losses", args.losses, {logits.size(0)});
+  check_tensor("labels", args.labels, kIndices, {logits.size(0)}, logits.device);
+  check_tensor("losses", args.losses, {DType::kFloat32}, {logits.size(0)}, logits.device);
   check_writable({{"logits", logits}, {"losses", args.losses}}, {args.labels});
   if (const auto labels = gpu::indices_to_check(context, args.labels)) {
     for (const int64_t label : *labels) {

@@ -12,12 +12,6 @@
 namespace hopkern {
 namespace {
 
-void check_floats(const char* name, const Tensor& tensor, std::initializer_list<int64_t> shape,
-                  Device device) {
-  check_floating(name, tensor, device);
-  check_shape(name, tensor, shape);
-}
-
 void check_optional_output(const char* name, const std::optional<Tensor>& tensor,
                            const std::optional<Tensor>& like) {
   HOPKERN_REQUIRE(tensor.has_value() == like.has_value(), name,
@@ -33,24 +27,22 @@ void check_apart(std::initializer_list<Output> outputs, const DeltaRuleInputs& i
 
 void check_tokens(const DeltaRuleInputs& inputs) {
   const auto& [q, k, v, g, beta, a_log, dt_bias, initial_state] = inputs;
-  check_floats("q", q, {kAnySize, kAnySize, kAnySize, kAnySize}, q.device);
+  check_tensor("q", q, kFloating, {kAnySize, kAnySize, kAnySize, kAnySize}, q.device);
   HOPKERN_REQUIRE(q.size(3) > 0, "q must have a head size of at least 1, got shape ", shape_of(q));
   check_like("k", k, q);
-  check_dtype("v", v, {q.dtype});
-  check_floats("v", v, {q.size(0), q.size(1), kAnySize, kAnySize}, q.device);
+  check_tensor("v", v, {q.dtype}, {q.size(0), q.size(1), kAnySize, kAnySize}, q.device);
   const int64_t heads = v.size(2);
   HOPKERN_REQUIRE(heads == q.size(2) || (heads > 0 && q.size(2) > 0 && heads % q.size(2) == 0),
                   "v must have a multiple of q's ", q.size(2), " heads, got ", heads);
-  check_floats("g", g, {q.size(0), q.size(1), heads}, q.device);
-  check_floats("beta", beta, {q.size(0), q.size(1), heads}, q.device);
+  check_tensor("g", g, kFloating, {q.size(0), q.size(1), heads}, q.device);
+  check_tensor("beta", beta, kFloating, {q.size(0), q.size(1), heads}, q.device);
   HOPKERN_REQUIRE(a_log || !dt_bias, "a_log must be given with dt_bias, got none");
-  if (a_log) check_floats("a_log", *a_log, {heads}, q.device);
-  if (dt_bias) check_floats("dt_bias", *dt_bias, {heads}, q.device);
+  check_tensor("a_log", a_log, kFloating, {heads}, q.device);
+  check_tensor("dt_bias", dt_bias, kFloating, {heads}, q.device);
 }
 
 void check_offsets(const Context& context, const Tensor& offsets, const Tensor& q) {
-  check_indices("cu_seqlens", offsets, q.device);
-  check_shape("cu_seqlens", offsets, {kAnySize});
+  check_tensor("cu_seqlens", offsets, kIndices, {kAnySize}, q.device);
   HOPKERN_REQUIRE(offsets.size(0) > 0, "cu_seqlens must have at least one entry, got none");
   HOPKERN_REQUIRE(q.size(0) == 1, "q must have a batch size of 1 with cu_seqlens, got ", q.size(0));
   const auto values = gpu::indices_to_check(context, offsets);
@@ -75,12 +67,10 @@ void check_call(const Context& context, const DeltaRuleInputs& inputs,
 
 void check_state(const char* name, const std::optional<Tensor>& state, int64_t rows,
                  const DeltaRuleInputs& inputs, const DeltaRuleOptions& options) {
-  if (!state) return;
   const Tensor& first = options.state_v_first ? inputs.v : inputs.k;
   const Tensor& second = options.state_v_first ? inputs.k : inputs.v;
-  check_dtype(name, *state, {first.dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32});
-  check_shape(name, *state, {rows, inputs.v.size(2), first.size(3), second.size(3)});
-  check_device(name, *state, first.device);
+  check_tensor(name, state, {first.dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32},
+               {rows, inputs.v.size(2), first.size(3), second.size(3)}, first.device);
 }
 
 void check_pool_rows(const Context& context, const Tensor& state_indices, int64_t rows) {
@@ -106,7 +96,7 @@ void gated_delta_rule(const Context& context, const DeltaRuleInputs& inputs,
   check_like("out", out, inputs.v);
   check_state("final_state", final_state, sequences, inputs, options);
   check_apart({{"out", out}, {"final_state", final_state}}, inputs, inputs.initial_state);
-  dispatch(context, inputs.q, delta::Forward{inputs, options, out, final_state});
+  dispatch(context, inputs.q, delta::Forward{inputs, options, out, final_state, {}});
 }
 
 void gated_delta_rule_backward(const Context& context, const DeltaRuleInputs& inputs,
@@ -147,13 +137,13 @@ void gated_delta_rule_decode(const Context& context, const DeltaRuleInputs& inpu
     fail<ValueError>("initial_state must be a pool of states with state_indices, got none");
   }
   check_state("initial_state", inputs.initial_state, kAnySize, inputs, options);
-  check_indices("state_indices", state_indices, inputs.q.device);
-  check_shape("state_indices", state_indices, {delta::count_sequences(inputs, options)});
+  check_tensor("state_indices", state_indices, kIndices, {delta::count_sequences(inputs, options)},
+               inputs.q.device);
   check_pool_rows(context, state_indices, inputs.initial_state->size(0));
   check_like("out", out, inputs.v);
   check_apart({{"out", out}, {"initial_state", inputs.initial_state}}, inputs, state_indices);
   dispatch(context, inputs.q,
-           delta::Decode{inputs, options, *inputs.initial_state, state_indices, out});
+           delta::Forward{inputs, options, out, inputs.initial_state, state_indices});
 }
 
 }  // namespace hopkern

@@ -14,6 +14,8 @@ struct Forward {
   const DeltaRuleOptions& options;
   const Tensor& out;
   const std::optional<Tensor>& final_state;
+  // In generation, both states are one pool, and these name each sequence's row of it.
+  const std::optional<Tensor>& state_indices;
 };
 
 struct Backward {
@@ -22,14 +24,6 @@ struct Backward {
   const Tensor& grad_out;
   const std::optional<Tensor>& grad_final_state;
   const DeltaRuleInputs& grads;
-};
-
-struct Decode {
-  const DeltaRuleInputs& inputs;
-  const DeltaRuleOptions& options;
-  const Tensor& pool;  // inputs.initial_state
-  const Tensor& state_indices;
-  const Tensor& out;
 };
 
 // N, the number of states that a call advances.
@@ -46,10 +40,5 @@ template <cpu::Isa isa>
 void run(cpu::Target<isa> target, const Context& context, const Backward& args);
 void run(sm90::Target target, const Context& context, const Backward& args);
 std::string obstacle(sm90::Target target, const Backward& args);
-
-template <cpu::Isa isa>
-void run(cpu::Target<isa> target, const Context& context, const Decode& args);
-void run(sm90::Target target, const Context& context, const Decode& args);
-std::string obstacle(sm90::Target target, const Decode& args);
 
 }  // namespace hopkern::delta

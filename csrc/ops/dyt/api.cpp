@@ -15,10 +15,9 @@ void check_scalar(const char* name, const Tensor& tensor, const Inputs& in) {
   check_device(name, tensor, in.x.device);
 }
 
-void check_per_channel(const char* name, const Tensor& tensor, const Inputs& in) {
-  check_dtype(name, tensor, {DType::kFloat32, in.x.dtype});
-  check_shape(name, tensor, {in.x.size(in.channel_dim())});
-  check_device(name, tensor, in.x.device);
+void check_per_channel(const char* name, Operand operand, const Inputs& in) {
+  check_tensor(name, operand, {DType::kFloat32, in.x.dtype}, {in.x.size(in.channel_dim())},
+               in.x.device);
 }
 
 void check_inputs(const Inputs& in) {
@@ -28,15 +27,15 @@ void check_inputs(const Inputs& in) {
                   last ? "[..., channels]" : "[batch, channels, ...]", ", got ", shape_of(in.x));
   check_scalar("alpha", in.alpha, in);
   check_per_channel("weight", in.weight, in);
-  if (in.options.bias) check_per_channel("bias", *in.options.bias, in);
+  check_per_channel("bias", in.options.bias, in);
   if (in.options.shift) check_scalar("shift", *in.options.shift, in);
 }
 
 void check_gradients(const DytGradients& gradients, const Inputs& in) {
   check_like("gradients.x", gradients.x, in.x);
   if (gradients.alpha) check_scalar("gradients.alpha", *gradients.alpha, in);
-  if (gradients.weight) check_per_channel("gradients.weight", *gradients.weight, in);
-  if (gradients.bias) check_per_channel("gradients.bias", *gradients.bias, in);
+  check_per_channel("gradients.weight", gradients.weight, in);
+  check_per_channel("gradients.bias", gradients.bias, in);
   if (gradients.shift) check_scalar("gradients.shift", *gradients.shift, in);
   HOPKERN_REQUIRE(in.options.shift || !gradients.shift,
                   "gradients.shift must be left out without options.shift, got a tensor");

@@ -6,9 +6,7 @@ namespace hopkern {
 namespace {
 
 void check_rotation(const Tensor& cos, const Tensor& sin, const Tensor& x) {
-  check_dtype("cos", cos, {x.dtype});
-  check_device("cos", cos, x.device);
-  check_shape("cos", cos, {x.size(0), kAnySize});
+  check_tensor("cos", cos, {x.dtype}, {x.size(0), kAnySize}, x.device);
   check_like("sin", sin, cos);
   HOPKERN_REQUIRE(2 * cos.size(1) <= x.size(-1), "cos must have at most ", x.size(-1) / 2,
                   " columns, got ", cos.size(1));
@@ -20,8 +18,7 @@ void rms_norm(const Context& context, const RmsNormArgs& args) {
   const Tensor& x = args.x;
   check_floating("x", x, x.device);
   HOPKERN_REQUIRE(x.rank == 2 || x.rank == 3, "x must have 2 or 3 dimensions, got ", x.rank);
-  check_floating("weight", args.weight, x.device);
-  check_shape("weight", args.weight, {x.size(-1)});
+  check_tensor("weight", args.weight, kFloating, {x.size(-1)}, x.device);
   HOPKERN_REQUIRE(args.cos.has_value() == args.sin.has_value(), "cos and sin must come together");
   HOPKERN_REQUIRE(!args.cos || !args.gate, "gate must not be given with cos");
   if (args.cos && args.sin) check_rotation(*args.cos, *args.sin, x);

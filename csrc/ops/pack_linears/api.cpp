@@ -16,17 +16,13 @@ void pack_linears(const Context& context, const PackLinearsArgs& args) {
   const int64_t width = args.linears[0].weight.size(1);
   int64_t rows = 0, ranks = 0;
   for (const auto& [weight, a, b, scale] : args.linears) {
-    check_dtype("weight", weight, {out.dtype});
-    check_device("weight", weight, out.device);
-    check_shape("weight", weight, {kAnySize, width});
+    check_tensor("weight", weight, {out.dtype}, {kAnySize, width}, out.device);
     HOPKERN_REQUIRE(a.has_value() == b.has_value(), "a and b must come together");
     check_writable({{"out", out}}, {weight, a, b});
     rows += weight.size(0);
-    if (!a || !b) continue;
-    check_floating("a", *a, out.device);
-    check_floating("b", *b, out.device);
-    check_shape("a", *a, {kAnySize, width});
-    check_shape("b", *b, {weight.size(0), a->size(0)});
+    if (!a) continue;
+    check_tensor("a", a, kFloating, {kAnySize, width}, out.device);
+    check_tensor("b", b, kFloating, {weight.size(0), a->size(0)}, out.device);
     ranks += a->size(0);
   }
   const int64_t margin = std::max(ranks, out.size(1) - width);

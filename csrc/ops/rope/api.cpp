@@ -7,17 +7,13 @@ namespace {
 
 void check_heads(const char* name, const NormedHeads& heads, const Tensor& q) {
   check_like(name, heads.in, q);
-  for (const auto& parameter : {heads.weight, heads.bias}) {
-    if (!parameter) continue;
-    check_floating("a norm's parameter", *parameter, q.device);
-    check_shape("a norm's parameter", *parameter, {q.size(3)});
-  }
+  check_tensor("a norm's parameter", heads.weight, kFloating, {q.size(3)}, q.device);
+  check_tensor("a norm's parameter", heads.bias, kFloating, {q.size(3)}, q.device);
 }
 
 void check_positions(const Tensor& positions, double base, const Tensor& q) {
-  check_indices("pos", positions, q.device);
   const bool is_shared = positions.rank == 3 && positions.size(0) == 1;
-  check_shape("pos", positions, {is_shared ? 1 : q.size(0), q.size(1), 2});
+  check_tensor("pos", positions, kIndices, {is_shared ? 1 : q.size(0), q.size(1), 2}, q.device);
   HOPKERN_REQUIRE(q.size(3) % 4 == 0, "rope must have a head size that is a multiple of 4, got ",
                   q.size(3));
   HOPKERN_REQUIRE(base > 0, "rope must have a positive base frequency, got ", base);

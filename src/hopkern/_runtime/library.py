@@ -23,6 +23,7 @@ class Kernel(NamedTuple):
     registers: int
     shared_bytes: int
     spill_bytes: int
+    is_used: bool = False  # by a call of this process, so far
 
 
 def library_path() -> Path:
@@ -70,4 +71,4 @@ def hopper_obstacle(device: torch.device) -> str:
 
 def kernels(device: torch.device) -> list[Kernel]:
     """Every Hopper kernel. Raises RuntimeError if they cannot run on `device`."""
-    return sorted(map(Kernel._make, binding.kernel_info(_gpu_index(device))))
+    return sorted(Kernel(*row) for row in binding.kernel_info(_gpu_index(device)))

@@ -50,7 +50,7 @@ def show_kernels(console: Console, device: torch.device) -> None:
         Column(name, justify="right") for name in ("Registers", "Shared bytes", "Spill bytes")
     )
     table = Table(Column("Kernel", overflow="fold"), *numbers, box=box.SIMPLE_HEAD, pad_edge=False)
-    for name, *counts in library.kernels(device):
+    for name, *counts, _ in library.kernels(device):
         table.add_row(str(name), *(f"{n:,}" for n in counts), style="red" if counts[-1] else "")
     console.print(table)
 

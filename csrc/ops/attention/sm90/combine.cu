@@ -123,8 +123,7 @@ void launch_combine(const Call& call, DType dtype, const Params& params, int til
                               Divisor(params.output.value_size / 4), tile_rows};
   const LaunchShape shape{
       .grid = {2 * params.plan.blocks}, .threads = kThreads, .dependent_launch = true};
-  dtype == DType::kFloat16 ? launch<combine_kernel<Half>>(call, shape, combine)
-                           : launch<combine_kernel<BFloat16>>(call, shape, combine);
+  with_half(dtype, [&]<class T>(T) { launch<combine_kernel<T>>(call, shape, combine); });
 }
 
 }  // namespace hopkern::attn

@@ -13,9 +13,6 @@ struct Head128 {
   static constexpr double kStepMicroseconds = 1.3;
 };
 
-std::span<const Variant> variants_128() {
-  static constexpr std::array kVariants{variant<Head128>()};
-  return kVariants;
-}
+std::span<const Variant> variants_128() { return kVariants<Head128>; }
 
 }  // namespace hopkern::attn

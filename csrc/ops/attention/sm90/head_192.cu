@@ -13,9 +13,6 @@ struct Head192 {
   static constexpr double kStepMicroseconds = 1.35;
 };
 
-std::span<const Variant> variants_192() {
-  static constexpr std::array kVariants{variant<Head192>()};
-  return kVariants;
-}
+std::span<const Variant> variants_192() { return kVariants<Head192>; }
 
 }  // namespace hopkern::attn

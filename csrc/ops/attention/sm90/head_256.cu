@@ -14,9 +14,6 @@ struct Head256 {
   static constexpr double kStepMicroseconds = 1.75;
 };
 
-std::span<const Variant> variants_256() {
-  static constexpr std::array kVariants{variant<Head256>()};
-  return kVariants;
-}
+std::span<const Variant> variants_256() { return kVariants<Head256>; }
 
 }  // namespace hopkern::attn

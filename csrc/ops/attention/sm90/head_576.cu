@@ -13,9 +13,6 @@ struct Head576 {
   static constexpr double kStepMicroseconds = 1.75;
 };
 
-std::span<const Variant> variants_576() {
-  static constexpr std::array kVariants{variant<Head576>()};
-  return kVariants;
-}
+std::span<const Variant> variants_576() { return kVariants<Head576>; }
 
 }  // namespace hopkern::attn

@@ -36,10 +36,6 @@ struct Head64Tall {
   static constexpr double kStepMicroseconds = 1.13;
 };
 
-std::span<const Variant> variants_64() {
-  static constexpr std::array kVariants{variant<Head64>(), variant<Head64Long>(),
-                                        variant<Head64Tall>()};
-  return kVariants;
-}
+std::span<const Variant> variants_64() { return kVariants<Head64, Head64Long, Head64Tall>; }
 
 }  // namespace hopkern::attn

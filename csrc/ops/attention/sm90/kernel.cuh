@@ -73,22 +73,16 @@ template <class Tuning>
 void launch_attention(const Call& call, DType dtype, const Params& params) {
   const LaunchShape shape{
       .grid = {params.plan.blocks}, .threads = Tuning::kConfig.threads(), .dependent_launch = true};
-  constexpr int kBytes = sizeof(Shared<Half, Tuning>);
-  if (dtype == DType::kFloat16) {
-    launch<attention_kernel<Half, Tuning>, kBytes>(call, shape, params);
-  } else {
-    launch<attention_kernel<BFloat16, Tuning>, kBytes>(call, shape, params);
-  }
+  with_half(dtype, [&]<class T>(T) {
+    launch<attention_kernel<T, Tuning>, sizeof(Shared<T, Tuning>)>(call, shape, params);
+  });
 }
 
-// Tuning also has kStepMicroseconds, an estimate of a step's time.
-template <class Tuning>
-constexpr Variant variant() {
-  constexpr Config kC = Tuning::kConfig;
-  return {kC.key_size,
-          kC.value_size,
-          {kC.shape(), Tuning::kStepMicroseconds},
-          launch_attention<Tuning>};
-}
+// A Tuning also has kStepMicroseconds, an estimate of a step's time.
+template <class... Tuning>
+constexpr std::array kVariants{Variant{Tuning::kConfig.key_size,
+                                       Tuning::kConfig.value_size,
+                                       {Tuning::kConfig.shape(), Tuning::kStepMicroseconds},
+                                       launch_attention<Tuning>}...};
 
 }  // namespace hopkern::attn

@@ -5,6 +5,7 @@
 
 #include "arch/sm90/tensor_map.h"
 #include "core/indices.h"
+#include "core/layout.h"
 #include "gpu/runtime.h"
 #include "ops/attention/schedule.h"
 #include "ops/attention/sm90/plan.h"
@@ -13,17 +14,7 @@ namespace hopkern::attn {
 
 inline constexpr int kWarpRows = 16;
 
-// A [batch or page, token, head, column] tensor with contiguous rows.
-struct Rows {
-  char* data = nullptr;
-  int64_t batch_stride = 0;
-  int64_t token_stride = 0;
-  int64_t head_stride = 0;
-
-  [[nodiscard]] HOPKERN_HOST_DEVICE char* row(int batch, int token, int head) const {
-    return data + batch * batch_stride + token * token_stride + head * head_stride;
-  }
-};
+using Rows = HeadRows<char>;  // in a cache, a page takes the place of a batch
 
 // Where each sequence's rows are. With neither vector, it has all `limit` of them.
 struct Extents {

@@ -24,9 +24,12 @@ struct Worker {
   }
 };
 
-// With `state_indices`, they name each sequence's row of both states.
-void advance(const Context& context, const Forward& args, Indices state_indices) {
-  const auto& [inputs, options, out, final_state] = args;
+}  // namespace
+
+template <>
+void run(ThisTarget /*target*/, const Context& context, const Forward& args) {
+  const auto& [inputs, options, out, final_state, pool_rows] = args;
+  const Indices state_indices(pool_rows);
   const Problem problem{inputs, options};
   Call call(context);
   const auto new_worker = [&] {
@@ -46,18 +49,6 @@ void advance(const Context& context, const Forward& args, Indices state_indices)
     problem.write_state(final_state, row, tokens.head, worker.state);
   });
   problem.clear_padding(out);
-}
-
-}  // namespace
-
-template <>
-void run(ThisTarget /*target*/, const Context& context, const Forward& args) {
-  advance(context, args, {});
-}
-
-template <>
-void run(ThisTarget /*target*/, const Context& context, const Decode& args) {
-  advance(context, {args.inputs, args.options, args.out, args.pool}, Indices(args.state_indices));
 }
 
 }  // namespace hopkern::delta

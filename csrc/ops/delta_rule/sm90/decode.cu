@@ -84,11 +84,11 @@ HOPKERN_DEVICE uint2 advance(Columns& state, const DecodeParams& params, int bat
   const bool is_query = threadIdx.x >= kKeyDim;
   const int element = static_cast<int>(threadIdx.x % kKeyDim);
   const uint16_t* row =
-      (is_query ? params.q : params.k).at(batch, token, problem.group.quotient(place.head));
+      (is_query ? params.q : params.k).row(batch, token, problem.group.quotient(place.head));
   const uint32_t bits = element < problem.key_dim ? row[element] : 0;
   uint2 v{};
   if (place.value < problem.value_dim) {
-    v = *reinterpret_cast<const uint2*>(params.v.at(batch, token, place.head) + place.value);
+    v = *reinterpret_cast<const uint2*>(params.v.row(batch, token, place.head) + place.value);
   }
   RawGates<1> raw;
   raw.load_head(problem.gates, place.head);
@@ -219,7 +219,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     uint2 out = live ? advance<T>(state, params, batch, token, place, repeated) : uint2{};
     if (!live || repeated) out = {filler, filler};
     if (place.key_part == 0 && place.value < problem.value_dim) {
-      *reinterpret_cast<uint2*>(params.out.at(batch, token, place.head) + place.value) = out;
+      *reinterpret_cast<uint2*>(params.out.row(batch, token, place.head) + place.value) = out;
     }
   }
   // Without tokens, threads may disagree, but then the state is as it was.
@@ -227,15 +227,6 @@ __global__ void __launch_bounds__(kThreads, 2)
     for_vectors<kAlongKeys>(
         state, params.end, row, place, problem,
         [](float4& stored, float x, float y, float z, float w) { stored = {x, y, z, w}; });
-  }
-}
-
-template <class T>
-void launch_for(const Call& call, const LaunchShape& shape, const DecodeParams& params) {
-  if (params.start.key_stride == 1 || params.end.key_stride == 1) {
-    launch<decode_tokens<T, true>, sizeof(Shared)>(call, shape, params);
-  } else {
-    launch<decode_tokens<T, false>, sizeof(Shared)>(call, shape, params);
   }
 }
 
@@ -247,11 +238,11 @@ void launch_decode(const Call& call, DType dtype, const DecodeParams& params) {
       .grid = {sequences * params.problem.heads * params.problem.v_blocks_per_head.value},
       .threads = kThreads,
       .dependent_launch = true};
-  if (dtype == DType::kFloat16) {
-    launch_for<Half>(call, shape, params);
-  } else {
-    launch_for<BFloat16>(call, shape, params);
-  }
+  const bool along_keys = params.start.key_stride == 1 || params.end.key_stride == 1;
+  with_half(dtype, [&]<class T>(T) {
+    along_keys ? launch<decode_tokens<T, true>, sizeof(Shared)>(call, shape, params)
+               : launch<decode_tokens<T, false>, sizeof(Shared)>(call, shape, params);
+  });
 }
 
 }  // namespace hopkern::delta

@@ -154,7 +154,7 @@ HOPKERN_DEVICE void store_gradient(const Rows& to, Wide& grad, KeyTile<T>& tile,
   const int first_row = static_cast<int>(threadIdx.x % kWarpgroup / kWarp * 16) + lane_index() / 16;
   const int column = lane_index() % 16 * 8;
   const int rows = column < problem.key_dim ? item.chunk.rows : 0;
-  uint16_t* place = to.at(item.chunk.batch, item.chunk.token + first_row, item.key_head) + column;
+  uint16_t* place = to.row(item.chunk.batch, item.chunk.token + first_row, item.key_head) + column;
 #pragma unroll
   for (int step = 0; step < 16; step += 2) {
     const uint4 vector = *reinterpret_cast<const uint4*>(tile.at(first_row + step, column));
@@ -171,7 +171,7 @@ HOPKERN_DEVICE void restore_grad_v(const GradientParams& params, SquareTile<Half
 #pragma unroll 1
   for (int row = static_cast<int>(threadIdx.x % kWarpgroup / 8); row < item.chunk.live_rows();
        row += kWarpgroup / 8) {
-    uint16_t* to = params.grad_v_rows.at(item.chunk.batch, item.chunk.token + row, item.head);
+    uint16_t* to = params.grad_v_rows.row(item.chunk.batch, item.chunk.token + row, item.head);
     *reinterpret_cast<uint4*>(to + v_tile * kValueTile + column) =
         scaled(*reinterpret_cast<const uint4*>(tile.at(row, column)), unit);
   }
@@ -290,11 +290,8 @@ __global__ void sum_gate_gradients(const __grid_constant__ GradientParams params
 void launch_gradients(const Call& call, DType dtype, int blocks, const GradientParams& params) {
   const LaunchShape shape{
       .grid = {blocks}, .threads = kConsumers + kWarpgroup, .dependent_launch = true};
-  if (dtype == DType::kFloat16) {
-    launch<gradients<Half>, sizeof(Shared<Half>)>(call, shape, params);
-  } else {
-    launch<gradients<BFloat16>, sizeof(Shared<BFloat16>)>(call, shape, params);
-  }
+  with_half(dtype,
+            [&]<class T>(T) { launch<gradients<T>, sizeof(Shared<T>)>(call, shape, params); });
 }
 
 void launch_gate_sums(const Call& call, const GradientParams& params) {

@@ -5,23 +5,14 @@
 
 #include "arch/sm90/tensor_map.h"
 #include "core/indices.h"
+#include "core/layout.h"
 #include "gpu/call.h"
 #include "hopkern/tensor.h"
 #include "ops/delta_rule/sm90/plan.h"
 
 namespace hopkern::delta {
 
-// [B, T, heads, width] of 16-bit values, with aligned rows.
-struct Rows {
-  uint16_t* data = nullptr;
-  int64_t batch_stride = 0;
-  int64_t token_stride = 0;
-  int64_t head_stride = 0;
-
-  [[nodiscard]] HOPKERN_HOST_DEVICE uint16_t* at(int batch, int token, int head) const {
-    return data + batch * batch_stride + token * token_stride + head * head_stride;
-  }
-};
+using Rows = HeadRows<uint16_t>;  // aligned
 
 // [B, T, HV] or [HV], of fp32, bf16 or fp16.
 struct Scalars {

@@ -170,16 +170,25 @@ Checkpoints allocate_checkpoints(gpu::Call& call, const Problem& problem, int ch
   return {data, chunks, problem.v_tiles, reinterpret_cast<Units*>(data + size)};
 }
 
-DecodeParams plan_decode(gpu::Call& call, const DeltaRuleInputs& inputs,
-                         const DeltaRuleOptions& options, const Tensor& out) {
-  return {.problem = problem_of(inputs, options),
-          .q = rows_of(call.aligned(inputs.q)),
-          .k = rows_of(call.aligned(inputs.k)),
-          .v = rows_of(call.aligned(inputs.v)),
-          .out = rows_of(call.aligned_output(out)),
-          .cu_seqlens = Indices(options.cu_seqlens),
-          .sequences = static_cast<int>(count_sequences(inputs, options)),
-          .tokens = static_cast<int>(inputs.q.size(1))};
+void run_decode(gpu::Call& call, const Forward& args) {
+  const auto& [inputs, options, out, final_state, state_indices] = args;
+  DecodeParams params{.problem = problem_of(inputs, options),
+                      .q = rows_of(call.aligned(inputs.q)),
+                      .k = rows_of(call.aligned(inputs.k)),
+                      .v = rows_of(call.aligned(inputs.v)),
+                      .out = rows_of(call.aligned_output(out)),
+                      .cu_seqlens = Indices(options.cu_seqlens),
+                      .state_indices = Indices(state_indices),
+                      .pool_size = final_state ? final_state->size(0) : 0,
+                      .sequences = static_cast<int>(count_sequences(inputs, options)),
+                      .tokens = static_cast<int>(inputs.q.size(1))};
+  if (final_state)
+    params.end = states_of(call.aligned_output(*final_state, state_indices.has_value()), options);
+  if (inputs.initial_state) {
+    params.start =
+        state_indices ? params.end : states_of(call.aligned(*inputs.initial_state), options);
+  }
+  launch_decode(call, out.dtype, params);
 }
 
 bool has_no_states(const DeltaRuleInputs& inputs) {
@@ -192,19 +201,14 @@ std::string obstacle(sm90::Target /*target*/, const Forward& args) { return obst
 std::string obstacle(sm90::Target /*target*/, const Backward& args) {
   return obstacle(args.inputs);
 }
-std::string obstacle(sm90::Target /*target*/, const Decode& args) { return obstacle(args.inputs); }
 
 void run(sm90::Target /*target*/, const Context& context, const Forward& args) {
-  const auto& [inputs, options, out, final_state] = args;
+  const auto& [inputs, options, out, final_state, state_indices] = args;
   check_counts(inputs, options);
   if (has_no_states(inputs)) return;
   gpu::Call call(context, out.device);
-  if (!options.cu_seqlens && out.size(1) <= kMaxDecodeTokens) {
-    DecodeParams params = plan_decode(call, inputs, options, out);
-    if (inputs.initial_state)
-      params.start = states_of(call.aligned(*inputs.initial_state), options);
-    if (final_state) params.end = states_of(call.aligned_output(*final_state), options);
-    launch_decode(call, out.dtype, params);
+  if (state_indices || (!options.cu_seqlens && out.size(1) <= kMaxDecodeTokens)) {
+    run_decode(call, args);
   } else {
     ScanParams params = plan_scan(call, with_aligned_tokens(call, inputs), options);
     params.end = states_of(final_state, options);
@@ -258,19 +262,6 @@ void run(sm90::Target /*target*/, const Context& context, const Backward& args) 
     launch_gradients(call, dtype, blocks, params);
   }
   if (inputs.a_log) launch_gate_sums(call, params);
-  call.finish();
-}
-
-void run(sm90::Target /*target*/, const Context& context, const Decode& args) {
-  const auto& [inputs, options, pool, state_indices, out] = args;
-  check_counts(inputs, options);
-  if (has_no_states(inputs)) return;
-  gpu::Call call(context, out.device);
-  DecodeParams params = plan_decode(call, inputs, options, out);
-  params.start = params.end = states_of(call.aligned_output(pool, true), options);
-  params.state_indices = Indices(state_indices);
-  params.pool_size = pool.size(0);
-  launch_decode(call, out.dtype, params);
   call.finish();
 }
 

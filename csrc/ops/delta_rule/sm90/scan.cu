@@ -275,11 +275,8 @@ __global__ void __launch_bounds__(kThreads, 1) scan(const __grid_constant__ Scan
 template <Scan kScan>
 void launch_scan(const Call& call, DType dtype, int blocks, const ScanParams& params) {
   const LaunchShape shape{.grid = {blocks}, .threads = kThreads, .dependent_launch = true};
-  if (dtype == DType::kFloat16) {
-    launch<scan<kScan, Half>, sizeof(Shared<Half>)>(call, shape, params);
-  } else {
-    launch<scan<kScan, BFloat16>, sizeof(Shared<BFloat16>)>(call, shape, params);
-  }
+  with_half(dtype,
+            [&]<class T>(T) { launch<scan<kScan, T>, sizeof(Shared<T>)>(call, shape, params); });
 }
 
 template void launch_scan<Scan::kOutput>(const Call&, DType, int, const ScanParams&);

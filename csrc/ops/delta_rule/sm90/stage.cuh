@@ -52,7 +52,7 @@ struct Epilogue {
     const int column = static_cast<int>(threadIdx.x % 8 * 8);
     const Chunk& chunk = from.chunk;
     const int rows = v_tile * kValueTile + column < params.problem.value_dim ? chunk.rows : 0;
-    uint16_t* to = params.out.at(chunk.batch, chunk.token + first_row, from.head) +
+    uint16_t* to = params.out.row(chunk.batch, chunk.token + first_row, from.head) +
                    v_tile * kValueTile + column;
     const T* vectors = tile.at(first_row, column);  // the swizzle repeats every 8 rows
 #pragma unroll

@@ -1,7 +1,7 @@
 // What both passes share: their instantiations, and a thread's strip of the layout in plan.h.
 #pragma once
 
-#include "gpu/instructions.cuh"
+#include "gpu/launch.cuh"
 #include "ops/dyt/gpu/functions.cuh"
 #include "ops/dyt/gpu/kernels.h"
 
@@ -20,8 +20,7 @@ struct Config {
 // Calls `body` with a value of the element type.
 template <class Body>
 void with_element(DType dtype, Body body) {
-  if (dtype == DType::kBFloat16) return body(gpu::BFloat16{});
-  return dtype == DType::kFloat16 ? body(gpu::Half{}) : body(float{});
+  dtype == DType::kFloat32 ? body(float{}) : gpu::with_half(dtype, body);
 }
 
 // Calls `body` with the Config that serves `p`.

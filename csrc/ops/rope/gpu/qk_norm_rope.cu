@@ -169,11 +169,7 @@ void run(gpu::Target /*target*/, const Context& context, const QkNormRopeArgs& a
   const LaunchShape shape{.grid = {ceil_div(q.numel(), kChannels * kThreads)},
                           .threads = kThreads,
                           .dependent_launch = true};
-  if (q.dtype == DType::kFloat16) {
-    launch<qk_norm_rope_kernel<Half>>(call, shape, p);
-  } else {
-    launch<qk_norm_rope_kernel<BFloat16>>(call, shape, p);
-  }
+  with_half(q.dtype, [&]<class T>(T) { launch<qk_norm_rope_kernel<T>>(call, shape, p); });
   call.finish();
 }
 
