@@ -109,7 +109,8 @@ bool barrier_has_ended(uint32_t barrier, int parity);
 void barrier_wait(uint32_t barrier, int parity);
 
 using Coordinates = std::array<int, sm90::TensorMapShape::kMaxRank>;
-void tma_load(uint32_t to, uint32_t barrier, const sm90::TensorMap& map, Coordinates at, int rank);
+void tma_load(int block, uint32_t to, uint32_t barrier, const sm90::TensorMap& map, Coordinates at,
+              int rank);
 void tma_store(uint32_t from, const sm90::TensorMap& map, Coordinates at, int rank);
 void bulk_load(int rank, uint32_t to, uint32_t barrier, const void* from, int bytes);
 void store_to_block(int rank, uint32_t to, uint32_t barrier, const void* value, int bytes);

@@ -120,9 +120,9 @@ void barrier_wait(uint32_t barrier, int parity) {
   sleep_while(barrier_at(cluster_rank(), barrier).word, 1, parity, "mbarrier");
 }
 
-void tma_load(uint32_t to, uint32_t barrier, const sm90::TensorMap& map, Coordinates at, int rank) {
+void tma_load(int block, uint32_t to, uint32_t barrier, const sm90::TensorMap& map, Coordinates at,
+              int rank) {
   const Box box(map, at, rank, to);
-  const int block = cluster_rank();
   poison(block, to, box.bytes());
   later([=] {
     box.for_each_piece(block, [](unsigned char* shared, unsigned char* global, int64_t inside) {

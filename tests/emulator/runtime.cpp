@@ -67,10 +67,11 @@ void launch_kernel(const Kernel& kernel, Device /*device*/, void* /*stream*/,
                      exact);
 }
 
-// At two blocks on an SM. A cluster lies within one GPC, so larger ones leave some SMs out.
+// At two blocks on an SM, unless the launch asks for more than half its shared memory. A cluster
+// lies within one GPC, so larger ones leave some SMs out.
 int max_active_clusters(const Kernel& /*kernel*/, Device device, const LaunchShape& shape) {
   if (shape.cluster > largest_cluster()) return 0;
-  const int blocks = 2 * multiprocessors(device);
+  const int blocks = (shape.shared_bytes > kMaxSharedBytes / 2 ? 1 : 2) * multiprocessors(device);
   return (shape.cluster > 2 ? blocks * 10 / 11 : blocks) / shape.cluster;
 }
 

@@ -74,6 +74,12 @@ struct Barrier {
                  : "memory");
   }
 
+  // Arrives at this barrier's place in another block of the cluster.
+  HOPKERN_DEVICE void arrive_in_block(int rank) {
+    order_accesses();
+    Atom::arrive(&state, rank, 1);
+  }
+
   HOPKERN_DEVICE void arrive_expecting(int bytes) {
     order_accesses();
     Atom::arrive_and_expect_tx(&state, bytes);
@@ -157,6 +163,14 @@ HOPKERN_DEVICE void tma_load(Eviction eviction, void* to, Barrier& landed, const
 template <class... Int>
 HOPKERN_DEVICE void tma_load(void* to, Barrier& landed, const TensorMap& map, Int... at) {
   tma_load(Eviction::kNormal, to, landed, map, at...);
+}
+
+// One load that lands at `to`, and counts on `landed`, in each block whose rank's bit is set.
+template <class... Int>
+HOPKERN_DEVICE void tma_multicast(uint16_t ranks, Eviction eviction, void* to, Barrier& landed,
+                                  const TensorMap& map, Int... at) {
+  cute::SM90_TMA_LOAD_MULTICAST::copy(&map, &landed.state, ranks, cache_policy(eviction), to,
+                                      at...);
 }
 
 template <class... Int>

@@ -37,6 +37,7 @@ inline void named_arrive(int id, int threads) { emulator::named_barrier(id, thre
 struct Barrier {
   void init(int arrivals) { emulator::barrier_init(address(), arrivals); }
   void arrive(int count = 1) { emulator::barrier_update(cluster_rank(), address(), count, 0); }
+  void arrive_in_block(int rank) { emulator::barrier_update(rank, address(), 1, 0); }
   void arrive_expecting(int bytes) {
     emulator::barrier_update(cluster_rank(), address(), 1, bytes);
   }
@@ -64,8 +65,18 @@ inline void prefetch_map(const TensorMap&) {}
 
 template <class... Int>
 void tma_load(Eviction, void* to, Barrier& landed, const TensorMap& map, Int... at) {
-  emulator::tma_load(emulator::shared_address(to), landed.address(), map, {static_cast<int>(at)...},
-                     sizeof...(at));
+  emulator::tma_load(cluster_rank(), emulator::shared_address(to), landed.address(), map,
+                     {static_cast<int>(at)...}, sizeof...(at));
+}
+
+template <class... Int>
+void tma_multicast(uint16_t ranks, Eviction, void* to, Barrier& landed, const TensorMap& map,
+                   Int... at) {
+  for (int block = 0; ranks >> block != 0; ++block) {
+    if ((ranks >> block & 1) == 0) continue;
+    emulator::tma_load(block, emulator::shared_address(to), landed.address(), map,
+                       {static_cast<int>(at)...}, sizeof...(at));
+  }
 }
 
 template <class... Int>
