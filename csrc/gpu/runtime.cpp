@@ -97,7 +97,7 @@ CUfunction driver_handle(const Kernel& kernel, Device device) {
   return handle;
 }
 
-using Attributes = std::array<CUlaunchAttribute, 2>;
+using Attributes = std::array<CUlaunchAttribute, 3>;
 
 CUlaunchConfig configure(const Kernel& kernel, const LaunchShape& shape, Attributes& attributes) {
   constexpr int64_t kMaxOuter = std::numeric_limits<uint16_t>::max();
@@ -117,6 +117,11 @@ CUlaunchConfig configure(const Kernel& kernel, const LaunchShape& shape, Attribu
     CUlaunchAttribute& cluster = attributes[config.numAttrs++];
     cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
     cluster.value.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+  }
+  if (shape.balances_clusters) {
+    CUlaunchAttribute& policy = attributes[config.numAttrs++];
+    policy.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_SCHEDULING_POLICY_PREFERENCE;
+    policy.value.clusterSchedulingPolicyPreference = CU_CLUSTER_SCHEDULING_POLICY_LOAD_BALANCING;
   }
   if (shape.dependent_launch) {
     CUlaunchAttribute& dependent = attributes[config.numAttrs++];

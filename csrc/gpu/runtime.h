@@ -76,6 +76,9 @@ struct LaunchShape {
   // Programmatic dependent launch: it may start before the previous kernel has ended, so every
   // block calls wait_for_previous_grid().
   bool dependent_launch = false;
+  // A cluster's blocks may share an SM. Otherwise each needs another one, and a launch that nearly
+  // fills the chip strands some clusters until others end.
+  bool balances_clusters = false;
 };
 
 void launch_kernel(const Kernel& kernel, Device device, void* stream, const LaunchShape& shape,
