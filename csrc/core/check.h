@@ -61,7 +61,9 @@ inline constexpr std::initializer_list<DType> kIndices{DType::kInt32, DType::kIn
 void check_tensor(const char* name, Operand operand, std::initializer_list<DType> allowed,
                   std::initializer_list<int64_t> shape, Device device);
 
-void check_dtype(const char* name, const Tensor& tensor, std::initializer_list<DType> allowed);
+// Exported, for entries of the binding that allow less than the C++ API.
+HOPKERN_API void check_dtype(const char* name, const Tensor& tensor,
+                             std::initializer_list<DType> allowed);
 void check_rank(const char* name, const Tensor& tensor, int rank);
 void check_shape(const char* name, const Tensor& tensor, std::initializer_list<int64_t> shape);
 void check_device(const char* name, const Tensor& tensor, Device device);

@@ -60,8 +60,9 @@ struct LinearOptions {
   std::optional<Tensor> output_scale;
 };
 
-// x is [..., K], and `out` is [..., N] and may overlap it. Each is fp32 or has the weight's dtype.
-// Beside an FP8 weight they may also be bf16 or fp16, and `out` may always be FP8.
+// x is [..., K], and `out` is [..., N] and may overlap it. Beside a 16-bit weight they have its
+// dtype, but `out` may be fp32, and so may an x that goes through a norm. Beside an FP8 weight they
+// are bf16, fp16 or fp32, and x may be FP8. With an `output_scale`, `out` is FP8.
 HOPKERN_API void linear(const Context& context, const Tensor& x, const Projection& projection,
                         const Tensor& out, const LinearOptions& options = {});
 

@@ -1,4 +1,4 @@
-"""Hopper kernels for attention, the gated delta rule, FP8 linear layers and Dynamic Tanh.
+"""Hopper kernels for attention, the gated delta rule, linear layers and Dynamic Tanh.
 
 The public interface is what this module, `hopkern.nn` and the modules of `hopkern.compat` export.
 """
@@ -16,7 +16,7 @@ from hopkern.nn._quantize import quantize
 from hopkern.ops.attention import attention, extend_attention, merge_attention, varlen_attention
 from hopkern.ops.delta_rule import gated_delta_rule
 from hopkern.ops.dyt import derf, dyt
-from hopkern.ops.linear import fp8_linear, quantize_fp8
+from hopkern.ops.linear import fp8_linear, linear, quantize_fp8
 
 __version__ = "0.1.0"
 
@@ -30,6 +30,7 @@ __all__ = [
     "extend_attention",
     "fp8_linear",
     "gated_delta_rule",
+    "linear",
     "merge_attention",
     "nn",
     "patch",

@@ -22,6 +22,12 @@ def build(name, device):
     def packed(*tensors):
         return [x.flatten(0, 1) for x in tensors]
 
+    def mlp(x, y):
+        """y is also the weights, and the fp32 stream of a model under autocast."""
+        gate, value, down = y.view(4, 16, 16)[:3].bfloat16()
+        hidden = hopkern.linear(x.bfloat16(), (gate, value), gain.repeat(2), activation="swiglu")
+        return hopkern.linear(hidden / 64, down, activation="gelu", residual=y)
+
     def decode(x, y):
         pool = x.new_ones(3, 4, 16, 16, dtype=torch.float32)
         rule = {"normalize_qk": True, "initial_state": pool, "state_indices": slots[-2:]}
@@ -43,6 +49,7 @@ def build(name, device):
         ),
         "decode": decode,
         "dyt": lambda x, y: hopkern.dyt(x, alpha, gain) + hopkern.derf(y, alpha, alpha, gain),
+        "linear": mlp,
         "fp8": lambda x, y: hopkern.fp8_linear(x, weight, scale) + y,
         "quantize": lambda x, y: hopkern.quantize_fp8(x, granularity="token")[0].float() + y,
     }[name]
@@ -56,6 +63,6 @@ def inputs(device, dtype=None):
 
 DIFFERENTIABLE = ["attention", "lse", "varlen", "merge", "rule", "dyt"]
 each_call = pytest.mark.parametrize(
-    "name", [*DIFFERENTIABLE, "extend", "kvcache", "decode", "fp8", "quantize"]
+    "name", [*DIFFERENTIABLE, "linear", "extend", "kvcache", "decode", "fp8", "quantize"]
 )
 each_differentiable = pytest.mark.parametrize("name", DIFFERENTIABLE)

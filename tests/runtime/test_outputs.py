@@ -27,12 +27,15 @@ def writers(device):
         "sglang": lambda x, out: context_attention_fwd(
             *heads(x, x, x, out), offsets[:2], offsets.diff(), 0
         ),
+        "linear": lambda x, out: hopkern.linear(x, weight.bfloat16(), residual=x, out=out),
         "fp8": lambda x, out: hopkern.fp8_linear(x, weight, scale, out=out),
         "flashrt": lambda x, out: bf16_fp8_linear_bias_bf16(x, weight, bias, scale, scale, out=out),
     }
 
 
-each_writer = pytest.mark.parametrize("name", ["attention", "varlen", "sglang", "fp8", "flashrt"])
+each_writer = pytest.mark.parametrize(
+    "name", ["attention", "varlen", "sglang", "linear", "fp8", "flashrt"]
+)
 
 
 def rows(count, device):

@@ -11,7 +11,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_d
 import hopkern
 
 
-def check(call, *inputs, sharded, result, mesh):
+def check(call, *inputs, sharded, result, mesh, loss=torch.sin):
     """`sharded` has each input's dimension, or None. `result` is the output's placement."""
     trains = torch.is_grad_enabled()
     wholes = [x.clone().requires_grad_(trains and x.is_floating_point()) for x in inputs]
@@ -26,7 +26,7 @@ def check(call, *inputs, sharded, result, mesh):
     torch.testing.assert_close(found.full_tensor(), expected)
     if trains:
         for out in (expected, found.full_tensor()):
-            out.sin().sum().backward()
+            loss(out).sum().backward()
         for shard, whole in zip(shards, wholes, strict=True):
             if whole.requires_grad:
                 torch.testing.assert_close(
@@ -42,6 +42,10 @@ def rule(q, k, v, g, a_log):
     return hopkern.gated_delta_rule(
         q, k, v, g, g, a_log=a_log, sigmoid_beta=True, normalize_qk=True
     )
+
+
+def linear(x, weight, bias, residual):
+    return hopkern.linear(x, weight, bias, residual=residual)
 
 
 def main():
@@ -66,6 +70,16 @@ def main():
     for dim in range(3):
         inputs = randn(3, 5, 8), randn(1), randn(1), randn(8), randn(8)
         check(hopkern.derf, *inputs, sharded=[dim] + [None] * 4, result=Shard(dim), mesh=mesh)
+
+    # Whole numbers, so that no sum is rounded, in whatever order the ranks add it.
+    shapes = (3, 5, 8), (6, 8), (6,), (3, 5, 6)
+    inputs = [torch.randint(-1, 2, shape).bfloat16() for shape in shapes]
+    for sharded, result in [
+        ([0, None, None, 0], Shard(0)),
+        ([1, 0, None, None], Shard(1)),
+        ([2, 1, 0, 2], Replicate()),
+    ]:
+        check(linear, *inputs, sharded=sharded, result=result, mesh=mesh, loss=torch.square)
 
     offsets, x = torch.tensor([0, 2, 7]), randn(7, 4, 8)
     check(

@@ -90,7 +90,7 @@ Granularity check_input(const Tensor& x, int64_t rows, DType weight_dtype,
                         Granularity weight_granularity, const LinearOptions& options) {
   if (options.norm) check_norm(*options.norm, x);
   if (weight_dtype != kFloat8E4M3) {
-    check_dtype("x", x, {weight_dtype, kFloat32});
+    check_dtype("x", x, {weight_dtype, options.norm ? kFloat32 : weight_dtype});
     HOPKERN_REQUIRE(!options.input_scale && !options.input_fp8,
                     "input_scale and input_fp8 need an FP8 weight, got a ", weight_dtype, " one");
     return Granularity::kTensor;

@@ -8,9 +8,11 @@ namespace {
 Activation activation_named(std::string_view name) {
   if (name == "gelu") return Activation::kGelu;
   if (name == "gelu_tanh") return Activation::kGeluTanh;
-  HOPKERN_REQUIRE(name == "silu", "activation must be None, 'gelu', 'gelu_tanh' or 'silu', got '",
-                  name, "'");
-  return Activation::kSilu;
+  if (name == "silu") return Activation::kSilu;
+  HOPKERN_REQUIRE(name == "swiglu",
+                  "activation must be None, 'gelu', 'gelu_tanh', 'silu' or 'swiglu', got '", name,
+                  "'");
+  return Activation::kSwiglu;
 }
 
 Granularity granularity_named(std::string_view name) {
@@ -21,19 +23,55 @@ Granularity granularity_named(std::string_view name) {
   return Granularity::kBlock;
 }
 
+Projection value_in(const Record& value) {
+  return {value.tensor({"weight", "value_weight"}), value.optional_tensor({"scale", "value_scale"}),
+          value.optional_tensor({"bias", "value_bias"})};
+}
+
+InputNorm norm_in(const Record& norm) {
+  return {.centered = norm.flag("centered"),
+          .epsilon = static_cast<float>(norm.real("epsilon")),
+          .weight = norm.optional_tensor({"weight", "norm_weight"}),
+          .weight_offset = static_cast<float>(norm.real("weight_offset")),
+          .bias = norm.optional_tensor({"bias", "norm_bias"})};
+}
+
+void run_linear(Call& call, const Record& in, bool is_fp8) {
+  const Tensor x = in.tensor("x");
+  const Projection projection{
+      in.tensor("weight"),
+      is_fp8 ? std::optional(in.tensor("weight_scale")) : in.optional_tensor("weight_scale"),
+      in.optional_tensor("bias")};
+  LinearOptions options;
+  if (in.has("activation")) options.activation = activation_named(in.text("activation"));
+  if (in.has("residual")) options.residual = in.tensor("residual");
+  if (in.has("value")) options.value = value_in(in.record("value"));
+  if (in.has("input_scale")) options.input_scale = in.tensor("input_scale");
+  const bool chooses_dtype = in.has("out_dtype") || options.residual;
+  if (in.has("extras")) {
+    const Record extras = in.record("extras");
+    if (extras.has("norm")) options.norm = norm_in(extras.record("norm"));
+    if (extras.has("channel_scale")) options.channel_scale = extras.tensor("channel_scale");
+    if (extras.has("output_scale")) options.output_scale = extras.tensor("output_scale");
+    options.input_fp8 = call.out.optional_tensor("input_fp8");
+  }
+  const Tensor out = call.output("out");
+  if (is_fp8) {
+    check_dtype("weight", projection.weight, {DType::kFloat8E4M3});
+  } else {
+    const DType dtype = projection.weight.dtype;
+    check_dtype("weight", projection.weight, {DType::kBFloat16, DType::kFloat16});
+    if (options.residual) check_dtype("residual", *options.residual, {dtype, DType::kFloat32});
+    if (call.has_outputs() && !chooses_dtype) check_dtype("out", out, {dtype});
+  }
+  call.run(x.device, linear, x, projection, out, options);
+}
+
 }  // namespace
 
-HOPKERN_OPERATOR(fp8_linear) {
-  const Tensor x = in.tensor("x"), weight = in.tensor("weight"),
-               weight_scale = in.tensor("weight_scale");
-  const Fp8LinearOptions options{.input_scale = in.optional_tensor("input_scale"),
-                                 .bias = in.optional_tensor("bias"),
-                                 .activation = in.has("activation")
-                                                   ? activation_named(in.text("activation"))
-                                                   : Activation::kNone,
-                                 .input_fp8 = call.out.optional_tensor("input_fp8")};
-  call.run(x.device, fp8_linear, x, weight, weight_scale, call.output("out"), options);
-}
+HOPKERN_OPERATOR(linear) { run_linear(call, in, false); }
+
+HOPKERN_OPERATOR(fp8_linear) { run_linear(call, in, true); }
 
 HOPKERN_OPERATOR(quantize_fp8) {
   const Tensor x = in.tensor("x");

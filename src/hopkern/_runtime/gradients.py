@@ -17,6 +17,9 @@ def _save(
     names = (*outputs,)
     if len(names) > 1:
         ctx.set_materialize_grads(False)
+    if operator.unsaved:
+        pairs = zip(operator.layout.tensor_names, tensors, strict=True)
+        tensors = [None if name in operator.unsaved else x for name, x in pairs]
     if isinstance(operator.backward, str):
         likes = [(x.shape, x.dtype) if x is not None and x.requires_grad else None for x in tensors]
         ctx.call = operator, likes, names, None
@@ -104,7 +107,9 @@ def register(operator: Any, library_operator: Any) -> None:
         _save(ctx, operator, ordered[:count], ordered[count:], outputs)
 
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
-        return tuple(map(_differentiate(ctx, incoming).get, layout.names))
+        found = _differentiate(ctx, incoming)
+        pairs = zip(layout.names, ctx.needs_input_grad, strict=False)
+        return tuple(found.get(name) if is_needed else None for name, is_needed in pairs)
 
     library_operator.register_autograd(backward, setup_context=save)
 

@@ -47,6 +47,8 @@ class Operator(Generic[Args]):
     keeps: tuple[str, ...] = ()
     #: The name of every output that it can have.
     outputs: tuple[str, ...] = ("out",)
+    #: Optional inputs that `backward` gets as None, so that they may be freed or overwritten.
+    unsaved: tuple[str, ...] = ()
     #: The input that it changes in place, as a path such as "rule.initial_state".
     mutates: str | None = None
     #: The arguments as autocast to this dtype changes them, given the caller's outputs.

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from hopkern.ops.linear import operators
-from hopkern.ops.linear.reference import LinearArgs
+from hopkern.ops.linear.args import Extras, LinearArgs
 
 __all__ = ["bf16_fp8_linear_bias_bf16", "fp8_linear_bias_bf16"]
 
@@ -21,7 +21,7 @@ def fp8_linear_bias_bf16(
 ) -> Tensor:
     """input @ weight.T * input_scale * weight_scale + bias, from FP8 [M, K] to bf16 [M, N]."""
     dtype = getattr(out, "dtype", torch.bfloat16)
-    args = LinearArgs(input, weight, weight_scale, input_scale, bias, None, dtype)
+    args = LinearArgs(input, weight, weight_scale, bias, None, None, None, input_scale, dtype)
     return _linear(args, None if out is None else {"out": out})["out"]
 
 
@@ -50,11 +50,14 @@ def bf16_fp8_linear_bias_bf16(
     except (AttributeError, IndexError):
         padded_rows = None  # The operator names the argument at fault.
     dtype = getattr(out, "dtype", torch.bfloat16)
-    args = LinearArgs(input, weight, weight_scale, input_scale, bias, None, dtype, padded_rows)
+    extras = None if input_fp8 is None else Extras(None, None, None, padded_rows)
+    args = LinearArgs(
+        input, weight, weight_scale, bias, None, None, None, input_scale, dtype, extras
+    )
     if input_fp8 is None:
         return _linear(args, None if out is None else {"out": out})["out"]
     if out is None:
-        out = operators.fp8_linear.allocate(args._replace(padded_rows=None))["out"]
+        out = operators.fp8_linear.allocate(args._replace(extras=None))["out"]
     return _linear(args, {"out": out, "input_fp8": input_fp8})["out"]
 
 

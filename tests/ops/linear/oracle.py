@@ -59,13 +59,16 @@ def same_bits(a, b):
     return torch.equal(a.reshape(-1).view(torch.uint8), b.reshape(-1).view(torch.uint8))
 
 
-def assert_rounded_once(result, exact):
-    """At most 1.25 times the error of rounding the exact result."""
-    error = relative_error(result, exact)
-    best = relative_error(exact.to(result.dtype), exact)
+def error_of_rounding_once(exact, dtype):
+    """What is allowed: 1.25 times the error of rounding the exact result."""
     # A handful of values can round luckily well.
-    floor = torch.finfo(result.dtype).eps / 2 if exact.numel() < 64 else 0
-    assert error <= max(1.25 * best, floor), f"error {error:.3g}, rounding alone {best:.3g}"
+    floor = torch.finfo(dtype).eps / 2 if exact.numel() < 64 else 0
+    return max(1.25 * relative_error(exact.to(dtype), exact), floor)
+
+
+def assert_rounded_once(result, exact):
+    error, allowed = relative_error(result, exact), error_of_rounding_once(exact, result.dtype)
+    assert error <= allowed, f"error {error:.3g}, allowed {allowed:.3g}"
 
 
 @dataclass

@@ -5,6 +5,8 @@ import torch
 
 import hopkern
 from checks import relative_error
+from hopkern.ops.linear import operators
+from hopkern.ops.linear.args import LinearArgs
 from ops.linear.oracle import FP8, Problem, same_bits
 
 
@@ -81,7 +83,8 @@ def test_compiles_whole_with_dynamic_shapes(device, wants_gradient):
 
 def test_opcheck(device):
     p = Problem.random(device, 3, 32, 8)
-    arguments = p.x, p.weight, p.weight_scale, p.input_scale, p.bias, None, p.x.dtype, None
+    args = LinearArgs(p.x, p.weight, p.weight_scale, p.bias, input_scale=p.input_scale)
+    arguments = (*operators.fp8_linear.layout.flatten(args._replace(out_dtype=p.x.dtype)),)
     # The schema test compares inputs with allclose, which FP8 lacks.
     checks = ("test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic")
     results = torch.library.opcheck(torch.ops.hopkern.fp8_linear, arguments, test_utils=checks)

@@ -34,12 +34,6 @@ int32_t largest_bits(const Row& row) {
 
 float scale_for(int32_t largest) { return bits_as<float>(largest) / kLargest; }
 
-// A finite reciprocal keeps zeros at zero when the scale is zero.
-float reciprocal(float scale) {
-  constexpr float kFinite = std::numeric_limits<float>::max();
-  return std::clamp(1 / scale, -kFinite, kFinite);
-}
-
 }  // namespace
 
 inline namespace HOPKERN_ISA {

@@ -1,5 +1,8 @@
-// The CPU's quantizer, which fp8_linear also runs on an input that is not FP8.
+// The CPU's quantizer, which an FP8 product also runs on an input that is not FP8.
 #pragma once
+
+#include <algorithm>
+#include <limits>
 
 #include "arch/cpu/call.h"
 #include "arch/cpu/simd/convert.h"
@@ -14,6 +17,12 @@ inline cpu::Row scales_of_row(const Tensor& scale, Granularity granularity, int6
   cpu::Row scales = cpu::nth_row(scale, row);
   if (granularity == Granularity::kToken) scales.step = 0;
   return scales;
+}
+
+// A finite reciprocal keeps zeros at zero when the scale is zero.
+inline float reciprocal(float scale) {
+  constexpr float kFinite = std::numeric_limits<float>::max();
+  return std::clamp(1 / scale, -kFinite, kFinite);
 }
 
 // Calls body(row) for each row, in jobs of a fair size.

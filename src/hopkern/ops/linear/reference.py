@@ -1,13 +1,21 @@
-"""FP8 linear and its quantizers in plain PyTorch. The arguments have been checked."""
+"""Linear layers and the FP8 quantizers in plain PyTorch. The arguments have been checked."""
 
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from hopkern.ops.linear.args import (
+    Extras,
+    InputNorm,
+    LinearArgs,
+    Projection,
+    QuantizeArgs,
+    result_dtype,
+)
 
 FP8 = torch.float8_e4m3fn
 BLOCK = 128
@@ -20,23 +28,6 @@ _ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "silu": functional.silu,
 }
-
-
-class LinearArgs(NamedTuple):
-    x: Tensor
-    weight: Tensor
-    weight_scale: Tensor
-    input_scale: Tensor | None
-    bias: Tensor | None
-    activation: str | None
-    out_dtype: torch.dtype
-    padded_rows: int | None = None  # of `input_fp8`, an output: the quantized x, and then zeros
-
-
-class QuantizeArgs(NamedTuple):
-    x: Tensor
-    scale: Tensor | None  # None makes it an output
-    granularity: str
 
 
 def count_blocks(size: int) -> int:
@@ -111,32 +102,63 @@ def quantize_weight(weight: Tensor, scheme: str) -> tuple[Tensor, Tensor]:
     return _to_fp8(weight / divisor).contiguous(), scale
 
 
-def fp8_linear(args: LinearArgs) -> dict[str, Tensor]:
-    """`out` is not yet rounded to its dtype."""
-    x, weight, weight_scale, input_scale, bias, activation, _, padded_rows = args
+def _normalize(x: Tensor, norm: InputNorm) -> Tensor:
+    x = x.float().contiguous()
+    if norm.centered:
+        x = x - x.mean(-1, keepdim=True)
+    x = x * (x.square().mean(-1, keepdim=True) + norm.epsilon).rsqrt()
+    if norm.weight is not None:
+        x = x * (norm.weight.float() + norm.weight_offset)
+    return x if norm.bias is None else x + norm.bias
+
+
+def _project(inputs: Tensor, projection: Projection) -> Tensor:
+    weight, scale, bias = projection
     channels, depth = weight.shape
-    scheme = weight_scheme(channels, depth, weight_scale.shape)
-    if x.dtype != FP8 or input_scale is None:
-        x, input_scale = quantize_fp8(x, input_scale, scheme or "tensor")
-    results = {"out": x.new_empty(*x.shape[:-1], channels, dtype=torch.float32)}
-    if padded_rows is not None:
+    if scale is not None and weight_scheme(channels, depth, scale.shape) == "block":
+        scale = scale.repeat_interleave(BLOCK, 0)[:channels]
+    elif scale is not None:
+        scale = scale.reshape(-1, 1).expand(channels, 1)
+    step = max(_WEIGHTS_AT_ONCE // max(depth, 1), 1)
+    parts = []
+    for start in range(0, max(channels, 1), step):
+        weights = weight[start : start + step].float()
+        if scale is not None:
+            weights = weights * _spread(scale[start : start + step], depth)
+        # Contiguous operands, so that strides do not change the order of the sums.
+        with torch.autocast(inputs.device.type, enabled=False):
+            parts.append(inputs.contiguous() @ weights.contiguous().T)
+    y = torch.cat(parts, -1)
+    return y if bias is None else y + bias
+
+
+def linear(args: LinearArgs) -> dict[str, Tensor]:
+    x, weight, input_scale, extras = args.x, args.weight, args.input_scale, args.extras or Extras()
+    results, depth = {}, weight.shape[1]
+    if extras.norm is not None:
+        x = _normalize(x, extras.norm)
+    if args.weight_scale is None:
+        inputs = x.to(weight.dtype).float()
+    else:
+        if x.dtype != FP8 or input_scale is None:
+            scheme = weight_scheme(weight.shape[0], depth, args.weight_scale.shape)
+            x, input_scale = quantize_fp8(x, input_scale, scheme or "tensor")
+        inputs = x.float() * _spread(input_scale, depth)
+    if extras.padded_rows is not None:
         rows = math.prod(x.shape[:-1])
-        results["input_fp8"] = x.new_zeros(padded_rows, depth)
+        results["input_fp8"] = x.new_zeros(extras.padded_rows, depth)
         results["input_fp8"][:rows] = x.reshape(rows, depth)
 
-    # Contiguous operands, so that strides do not change the order of the sums.
-    inputs = (x.float() * _spread(input_scale, depth)).contiguous()
-    if scheme == "block":
-        weight_scale = weight_scale.repeat_interleave(BLOCK, 0)
+    y = _project(inputs, Projection(weight, args.weight_scale, args.bias))
+    if args.activation == "swiglu":
+        gate, value = (y, _project(inputs, args.value)) if args.value else y.tensor_split(2, -1)
+        y = functional.silu(gate) * value
     else:
-        weight_scale = weight_scale.reshape(-1, 1).expand(channels, 1)
-    step = max(_WEIGHTS_AT_ONCE // max(depth, 1), 1)
-    with torch.autocast(x.device.type, enabled=False):
-        for start in range(0, channels, step):
-            part = slice(start, min(start + step, channels))
-            weights = weight[part].float() * _spread(weight_scale[part], depth)
-            y = inputs @ weights.contiguous().T
-            if bias is not None:
-                y += bias[part]
-            results["out"][..., part] = _ACTIVATIONS[activation](y)
-    return results
+        y = _ACTIVATIONS[args.activation](y)
+    if extras.channel_scale is not None:
+        y = y * extras.channel_scale
+    if args.residual is not None:
+        y = y + args.residual
+    if extras.output_scale is not None:
+        y = quantize_fp8(y, extras.output_scale, "tensor")[0]
+    return results | {"out": y.to(result_dtype(args))}
