@@ -14,6 +14,7 @@ def own(workload, text, **options):
 def test_the_full_run_has_every_row():
     counts = collections.Counter(entry.workload.name for entry in plan(on_gpu=True, full=True))
     assert counts.pop("backward") == 6 + 2 + 12
+    assert counts.pop("linear") == 5 + 6 + 100
     assert counts == {"vit": 12 + 4 + 12, "extend": 20, "delta": 8 + 3, "fp8": 160, "dyt": 96}
 
 
@@ -27,13 +28,15 @@ def test_every_row_is_unique_and_can_be_typed_as_it_prints(full, on_gpu):
         assert parse(str(entry.shape), entry.workload.kinds, {}) == [entry.shape]
 
 
-def test_fp8s_random_shapes_span_their_ranges():
-    shapes = [e.shape for e in plan(["fp8"], on_gpu=True, full=True, sections=["random"])]
+@pytest.mark.parametrize(("name", "count", "most"), [("fp8", 120, 1024), ("linear", 100, 8192)])
+def test_random_shapes_span_their_ranges(name, count, most):
+    shapes = [e.shape for e in plan([name], on_gpu=True, full=True, sections=["random"])]
     sides = [side for shape in shapes for side in (shape.k, shape.n)]
     assert all(side % 16 == 0 and 768 <= side <= 14_336 for side in sides)
-    assert sum(side % 256 == 0 for side in sides) == len(shapes) == 120
+    assert sum(side % 256 == 0 for side in sides) == len(shapes) == count
     rows = sorted(shape.m for shape in shapes)
-    assert 1 == rows[0] < 16 < rows[60] < 64 < 800 < rows[-1] <= 1024
+    assert rows[0] == 1
+    assert most**0.5 / 2 < rows[count // 2] < 2 * most**0.5 < 0.8 * most < rows[-1] <= most
 
 
 def test_alternatives_multiply():

@@ -39,6 +39,7 @@ def measure(workload, text, device):
         ("extend", "batch=2,cached={},new=1024", 4096),
         ("extend", "batch={},cached=4096,new=1,qk=576,v=512", 64),
         ("delta", "tokens={}", 16384),
+        ("linear", "m={},k=2048,n=2048,activation=gelu", 512),
         ("fp8", "m={},k=2048,n=2048", 512),
         ("fp8", "m=51,k=1536,n={}", 6144),
         ("dyt", "rows={},hidden=4096", 4096),

@@ -20,7 +20,7 @@ from hopkern.bench.shapes import require
 from hopkern.bench.sweep import Settings, Sweep
 
 app = typer.Typer(
-    help="Hopper kernels for attention, the gated delta rule, FP8 linear layers and Dynamic Tanh.",
+    help="Hopper kernels for attention, the gated delta rule, linear layers and Dynamic Tanh.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,

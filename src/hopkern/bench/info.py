@@ -91,6 +91,7 @@ def _probes(device: torch.device) -> dict[str, Callable[[], object]]:
         "gated_delta_rule": lambda: hopkern.gated_delta_rule(
             heads, heads, heads, -gates.float(), gates, normalize_qk=True
         ),
+        "linear": lambda: hopkern.linear(x, x),
         "fp8_linear": lambda: hopkern.fp8_linear(x, weight, one, input_scale=one),
         "dyt": lambda: hopkern.dyt(x, one, ones(128, dtype=torch.float32)),
     }

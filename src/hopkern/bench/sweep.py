@@ -32,6 +32,7 @@ _COMPILERS = {
     "flash-attn-4": "flash_attn",
     "flash-attn-4-det": "flash_attn",
     "compiled": "triton",
+    "addmm-compiled": "triton",
     "liger": "liger_kernel",
 }
 # Slow imports that leave CUDA alone. fla and Liger do not, and Qwen3.5's module imports fla.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -14,18 +13,10 @@ from torch.nn import functional
 
 import hopkern
 from hopkern.bench import peers
-from hopkern.bench.case import (
-    DTYPES,
-    Call,
-    Case,
-    Inputs,
-    RefusedError,
-    Runner,
-    relative_error,
-    rounding,
-)
+from hopkern.bench.case import DTYPES, Call, Case, Inputs, RefusedError, Runner
 from hopkern.bench.results import OURS, Error
 from hopkern.bench.shapes import Sections, Shape, Workload, require
+from hopkern.bench.workloads.linear import ACTIVATIONS, SAMPLED_ROWS, random_sizes, rounded_once
 from hopkern.compat import flashrt
 
 _FP8 = torch.float8_e4m3fn
@@ -33,14 +24,6 @@ _LARGEST = 448.0
 _BLOCK = 128
 # A power of two, so that a bare cast with a scale of 1 gives a peer nearly the same values.
 _INPUT_SCALE = 1 / 16
-_SAMPLED_ROWS = 64
-
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "none": lambda y: y,
-    "gelu": functional.gelu,
-    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
-    "silu": functional.silu,
-}
 
 _SIZES = (  # M, K, N
     (1, 2048, 2048),  # decode
@@ -98,14 +81,14 @@ class Linear(Shape):
 class _Problem:
     def __init__(self, shape: Linear, inputs: Inputs) -> None:
         self.shape, self.inputs, self.dtype = shape, inputs, DTYPES[shape.dtype]
-        self.activate = _ACTIVATIONS[shape.activation]
+        self.activate = ACTIVATIONS[shape.activation]
         self.copies, self.note = 1, ""
         if shape.weights == "cold":
             self.copies, self.note = inputs.cold_copies(shape.n * shape.k * shape.chain)
         self.x = inputs.normal(shape.m, shape.k, dtype=self.dtype)
         self.x8, self.input_scale = self.quantize(self.x)
         self.bias = (inputs.normal(shape.n) * 0.1).to(self.dtype)
-        self.rows = inputs.sample(shape.m, _SAMPLED_ROWS)
+        self.rows = inputs.sample(shape.m, SAMPLED_ROWS)
 
         # Weights fill FP8's range, and their scales give each layer a gain of about one.
         blocks = (-(-shape.n // _BLOCK), -(-shape.k // _BLOCK))
@@ -160,10 +143,8 @@ class _Problem:
             x = values.double() * _spread(scale, self.shape.k)
         weight = self.weights[depth].double() * self.spread_scale
         exact = self.activate(x.double() @ weight.T + self.bias)
-        baseline = relative_error(exact.to(self.dtype), exact)
-        limit = max(1.25 * (baseline or 0.0), rounding(self.dtype))
-        value = relative_error(y[self.rows], exact) if y.isfinite().all() else None
-        return Error("output" if depth == 0 else f"layer {depth + 1}", value, limit, baseline)
+        name = "output" if depth == 0 else f"layer {depth + 1}"
+        return rounded_once(name, y, self.rows, exact, self.dtype)
 
     def ours(self) -> Runner:
         shape, from_fp8 = self.shape, self.shape.input == "fp8"
@@ -253,7 +234,7 @@ class _Problem:
 
 
 def _addmm(bias: Tensor, x: Tensor, weight: Tensor, activation: str) -> Tensor:
-    return _ACTIVATIONS[activation](torch.addmm(bias, x, weight))
+    return ACTIVATIONS[activation](torch.addmm(bias, x, weight))
 
 
 def _to_fp8(values: Tensor) -> Tensor:
@@ -276,22 +257,8 @@ def _rows(full: bool, on_gpu: bool) -> Sections:
         ]
         for source, weights in _VARIANTS[: 4 if full else 3]
     }
-    return {**sections, "FP8 input, random shapes": _random_shapes() if full and on_gpu else []}
-
-
-def _random_shapes() -> list[Linear]:
-    """Not those that the kernels were tuned on. Every second one is a multiple of only 16."""
-    draw = random.Random(0)
-
-    def side(aligned: bool) -> int:
-        if aligned:
-            return 256 * draw.randint(3, 56)  # 768 to 14,336
-        return 256 * draw.randint(3, 55) + 16 * draw.randint(1, 15)
-
-    return [
-        Linear(m=round(1024 ** draw.random()), k=side(aligned), n=side(aligned))
-        for aligned in (True, False) * 60
-    ]
+    drawn = [Linear(m=m, k=k, n=n) for m, k, n in random_sizes(120, 1024, seed=0)]
+    return {**sections, "FP8 input, random shapes": drawn if full and on_gpu else []}
 
 
 _VARIANTS: Sequence[tuple[Literal["fp8", "16bit"], Literal["cold", "hot"]]] = (
