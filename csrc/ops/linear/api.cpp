@@ -35,17 +35,14 @@ void check_operand(const char* name, const Tensor& tensor, const Tensor& x,
 
 void check_vector(const char* name, const std::optional<Tensor>& vector, const Tensor& x,
                   int64_t size) {
-  if (!vector) return;
-  check_operand(name, *vector, x, {kBFloat16, kFloat16, kFloat32});
-  check_shape(name, *vector, {size});
+  check_tensor(name, vector, {kBFloat16, kFloat16, kFloat32}, {size}, x.device);
 }
 
 // Returns the granularity of its scale. The names are its members'.
 Granularity check_projection(const Projection& projection, const Tensor& x, const char* name,
                              const char* scale_name, const char* bias_name) {
   const auto& [weight, scale, bias] = projection;
-  check_operand(name, weight, x, {kBFloat16, kFloat16, kFloat8E4M3});
-  check_shape(name, weight, {kAnySize, x.size(-1)});
+  check_tensor(name, weight, {kBFloat16, kFloat16, kFloat8E4M3}, {kAnySize, x.size(-1)}, x.device);
   HOPKERN_REQUIRE(weight.size(0) <= kMaxExtent, name, " must have at most ", kMaxExtent,
                   " rows, got shape ", shape_of(weight));
   check_vector(bias_name, bias, x, weight.size(0));
@@ -97,8 +94,7 @@ Granularity check_input(const Tensor& x, int64_t rows, DType weight_dtype,
   }
   if (const std::optional<Tensor>& input_fp8 = options.input_fp8) {
     check_dtype("x", x, {kBFloat16, kFloat16, kFloat32});
-    check_operand("input_fp8", *input_fp8, x, {kFloat8E4M3});
-    check_shape("input_fp8", *input_fp8, {kAnySize, x.size(-1)});
+    check_tensor("input_fp8", input_fp8, {kFloat8E4M3}, {kAnySize, x.size(-1)}, x.device);
     HOPKERN_REQUIRE(input_fp8->size(0) >= rows && input_fp8->size(0) <= kMaxExtent,
                     "input_fp8 must have from ", rows, " to ", kMaxExtent, " rows, got shape ",
                     shape_of(*input_fp8));

@@ -2,11 +2,12 @@
 
 import pytest
 
-from stress.operators import attention, delta_rule, dyt, fp8_linear, layers
+from stress.operators import attention, delta_rule, dyt, fp8_linear, layers, linear
 
 FAMILIES = {
     "attention": attention.OPERATORS,
     "delta_rule": delta_rule.OPERATORS,
+    "linear": linear.OPERATORS,
     "fp8_linear": fp8_linear.OPERATORS,
     "dyt": dyt.OPERATORS,
     "layers": layers.OPERATORS,

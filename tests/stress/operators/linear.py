@@ -1,0 +1,78 @@
+"""The 16-bit linear layer, and the FP8 one with the steps that it can fold in."""
+
+import torch
+
+from ops.linear.layer import Layer
+from ops.linear.oracle import ACTIVATIONS, SCHEMES
+from stress.operators.fp8_linear import draw_leading, draw_sizes
+from stress.problem import HALVES, Operator, Problem, maybe, poison
+
+
+def linear(out=None, **options):
+    """`out` is None, "own" or "residual". The options are `Layer`'s."""
+    layer = Layer(**options)
+    inputs = layer.tensors()
+    given = {"out": poison((*layer.leading, layer.n), layer.out_dtype) if out == "own" else None}
+    name = "residual" if out == "residual" else "out"
+
+    def forward(**tensors):
+        return {"out": layer.call(tensors, tensors.get(name))}
+
+    def check(results):
+        layer.judge(results["out"], inputs)
+
+    return Problem(inputs | given, forward, check, written=[name])
+
+
+def draw_linear(rng, on_cpu):
+    m, k, n = draw_sizes(rng)
+    activation = rng.choice([None, "swiglu", *ACTIVATIONS, "swiglu"])
+    ending = rng.choice(["plain", "plain", "residual", "residual", "fp8"])
+    norm = maybe(rng, 0.3, rng.choice(["rms", "offset", "bare", "layer"]))
+    return {
+        "leading": draw_leading(rng, m),
+        "k": k,
+        "n": n,
+        "dtype": rng.choice(HALVES),
+        "activation": activation,
+        "pair": activation == "swiglu" and rng.random() < 0.5,
+        "bias": rng.random() < 0.7,
+        "residual": ending == "residual",
+        "fp8_out": ending == "fp8",
+        "fp32_out": ending != "fp8" and rng.random() < 0.2,
+        "channel_scale": rng.random() < 0.3,
+        "norm": norm,
+        "fp32_x": norm is not None and rng.random() < 0.3,
+        "out": rng.choice([None, "own", "residual" if ending == "residual" else None]),
+    }
+
+
+def draw_fused_fp8_linear(rng, on_cpu):
+    return draw_linear(rng, on_cpu) | {"scheme": rng.choice(SCHEMES), "static": rng.random() < 0.5}
+
+
+_GATED = {"activation": "swiglu", "pair": True, "norm": "rms"}
+_STREAM = {"norm": "layer", "fp32_x": True, "channel_scale": True, "residual": True}
+_EDGES = [
+    {"leading": [m], "k": 272, "n": n, **options}
+    for m, n in [(5, 24), (300, 139)]
+    for options in (
+        {"activation": "gelu", "fp8_out": True},
+        {"dtype": torch.float16, "residual": True, "out": "residual", **_GATED},
+        {"fp32_out": True, **_STREAM},
+    )
+]
+_FULL = [
+    {"leading": [32], "k": 1024, "n": 3584, **_GATED},
+    {"leading": [1370], "k": 1024, "n": 4096, "activation": "gelu", "residual": True},
+]
+
+OPERATORS = {
+    "linear": Operator(linear, draw_linear, edges=_EDGES, full=_FULL),
+    "fused_fp8_linear": Operator(
+        linear,
+        draw_fused_fp8_linear,
+        edges=[spec | {"scheme": "block"} for spec in _EDGES],
+        full=[spec | {"scheme": "channel"} for spec in _FULL],
+    ),
+}
