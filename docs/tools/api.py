@@ -19,7 +19,7 @@ INTRODUCTION = """\
 # API reference
 
 This is all of the public interface. Anything else may change. The pages on
-[attention](attention.md), [the delta rule](delta-rule.md), [FP8](fp8-linear.md), [DyT](dyt.md),
+[attention](attention.md), [the delta rule](delta-rule.md), [linear](linear.md), [DyT](dyt.md),
 [models](models.md) and [other libraries](migrating.md) have examples and limits."""
 
 

@@ -48,12 +48,12 @@ void run_linear(Call& call, const Record& in, bool is_fp8) {
   if (in.has("value")) options.value = value_in(in.record("value"));
   if (in.has("input_scale")) options.input_scale = in.tensor("input_scale");
   const bool chooses_dtype = in.has("out_dtype") || options.residual;
+  if (in.has("padded_rows")) options.input_fp8 = call.output("input_fp8");
   if (in.has("extras")) {
     const Record extras = in.record("extras");
     if (extras.has("norm")) options.norm = norm_in(extras.record("norm"));
     if (extras.has("channel_scale")) options.channel_scale = extras.tensor("channel_scale");
     if (extras.has("output_scale")) options.output_scale = extras.tensor("output_scale");
-    options.input_fp8 = call.out.optional_tensor("input_fp8");
   }
   const Tensor out = call.output("out");
   if (is_fp8) {

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from hopkern.ops.linear import operators
-from hopkern.ops.linear.args import Extras, LinearArgs
+from hopkern.ops.linear.args import LinearArgs
 
 __all__ = ["bf16_fp8_linear_bias_bf16", "fp8_linear_bias_bf16"]
 
@@ -50,14 +50,13 @@ def bf16_fp8_linear_bias_bf16(
     except (AttributeError, IndexError):
         padded_rows = None  # The operator names the argument at fault.
     dtype = getattr(out, "dtype", torch.bfloat16)
-    extras = None if input_fp8 is None else Extras(None, None, None, padded_rows)
     args = LinearArgs(
-        input, weight, weight_scale, bias, None, None, None, input_scale, dtype, extras
+        input, weight, weight_scale, bias, None, None, None, input_scale, dtype, padded_rows
     )
     if input_fp8 is None:
         return _linear(args, None if out is None else {"out": out})["out"]
     if out is None:
-        out = operators.fp8_linear.allocate(args._replace(extras=None))["out"]
+        out = operators.fp8_linear.allocate(args._replace(padded_rows=None))["out"]
     return _linear(args, {"out": out, "input_fp8": input_fp8})["out"]
 
 

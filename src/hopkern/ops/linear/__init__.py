@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_autocast_enabled
 
 from hopkern.ops.linear import operators
 from hopkern.ops.linear.args import LinearArgs, Projection, QuantizeArgs
@@ -134,7 +134,7 @@ def _pair(name: str, given: Any) -> Any:
 
 def _default_dtype(x: Any, residual: Any) -> torch.dtype:
     device = "cuda" if getattr(x, "is_cuda", False) else "cpu"
-    if residual is None and torch.is_autocast_enabled(device):
+    if residual is None and is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
     dtype: torch.dtype = getattr(x if residual is None else residual, "dtype", torch.bfloat16)
     return dtype if dtype in operators.OUT_DTYPES else torch.bfloat16

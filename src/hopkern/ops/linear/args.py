@@ -26,7 +26,6 @@ class Extras(NamedTuple):
     norm: InputNorm | None = None  # of x
     channel_scale: Tensor | None = None  # before the residual
     output_scale: Tensor | None = None  # for an FP8 `out_dtype`
-    padded_rows: int | None = None  # of `input_fp8`, an output: the quantized x, and then zeros
 
 
 class LinearArgs(NamedTuple):
@@ -39,6 +38,7 @@ class LinearArgs(NamedTuple):
     value: Projection | None = None  # SwiGLU's, if `weight` is the gate alone
     input_scale: Tensor | None = None
     out_dtype: torch.dtype | None = None
+    padded_rows: int | None = None  # of `input_fp8`, an output: the quantized x, and then zeros
     extras: Extras | None = None
 
 

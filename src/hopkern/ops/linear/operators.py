@@ -25,9 +25,9 @@ def _allocate(args: LinearArgs, dtype: torch.dtype) -> Outputs:
         shape[-1] //= 2
     # PyTorch parses separate sizes sooner than a tuple, and no keyword sooner than one.
     out = x.new_empty(*shape) if dtype is x.dtype else x.new_empty(*shape, dtype=dtype)
-    if args.extras is None or args.extras.padded_rows is None:
+    if args.padded_rows is None:
         return {"out": out}
-    return {"out": out, "input_fp8": x.new_empty(args.extras.padded_rows, x.shape[-1], dtype=FP8)}
+    return {"out": out, "input_fp8": x.new_empty(args.padded_rows, x.shape[-1], dtype=FP8)}
 
 
 def _row_splits(args: LinearArgs) -> list[Split]:
@@ -67,7 +67,7 @@ def linear(args: LinearArgs) -> Outputs:
 
 def _fp8_splits(args: LinearArgs) -> list[Split]:
     """By rows, unless one scale has to be found for all of them."""
-    if args.weight_scale is None or (args.extras and args.extras.padded_rows is not None):
+    if args.weight_scale is None or args.padded_rows is not None:
         return []
     scheme = reference.weight_scheme(
         args.weight.shape[0], args.x.shape[-1], args.weight_scale.shape

@@ -144,9 +144,9 @@ def linear(args: LinearArgs) -> dict[str, Tensor]:
             scheme = weight_scheme(weight.shape[0], depth, args.weight_scale.shape)
             x, input_scale = quantize_fp8(x, input_scale, scheme or "tensor")
         inputs = x.float() * _spread(input_scale, depth)
-    if extras.padded_rows is not None:
+    if args.padded_rows is not None:
         rows = math.prod(x.shape[:-1])
-        results["input_fp8"] = x.new_zeros(extras.padded_rows, depth)
+        results["input_fp8"] = x.new_zeros(args.padded_rows, depth)
         results["input_fp8"][:rows] = x.reshape(rows, depth)
 
     y = _project(inputs, Projection(weight, args.weight_scale, args.bias))
