@@ -6,12 +6,16 @@ import torch
 import hopkern
 from hopkern.compat.flash_attn import (
     flash_attn_func,
+    flash_attn_kvpacked_func,
     flash_attn_qkvpacked_func,
     flash_attn_varlen_func,
+    flash_attn_varlen_kvpacked_func,
+    flash_attn_varlen_qkvpacked_func,
     flash_attn_with_kvcache,
 )
 from ops.attention.cases import Ragged, dense, offsets, randn, size_id
-from ops.attention.oracle import Sequence, assert_dense, assert_sequence
+from ops.attention.gradients import assert_dense_gradients
+from ops.attention.oracle import Sequence, assert_dense, assert_sequence, formula
 
 LENGTHS = [150, 0, 33]
 
@@ -32,6 +36,33 @@ def test_qkvpacked(device):
     qkv = randn(2, 70, 3, 2, 64, device=device)
     out = flash_attn_qkvpacked_func(qkv, causal=True, window_size=(9, -1))
     assert_dense(*qkv.unbind(2), out, causal=True, window=(9, None))
+
+
+@pytest.mark.parametrize("size", [64, 59])
+@pytest.mark.parametrize("entry", ["kv", "qkv", "varlen kv", "varlen qkv"])
+def test_packed_tensors_have_gradients(device, entry, size):
+    qkv = randn(2, 40, 3, 2, size, device=device).requires_grad_()
+    flat, starts = qkv.flatten(0, 1), offsets([40, 40], device)
+    function, *arguments = {
+        "kv": (flash_attn_kvpacked_func, qkv[:, :, 0], qkv[:, :, 1:]),
+        "qkv": (flash_attn_qkvpacked_func, qkv),
+        "varlen kv": (
+            flash_attn_varlen_kvpacked_func,
+            flat[:, 0],
+            flat[:, 1:],
+            starts,
+            starts,
+            40,
+            40,
+        ),
+        "varlen qkv": (flash_attn_varlen_qkvpacked_func, flat, starts, 40),
+    }[entry]
+    out = function(*arguments, 0.0, None, False, torch.tensor([9, 2])).view(2, 40, 2, size)
+    out.backward(grad := torch.randn_like(out))
+    inputs = qkv.detach().unbind(2)
+    assert_dense(*inputs, out.detach(), window=(9, 2))
+    found = dict(zip("qkv", qkv.grad.unbind(2), strict=True))
+    assert_dense_gradients(found, *inputs, grad, window=(9, 2))
 
 
 def test_varlen(device):
@@ -76,7 +107,22 @@ def test_varlen_with_a_block_table(device):
     assert_prefixes(q, k, v, LENGTHS, out.unflatten(0, (3, 4)), causal=True)
 
 
-@pytest.mark.parametrize("sizes", [(64, 64), (256, 256), (576, 512)], ids=size_id)
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_paged_call_may_need_gradients_but_has_none(compiles):
+    q, k, v = dense("cpu", 4, 16)
+    starts = offsets([4], "cpu"), offsets([16], "cpu")
+
+    def call(q):
+        return flash_attn_varlen_func(q, k, v, *starts, 4, 16, block_table=starts[0][None, :1])
+
+    run = torch.compile(call, fullgraph=True, backend="aot_eager") if compiles else call
+    out = run(q[0].clone().requires_grad_())
+    assert_dense(q, k, v, out.detach()[None])
+    with pytest.raises(RuntimeError, match="cannot differentiate attention over a paged cache"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("sizes", [(64, 64), (59, 20), (256, 256), (576, 512)], ids=size_id)
 @pytest.mark.parametrize("page_size", [None, 1, 24, 64])
 def test_kvcache_reads_only_each_sequences_rows(device, page_size, sizes):
     q, k, v = dense(device, 3, 192, batch=3, heads=(4, 2), sizes=sizes)
@@ -216,6 +262,39 @@ def test_dropout_drops_its_share_and_rescales_the_rest(softcap):
     torch.testing.assert_close(dropped[kept], weights[kept] / 0.75)
 
 
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_return_attn_probs_shows_what_was_dropped(is_packed):
+    q, k, v = (x.requires_grad_() for x in dense("cpu", 70, 150, batch=2, dtype=torch.float32))
+    slopes = torch.rand(2) / 20
+    options = {"window_size": (90, 5), "softcap": 3.0, "alibi_slopes": slopes}
+    options |= {"dropout_p": 0.25, "return_attn_probs": True}
+    if is_packed:
+        starts = offsets([70] * 2, "cpu"), offsets([150] * 2, "cpu")
+        packed = (x.flatten(0, 1) for x in (q, k, v))
+        out, lse, shown = flash_attn_varlen_func(*packed, *starts, 70, 150, **options)
+        out, lse = out[70:], lse[:, 70:]
+    else:
+        out, lse, shown = flash_attn_func(q, k, v, **options)
+        out, lse = out[1], lse[1]
+    assert shown.shape == (2, 2, 128, 256)
+
+    sequence, shown = (
+        Sequence(q[1], k[1], v[1], None, alibi(slopes, 70, 150)),
+        shown[1, :, :70, :150],
+    )
+    _, exact_lse = formula(
+        sequence, torch.float32, window=(90, 5), softcap=3.0, trace=(trace := {})
+    )
+    weights = trace["weights"][..., :-1]
+    assert (shown < 0).sum() / (weights > 0).sum() == pytest.approx(0.25, abs=0.02)
+    expected = ((weights * (shown > 0) / 0.75) @ v[1, :, 0]).transpose(0, 1)
+    torch.testing.assert_close((out, lse.t()), (expected, exact_lse))
+    torch.testing.assert_close(*(torch.autograd.grad(x.sum(), (q, k, v)) for x in (out, expected)))
+    # Each tile of 64 keys is scaled by the largest weight from there on.
+    tile = weights[:, :, 64:128] / weights[:, :, 64:].amax(-1, keepdim=True)
+    torch.testing.assert_close(shown[:, :, 64:128].abs(), tile)
+
+
 def test_dropout_is_a_fallback():
     with hopkern.backend("hopper"), pytest.raises(RuntimeError, match="dropout"):
         flash_attn_func(*dense("cpu", 3, 3), dropout_p=0.1)
@@ -225,7 +304,12 @@ def test_dropout_is_a_fallback():
     ("options", "error", "message"),
     [
         ({"dropout_p": 1.5}, ValueError, "dropout_p must be between 0 and 1, got 1.5"),
-        ({"dropout_p": 0.5, "return_attn_probs": True}, ValueError, "return_attn_probs must be"),
+        ({"score_mod": abs}, ValueError, "score_mod must be None"),
+        ({"sinks": None}, TypeError, "unexpected keyword argument 'sinks'"),
+        ({"k_descale": torch.ones(1, 1)}, TypeError, "k must be torch.float8_e4m3fn"),
+        ({"attention_chunk": -1}, ValueError, "attention_chunk must not be negative"),
+        ({"qv": torch.ones(3).bfloat16()}, ValueError, "qv must have shape"),
+        ({"learnable_sink": torch.ones(3)}, ValueError, "learnable_sink must have shape"),
         ({"window_size": 5}, TypeError, "window_size must be a pair"),
         ({"softmax_scale": math.inf}, ValueError, "softmax_scale must be finite"),
         ({"alibi_slopes": torch.ones(5)}, ValueError, r"alibi_slopes must have shape \[2\] or"),

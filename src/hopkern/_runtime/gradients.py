@@ -123,6 +123,27 @@ def _refuse(grad: Tensor, message: str) -> Tensor:
 _refuse.register_fake(lambda grad, message: grad.new_empty(()))
 
 
+class _Refusal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, name: str, result: Tensor, *sources: Tensor) -> Tensor:
+        ctx.name_and_likes = name, [(x.shape, x.dtype) for x in sources]
+        return result.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        name, likes = ctx.name_and_likes
+        never = _refuse(grad, f"hopkern cannot differentiate {name}")
+        return None, None, *(never.to(dtype).expand(shape) for shape, dtype in likes)
+
+
+def without_gradient(result: Tensor, inputs: Sequence[Tensor | None], name: str) -> Tensor:
+    """For a result from `no_grad`: a backward pass through it is an error, and not just short."""
+    sources = [x for x in inputs if x is not None and x.requires_grad]
+    if sources and torch.is_grad_enabled():
+        return _Refusal.apply(name, result, *sources)  # type: ignore[no-untyped-call,no-any-return]
+    return result
+
+
 def pull_back(
     formula: Callable[[Any], dict[str, Tensor]],
     args: Any,
