@@ -10,6 +10,8 @@ from hopkern.integrations import diffusers as _diffusers
 from hopkern.integrations import dynamo as _dynamo
 from hopkern.integrations import hub as _hub
 from hopkern.integrations import peft as _peft
+from hopkern.integrations import sdpa as _sdpa
+from hopkern.integrations.sdpa import use_for_sdpa
 from hopkern.integrations.transformers import register_on_import as _register_on_import
 from hopkern.models import patch, unpatch
 from hopkern.nn._quantize import quantize
@@ -37,6 +39,7 @@ __all__ = [
     "quantize",
     "quantize_fp8",
     "unpatch",
+    "use_for_sdpa",
     "varlen_attention",
 ]
 
@@ -46,3 +49,4 @@ _diffusers.register_on_import()
 _dynamo.register_on_import()
 _hub.register_on_import()
 _peft.register_on_import()
+_sdpa.register()

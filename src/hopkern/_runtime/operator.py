@@ -116,6 +116,14 @@ class Operator(Generic[Args]):
         fall_back(self.name, answer[1])
         return None
 
+    def try_kernel(self, args: Args, into: Outputs | None = None) -> Outputs | None:
+        """`run` for another library's call: None, with no warning, unless a kernel takes it."""
+        try:
+            answer = self._entry(current(), args, into, self.allocate, None)
+        except _FAULTS:
+            return None
+        return answer if type(answer) is dict else None
+
     def check(self, args: Args) -> None:
         """Raises for a fault in plain inputs. Only entries that look for outputs can pass this."""
         try:
