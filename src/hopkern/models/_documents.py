@@ -76,6 +76,18 @@ def find_documents(inputs: dict[str, Any], training: bool) -> Boundaries | None:
     return None
 
 
+def find_rows(inputs: dict[str, Any]) -> Boundaries | None:
+    """For a call that is not packed. None if it has a cache, or a mask of more than padding."""
+    x, mask = tokens_in(inputs), inputs.get("attention_mask")
+    if x is None or cache_in(inputs) is not None:
+        return None
+    if mask is not None and (
+        not isinstance(mask, Tensor) or mask.shape != x.shape[:2] or mask.is_floating_point()
+    ):
+        return None
+    return find_boundaries(x.shape[0], x.shape[1], x.device, mask=mask)
+
+
 def recurrent_keywords(documents: Boundaries) -> dict[str, Tensor]:
     return {OFFSETS: documents.all_offsets(), PLACES: documents.places()}
 

@@ -135,7 +135,10 @@ class GatedDeltaNet(Replacement):
 
 
 class TextModel(Replacement):
-    """Finds packed documents once a step, and keeps both kinds of layer within them."""
+    """Finds packed documents once a step, and keeps both kinds of layer within them.
+
+    In training, its masks also bring SDPA's calls to hopkern's attention.
+    """
 
     replaces = "Qwen3_5TextModel"
     change = "packed documents"
@@ -148,7 +151,12 @@ class TextModel(Replacement):
         if inputs.get("cu_seq_lens_q") is not None or inputs.get("seq_idx") is not None:
             inputs = _documents.without_offsets(inputs)
         if documents is not None:
-            inputs |= self._packed_inputs(documents, mask, inputs.get("is_causal"))
+            # One row of a cache cannot hold several documents' states.
+            inputs |= {"use_cache": False} | _documents.recurrent_keywords(documents)
+        elif torch.is_grad_enabled() and self._is_plain_sdpa():
+            documents = _documents.find_rows(inputs)
+        if documents is not None:
+            inputs |= self._masks(documents, mask, inputs.get("is_causal"))
         elif mask is None and positions is not None and cache_in(inputs) is None:
             # With no mask, the stock code would start a document where a position jumps ahead.
             x = _documents.tokens_in(inputs)
@@ -156,16 +164,22 @@ class TextModel(Replacement):
                 inputs["attention_mask"] = x.new_ones(x.shape[:2], dtype=torch.bool)
         return super().forward(**inputs)
 
-    def _packed_inputs(self: Any, documents: Any, mask: Any, causal: bool | None) -> dict[str, Any]:
+    def _is_plain_sdpa(self: Any) -> bool:
+        """Whether hopkern's attention can stand in, and no other code would read the mask."""
+        config = self.config
+        if config._attn_implementation != "sdpa" or (self.training and config.attention_dropout):
+            return False
+        modules = [layer.self_attn for layer in self.layers if hasattr(layer, "self_attn")]
+        return all(type(x) is stock.Qwen3_5Attention and not x._forward_pre_hooks for x in modules)
+
+    def _masks(self: Any, documents: Any, mask: Any, causal: bool | None) -> dict[str, Any]:
         full = mask.get("full_attention") if isinstance(mask, dict) else mask
         keywords: dict[str, Any] = {}
         if full is None or _documents.padding_in(full) is not None:  # Else it is the caller's own.
             causal = getattr(self.config, "is_causal", True) if causal is None else causal
             full, keywords = _documents.attention_inputs(self.config, documents, causal, self.dtype)
         masks = {"full_attention": full, "linear_attention": documents.keep}
-        # One row of a cache cannot hold several documents' states.
-        inputs = {"attention_mask": masks, "use_cache": False}
-        return inputs | keywords | _documents.recurrent_keywords(documents)
+        return {"attention_mask": masks} | keywords
 
 
 class VisionModel(Replacement):
