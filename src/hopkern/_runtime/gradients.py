@@ -10,55 +10,51 @@ from hopkern._runtime.backend import backend, current
 from hopkern._runtime.outputs import Outputs
 
 
-def _save(
-    ctx: Any, operator: Any, tensors: Sequence[Any], others: tuple[Any, ...], outputs: Outputs
-) -> None:
+def _save(ctx: Any, operator: Any, tensors: Outputs, rest: list[Any], outputs: Outputs) -> None:
     """Saves the inputs, and the outputs that the operator keeps. Backward recomputes the rest."""
-    names = (*outputs,)
-    if len(names) > 1:
+    if len(outputs) > 1:
         ctx.set_materialize_grads(False)
     if operator.unsaved:
         pairs = zip(operator.layout.tensor_names, tensors, strict=True)
         tensors = [None if name in operator.unsaved else x for name, x in pairs]
     if isinstance(operator.backward, str):
-        likes = [(x.shape, x.dtype) if x is not None and x.requires_grad else None for x in tensors]
-        ctx.call = operator, likes, names, None
+        likes = {name: (x.shape, x.dtype) for name, x in tensors.items() if x.requires_grad}
+        ctx.call = operator, likes, None, (*outputs,), None
     else:
-        ctx.save_for_backward(*tensors, *map(outputs.get, operator.keeps))
-        ctx.call = operator, others, names, current()
+        ctx.save_for_backward(*tensors.values(), *map(outputs.get, operator.keeps))
+        ctx.call = operator, (*tensors,), rest, (*outputs,), current()
 
 
 def _differentiate(ctx: Any, incoming: Sequence[Tensor | None]) -> Outputs:
-    operator, kept, names, choice = ctx.call
-    layout = operator.layout
-    grads = {name: x for name, x in zip(names, incoming, strict=True) if x is not None}
+    operator, inputs, rest, outputs, choice = ctx.call
+    grads = {name: x for name, x in zip(outputs, incoming, strict=True) if x is not None}
     if not grads:
         return {}
     if choice is None:
         message = f"hopkern cannot differentiate {operator.name}: {operator.backward}"
         never = _refuse(next(iter(grads.values())), message)
-        pairs = zip(layout.tensor_names, kept, strict=True)
-        return {name: never.to(like[1]).expand(like[0]) for name, like in pairs if like}
+        return {name: never.to(dtype).expand(shape) for name, (shape, dtype) in inputs.items()}
 
-    saved, count = ctx.saved_tensors, len(layout.tensor_names)
-    flat = layout.unsort(saved[:count] + kept)
-    found: Outputs
+    saved = ctx.saved_tensors
+    tensors = dict(zip(inputs, saved, strict=False))
     if operator.backward is None:  # The call was traced while it needed no gradient.
-        found = _through_reference(operator, dict(zip(layout.names, flat, strict=True)), grads)
-    elif choice == current():
-        found = operator.backward(layout.unflatten(flat), grads, *saved[count:])
+        return _through_reference(operator, tensors, rest, grads)
+    given = operator.layout.restore(rest, tensors), grads, *saved[len(inputs) :]
+    found: Outputs
+    if choice == current():
+        found = operator.backward(*given)
     else:
         with backend(choice):
-            found = operator.backward(layout.unflatten(flat), grads, *saved[count:])
+            found = operator.backward(*given)
     return found
 
 
-def _through_reference(operator: Any, named: dict[str, Any], grads: Outputs) -> Outputs:
+def _through_reference(operator: Any, tensors: Outputs, rest: list[Any], grads: Outputs) -> Outputs:
     def formula(leaves: Outputs) -> Outputs:
-        results = operator.reference(operator.layout.unflatten([*(named | leaves).values()]))
+        results = operator.reference(operator.layout.restore(rest, tensors | leaves))
         return {name: results[name] for name in grads}
 
-    leaves = {name: x for name, x in named.items() if getattr(x, "requires_grad", False)}
+    leaves = {name: x for name, x in tensors.items() if x.requires_grad}
     found: Outputs = torch.func.vjp(formula, leaves)[1](grads)[0]
     return found
 
@@ -69,8 +65,8 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *sources: Tensor) -> tuple[Tensor, ...]:
-        operator, tensors, others, outputs, ctx.sources = call
-        _save(ctx, operator, tensors, others, outputs)
+        operator, tensors, rest, outputs, ctx.sources = call
+        _save(ctx, operator, tensors, rest, outputs)
         return (*outputs.values(),)
 
     @staticmethod
@@ -88,23 +84,21 @@ def record(operator: Any, args: Any, into: Outputs | None) -> Outputs:
 
 def adopt(operator: Any, args: Any, outputs: Outputs) -> Outputs:
     """Makes a node of the graph of a direct call that has run."""
-    layout = operator.layout
-    ordered, count = layout.sort(layout.flatten(args)), len(layout.tensor_names)
-    pairs = zip(layout.tensor_names, ordered, strict=False)
-    sources = {name: x for name, x in pairs if x is not None and x.requires_grad}
-    call = operator, ordered[:count], ordered[count:], outputs, (*sources,)
-    _Node.apply(call, *sources.values())  # type: ignore[no-untyped-call]
+    tensors: Outputs = {}
+    rest = operator.layout.strip(args, tensors)
+    sources = [name for name, x in tensors.items() if x.requires_grad]
+    _Node.apply((operator, tensors, rest, outputs, sources), *map(tensors.get, sources))  # type: ignore[no-untyped-call]
     return outputs
 
 
 def register(operator: Any, library_operator: Any) -> None:
-    layout, count = operator.layout, len(operator.layout.tensor_names)
+    layout = operator.layout
 
     def save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        ordered = layout.sort(inputs)
+        tensors: Outputs = {}
+        rest = layout.strip(layout.unflatten(inputs), tensors)
         results = [output] if len(operator.outputs) == 1 else output
-        outputs = dict(zip(operator.outputs, results, strict=True))
-        _save(ctx, operator, ordered[:count], ordered[count:], outputs)
+        _save(ctx, operator, tensors, rest, dict(zip(operator.outputs, results, strict=True)))
 
     def backward(ctx: Any, *incoming: Tensor | None) -> tuple[Tensor | None, ...]:
         found = _differentiate(ctx, incoming)

@@ -4,7 +4,6 @@ Autograd and `torch.library` want them flat.
 """
 
 from collections.abc import Iterator, Sequence
-from operator import itemgetter
 from types import NoneType, UnionType
 from typing import Any, NamedTuple, get_args, get_type_hints
 
@@ -33,23 +32,20 @@ class Layout:
     def __init__(self, record: Any, prefix: str = "", is_optional: bool = False) -> None:
         self._record, self._is_optional = record, is_optional
         self._inner: list[Layout | None] = []
+        self._own_tensors: list[tuple[int, str]] = []
         self.fields: list[Field] = []
-        for name, hint in get_type_hints(record).items():
+        for i, (name, hint) in enumerate(get_type_hints(record).items()):
             kinds = get_args(hint) if isinstance(hint, UnionType) else (hint,)
             field = Field(prefix + name, kinds[0], is_optional or NoneType in kinds)
             is_record = issubclass(field.kind, tuple)
             inner = Layout(field.kind, f"{field.name}_", field.is_optional) if is_record else None
             self._inner.append(inner)
+            self._own_tensors += [(i, field.name)] * (field.kind is Tensor)
             self.fields += [field] if inner is None else inner.fields
         self._is_flat = not any(self._inner)
         self.names = [field.name for field in self.fields]
         self.tensor_places = [i for i, field in enumerate(self.fields) if field.kind is Tensor]
-        self.tensor_names = [self.names[i] for i in self.tensor_places]
-        others = [i for i, field in enumerate(self.fields) if field.kind is not Tensor]
-        order = self.tensor_places + others
-        # Flat values with the tensors first, and back. Every record has two fields or more.
-        self.sort = itemgetter(*order)
-        self.unsort = itemgetter(*map(order.index, range(len(order))))
+        self._nested = [(i, inner) for i, inner in enumerate(self._inner) if inner is not None]
 
     def flatten(self, record: Any) -> Sequence[Any]:
         if record is None:
@@ -68,6 +64,26 @@ class Layout:
         values = [next(flat) if inner is None else inner._take(flat) for inner in self._inner]
         is_absent = self._is_optional and all(value is None for value in values)
         return None if is_absent else self._record(*values)
+
+    def strip(self, record: Any, tensors: dict[str, Tensor]) -> list[Any]:
+        """Moves its tensors to `tensors`, and returns the rest. It skips records that are None."""
+        rest = [*record]
+        for i, name in self._own_tensors:
+            if rest[i] is not None:
+                tensors[name], rest[i] = rest[i], None
+        for i, inner in self._nested:
+            if rest[i] is not None:
+                rest[i] = inner.strip(rest[i], tensors)
+        return rest
+
+    def restore(self, rest: list[Any], tensors: dict[str, Tensor]) -> Any:
+        values = rest.copy()
+        for i, name in self._own_tensors:
+            values[i] = tensors.get(name)
+        for i, inner in self._nested:
+            if values[i] is not None:
+                values[i] = inner.restore(values[i], tensors)
+        return self._record._make(values)
 
     def tensors(self, flat: Sequence[Any]) -> list[Tensor]:
         """Those that are given. Anything else in a tensor's place is a TypeError."""
