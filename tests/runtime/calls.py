@@ -43,6 +43,10 @@ def build(name, device):
         "kvcache": lambda x, y: flash_attn_with_kvcache(
             x[:, :1], y + 0, y + v, x[:, 1:2], x[:, 2:3], cache_seqlens=offsets[:2]
         ),
+        "halves": lambda x, y: hopkern.merge_attention(
+            *hopkern.attention(x, y, v, sinks=gain[:4], return_lse=True),
+            *hopkern.attention(x, v, y, window=(2, 0), return_lse=True),
+        )[0],
         "merge": lambda x, y: hopkern.merge_attention(x, gates, y, -gates)[0],
         "rule": lambda x, y: hopkern.gated_delta_rule(
             x, y, v + x, -gates, gates, normalize_qk=True
@@ -61,7 +65,7 @@ def inputs(device, dtype=None):
     return [torch.randn(SHAPE).to(device, dtype) for _ in range(2)]
 
 
-DIFFERENTIABLE = ["attention", "lse", "varlen", "merge", "rule", "dyt"]
+DIFFERENTIABLE = ["attention", "lse", "varlen", "merge", "halves", "rule", "dyt"]
 each_call = pytest.mark.parametrize(
     "name", [*DIFFERENTIABLE, "linear", "extend", "kvcache", "decode", "fp8", "quantize"]
 )

@@ -15,8 +15,7 @@ def _save(ctx: Any, operator: Any, tensors: Outputs, rest: list[Any], outputs: O
     if len(outputs) > 1:
         ctx.set_materialize_grads(False)
     if operator.unsaved:
-        pairs = zip(operator.layout.tensor_names, tensors, strict=True)
-        tensors = [None if name in operator.unsaved else x for name, x in pairs]
+        tensors = {name: x for name, x in tensors.items() if name not in operator.unsaved}
     if isinstance(operator.backward, str):
         likes = {name: (x.shape, x.dtype) for name, x in tensors.items() if x.requires_grad}
         ctx.call = operator, likes, None, (*outputs,), None

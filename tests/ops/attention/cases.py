@@ -165,3 +165,16 @@ class Extend(Ragged):
 def sinks_for(q, dtype=torch.float32):
     """Large enough to weigh as much as hundreds of keys, and different for each head."""
     return torch.linspace(6, 2, q.shape[-2], device=q.device).to(dtype)
+
+
+def captured(call):
+    call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = call()
+    return graph, result
+
+
+def refill(buffers, contents):
+    for buffer, content in zip(buffers, contents, strict=True):
+        buffer[: len(content)] = content

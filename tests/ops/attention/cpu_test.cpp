@@ -1,3 +1,4 @@
+#include <array>
 #include <numeric>
 
 #include "cpu/arrays.h"
@@ -103,6 +104,125 @@ TEST(AttentionOnCpu, MergesInPlace) {
     merge_attention({}, {a.view(), lse.view()}, {b.view(), lse.view()}, {a.view(), lse.view()});
     a.expect_near(mean);
     lse.expect_near(doubled);
+  });
+}
+
+// One causal sequence with one KV head, and a sink for each query head.
+struct Training {
+  static constexpr int64_t kHeads = 2;
+  int64_t queries;
+  int64_t keys;
+  Array q = Array::random(DType::kFloat32, {1, queries, kHeads, kKeySize});
+  Array k = Array::random(DType::kFloat32, {1, keys, 1, kKeySize});
+  Array v = Array::random(DType::kFloat32, {1, keys, 1, kValueSize});
+  Array sinks = Array::random(DType::kFloat32, {kHeads});
+  Array grad_out = Array::random(DType::kFloat32, {1, queries, kHeads, kValueSize});
+  Array grad_lse = Array::random(DType::kFloat32, {1, queries, kHeads});
+  Array out = grad_out;
+  Array lse = grad_lse;
+
+  AttentionArgs args() {
+    return {.q = q.view(),
+            .k = k.view(),
+            .v = v.view(),
+            .out = out.view(),
+            .lse = lse.view(),
+            .sinks = sinks.view(),
+            .causal = true};
+  }
+
+  AttentionGradients gradients(std::array<Array, 4>& into) {
+    return {grad_out.view(), grad_lse.view(), into[0].view(),
+            into[1].view(),  into[2].view(),  into[3].view()};
+  }
+
+  // The gradients of q, k, v and the sinks.
+  std::array<Array, 4> run(int threads) {
+    std::array found{q, k, v, sinks};
+    attention({.threads = threads}, args());
+    attention_backward({.threads = threads}, args(), gradients(found));
+    return found;
+  }
+
+  [[nodiscard]] std::array<Numbers, 4> exact() const {
+    const Numbers qs = q.numbers(), ks = k.numbers(), vs = v.numbers(), given = grad_out.numbers();
+    std::array found{Numbers(qs.size()), Numbers(ks.size()), Numbers(vs.size()), Numbers(kHeads)};
+    const auto dot = [](const double* a, const double* b, int64_t size) {
+      return std::inner_product(a, a + size, b, 0.0);
+    };
+    const double scale = 1 / std::sqrt(kKeySize);
+    for (int64_t row = 0; row < queries * kHeads; ++row) {
+      const int64_t seen = std::max<int64_t>(keys - queries + row / kHeads + 1, 0);
+      const double sink = std::exp(sinks.numbers()[row % kHeads]);
+      Numbers weights(seen), grad_weights(seen);
+      for (int64_t key = 0; key < seen; ++key) {
+        weights[key] = std::exp(scale * dot(&qs[row * kKeySize], &ks[key * kKeySize], kKeySize));
+        grad_weights[key] = dot(&given[row * kValueSize], &vs[key * kValueSize], kValueSize);
+      }
+      const double total = std::accumulate(weights.begin(), weights.end(), sink);
+      const double delta =
+          dot(weights.data(), grad_weights.data(), seen) / total - grad_lse.numbers()[row];
+      found[3][row % kHeads] -= sink / total * delta;
+      for (int64_t key = 0; key < seen; ++key) {
+        const double weight = weights[key] / total;
+        const double grad_score = scale * weight * (grad_weights[key] - delta);
+        for (int i = 0; i < kKeySize; ++i) {
+          found[0][row * kKeySize + i] += grad_score * ks[key * kKeySize + i];
+          found[1][key * kKeySize + i] += grad_score * qs[row * kKeySize + i];
+        }
+        for (int i = 0; i < kValueSize; ++i) {
+          found[2][key * kValueSize + i] += weight * given[row * kValueSize + i];
+        }
+      }
+    }
+    return found;
+  }
+};
+
+TEST(AttentionOnCpu, GradientsMatchTheFormulaWithAnyThreads) {
+  for (Training call : {Training{45, 301}, {37, 5}}) {
+    const auto exact = call.exact();
+    on_each_isa([&] {
+      const auto found = call.run(1);
+      const auto shared = call.run(3);
+      for (size_t i = 0; i < exact.size(); ++i) {
+        found.at(i).expect_near(exact.at(i));
+        EXPECT_EQ(shared.at(i).numbers(), found.at(i).numbers());
+      }
+    });
+  }
+}
+
+TEST(AttentionOnCpu, RefusesGradientsThatDoNotFit) {
+  Training call{3, 5};
+  std::array found{call.q, call.k, call.v, call.sinks};
+  const auto expect_refused = [&](auto change) {
+    AttentionArgs args = call.args();
+    AttentionGradients gradients = call.gradients(found);
+    change(args, gradients);
+    EXPECT_THROW(attention_backward({}, args, gradients), ValueError);
+  };
+  expect_refused([](auto& args, auto& /*gradients*/) { args.lse.reset(); });
+  expect_refused([](auto& args, auto& /*gradients*/) { args.sinks.reset(); });
+  expect_refused([](auto& args, auto& gradients) { gradients.q = args.q; });
+  expect_refused([](auto& /*args*/, auto& gradients) { std::swap(gradients.k, gradients.v); });
+}
+
+TEST(AttentionOnCpu, AMergeOfEqualPartsHalvesTheGradients) {
+  on_each_isa([] {
+    Array out = Array::random(DType::kBFloat16, {3, 133});
+    Array lse = Array::random(DType::kFloat32, {3});
+    std::array outs{out, out};
+    std::array lses{lse, lse};
+    const PartialAttention part{out.view(), lse.view()};
+    merge_attention_backward(
+        {}, part, part, {part, {outs[0].view(), lses[0].view()}, {outs[1].view(), lses[1].view()}});
+    const auto half = [](Numbers numbers) {
+      for (double& value : numbers) value /= 2;
+      return numbers;
+    };
+    for (const Array& found : outs) found.expect_near(half(out.numbers()));
+    for (const Array& found : lses) found.expect_near(half(lse.numbers()));
   });
 }
 

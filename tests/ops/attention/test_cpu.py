@@ -6,7 +6,8 @@ import torch
 import hopkern
 from checks import assert_same_with_any_threads
 from hopkern.bench.timer import peak_bytes
-from ops.attention.cases import Extend, check_dense, dense, sinks_for
+from ops.attention.cases import Extend, Ragged, check_dense, dense, sinks_for
+from ops.attention.gradients import check_dense_gradients, differentiate, incoming_for
 
 pytestmark = pytest.mark.cpu
 
@@ -47,3 +48,30 @@ def test_scratch_does_not_grow_with_the_length(device):
         return peak_bytes(lambda: hopkern.attention(q, q, q, out=out), device)
 
     assert 0 < scratch(8192) <= 4 * scratch(2048) < 2048**2
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize("sizes", [(1, 1), (20, 7), (64, 64), (600, 530)], ids=str)
+def test_fp32_gradients_with_any_head_size(device, sizes, options):
+    q, k, v = dense(device, 150, 333, sizes=sizes, dtype=torch.float32)
+    check_dense_gradients(q, k, v, sinks=sinks_for(q), with_lse=True, **options)
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_gradients_on_any_number_of_threads(device, options):
+    """With several, the long sequences are cut into jobs for dQ, and others for dK and dV."""
+    lengths = [(700, 650), (5, 9), (330, 1000), (0, 3), (70, 0)]
+    case = Ragged(device, lengths, heads=(3, 1), sizes=(20, 12), dtype=torch.float32)
+    call = {"incoming": incoming_for(case.q, case.v, True), "sinks": sinks_for(case.q), **options}
+    assert_same_with_any_threads(
+        lambda: differentiate(hopkern.varlen_attention, *case.arguments(), **call).values()
+    )
+
+
+def test_training_takes_memory_linear_in_the_length(device):
+    def peak(tokens):
+        q = torch.randn(1, tokens, 1, 8)
+        call = {"incoming": [q], "sinks": sinks_for(q), "softcap": 5.0, "causal": True}
+        return peak_bytes(lambda: differentiate(hopkern.attention, q, q, q, **call), device)
+
+    assert 0 < peak(4096) <= 4 * peak(1024) < 4096**2 / 4

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import hopkern
-from ops.attention.cases import Extend, Ragged, dense, offsets, sinks_for, size_id
+from ops.attention.cases import Extend, Ragged, captured, dense, offsets, refill, sinks_for, size_id
 from ops.attention.oracle import Sequence, assert_dense, assert_sequence
 
 pytestmark = pytest.mark.gpu
@@ -99,19 +99,6 @@ def test_offsets_past_2_to_the_31(device):
     cache[first:] = torch.stack([case.k_cache, case.v_cache], dim=1)
     indices = (case.q_offsets, case.kv_indptr, case.kv_indices + first)
     case.assert_result(hopkern.extend_attention(case.q, case.k, case.v, *cache.unbind(1), *indices))
-
-
-def captured(call):
-    call()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = call()
-    return graph, result
-
-
-def refill(buffers, contents):
-    for buffer, content in zip(buffers, contents, strict=True):
-        buffer[: len(content)] = content
 
 
 @pytest.mark.parametrize("sizes", [(64, 64), (192, 128), (576, 512)], ids=size_id)

@@ -6,6 +6,7 @@ import torch
 import hopkern
 from checks import assert_accurate
 from ops.attention.cases import dense, randn, sinks_for
+from ops.attention.gradients import check_dense_gradients
 from ops.attention.oracle import assert_dense, exact_merge
 
 
@@ -52,13 +53,69 @@ def test_a_part_with_no_keys_is_ignored_whatever_it_holds(device):
     torch.testing.assert_close(lse, torch.stack([lse_b[0], lse_a[1], lse_a[2]]))
 
 
-def test_gradients(device):
-    inputs = [x.requires_grad_() for x in parts(device, (5, 2, 16), torch.float32)]
-    incoming = torch.randn_like(inputs[0]), torch.randn_like(inputs[1])
-    gradients = torch.autograd.grad(hopkern.merge_attention(*inputs), inputs, incoming)
-    exact = torch.autograd.grad(exact_merge(*inputs), inputs, incoming)
-    for gradient, expected in zip(gradients, exact, strict=True):
+def merge_gradients(merge, inputs, incoming):
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    return torch.autograd.grad(merge(*leaves), leaves, incoming)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("shape", [(37, 3, 64), (2, 9, 517), (30, 3), (0, 8)], ids=str)
+def test_gradients(device, shape, dtype):
+    inputs = parts(device, shape, dtype)
+    incoming = [torch.stack([x, x], dim=-1).normal_()[..., 0] for x in inputs[:2]]
+    found = merge_gradients(hopkern.merge_attention, inputs, incoming)
+    exact = merge_gradients(exact_merge, [x.double() for x in inputs], incoming)
+    for gradient, expected in zip(found, exact, strict=True):
         assert_accurate(gradient, expected)
+
+
+@pytest.mark.parametrize("used", [0, 1], ids=["out", "lse"])
+def test_gradients_of_one_result(device, used):
+    inputs = parts(device, (5, 2, 16))
+    found = merge_gradients(lambda *x: hopkern.merge_attention(*x)[used].sum(), inputs, None)
+    incoming = [torch.full_like(x, i == used) for i, x in enumerate(inputs[:2])]
+    exact = merge_gradients(exact_merge, [x.double() for x in inputs], incoming)
+    for gradient, expected in zip(found, exact, strict=True):
+        assert_accurate(gradient, expected)
+
+
+def test_a_part_with_no_keys_has_no_gradient_and_spoils_none(device):
+    out_a, lse_a, out_b, lse_b = inputs = parts(device, (3, 67))
+    out_a[[0, 2]], lse_a[[0, 2]] = math.nan, -math.inf
+    out_b[[1, 2]], lse_b[[1, 2]] = math.nan, -math.inf
+    incoming = [torch.randn_like(x) for x in inputs[:2]]
+    found = merge_gradients(hopkern.merge_attention, inputs, incoming)
+    for gradient, given, row in zip(found, 2 * incoming, [1, 1, 0, 0], strict=True):
+        expected = torch.zeros_like(given)
+        expected[row] = given[row]
+        assert torch.equal(gradient, expected)
+
+
+def test_second_derivatives():
+    def penalty(merge, inputs):
+        leaves = [x.requires_grad_() for x in inputs]
+        loss = sum(x.sin().sum() for x in merge(*leaves))
+        first = torch.autograd.grad(loss, leaves, create_graph=True)
+        return torch.autograd.grad(sum(x.square().sum() for x in first), leaves)
+
+    inputs = [torch.randn(shape) for shape in 2 * [(9, 8), (9,)]]
+    exact = penalty(exact_merge, [x.double() for x in inputs])
+    for found, expected in zip(penalty(hopkern.merge_attention, inputs), exact, strict=True):
+        assert_accurate(found, expected, floor=1e-5)
+
+
+def test_two_halves_have_the_gradients_of_the_whole(device):
+    """The first queries see nothing of the second half."""
+
+    def halves(q, k, v, sinks, return_lse, causal):
+        options = {"window": (None, 20), "sinks": sinks, "return_lse": True}
+        first = hopkern.attention(q, k[:, :70], v[:, :70], **options)
+        second = hopkern.attention(q, k[:, 70:], v[:, 70:], causal=causal, return_lse=True)
+        return hopkern.merge_attention(*first, *second)
+
+    q, k, v = dense(device, 50, 90)
+    options = {"sinks": sinks_for(q), "causal": True, "with_lse": True}
+    check_dense_gradients(q, k, v, attention=halves, **options)
 
 
 @pytest.mark.parametrize(

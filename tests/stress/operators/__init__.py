@@ -2,10 +2,19 @@
 
 import pytest
 
-from stress.operators import attention, delta_rule, dyt, fp8_linear, layers, linear
+from stress.operators import (
+    attention,
+    attention_backward,
+    delta_rule,
+    dyt,
+    fp8_linear,
+    layers,
+    linear,
+)
 
 FAMILIES = {
     "attention": attention.OPERATORS,
+    "attention_backward": attention_backward.OPERATORS,
     "delta_rule": delta_rule.OPERATORS,
     "linear": linear.OPERATORS,
     "fp8_linear": fp8_linear.OPERATORS,

@@ -76,7 +76,8 @@ def _refuse_to_train_a_cache(args: AttentionArgs) -> None:
 def _train(args: AttentionArgs, is_traced: bool) -> Outputs | None:
     """The backward kernel reads the LSE, whether or not the caller does."""
     _refuse_to_train_a_cache(args)
-    if is_traced and (args.with_lse or is_transforming()):
+    # `jit.trace` checks that a call with no gradients gives the same graph.
+    if is_traced and (args.with_lse or is_transforming() or torch.jit.is_tracing()):  # type: ignore[attr-defined, no-untyped-call]
         return None
     full = args._replace(with_lse=True)
     if is_traced:
@@ -89,7 +90,7 @@ def _train(args: AttentionArgs, is_traced: bool) -> Outputs | None:
 
 
 def _differentiate(args: AttentionArgs, grads: Outputs, out: Tensor, lse: Tensor) -> Outputs:
-    if not args.with_lse:  # The call was traced while it needed no gradient.
+    if not args.with_lse:  # The call was traced as one that needs no gradient.
         _refuse_to_train_a_cache(args)
         lse = attention(args._replace(with_lse=True))["lse"]
     grad_out = grads["out"] if "out" in grads else torch.zeros_like(out)
