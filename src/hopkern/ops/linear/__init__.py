@@ -8,6 +8,7 @@ from torch import Tensor, is_autocast_enabled
 from hopkern.ops.linear import operators
 from hopkern.ops.linear.args import LinearArgs, Projection, QuantizeArgs
 
+_OUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 # Python calls a method sooner than an object.
 _linear, _fp8_linear = operators.linear.__call__, operators.fp8_linear.__call__
 
@@ -73,6 +74,8 @@ def fp8_linear(
         into = None
         if out_dtype is None:
             out_dtype = _default_dtype(x, residual)
+        elif out_dtype not in _OUT_DTYPES:
+            raise TypeError(f"out_dtype must be one of {_OUT_DTYPES}, got {out_dtype!r}")
     else:
         into, dtype = {"out": out}, getattr(out, "dtype", torch.bfloat16)
         if out_dtype is not None and dtype != out_dtype:
@@ -133,11 +136,14 @@ def _pair(name: str, given: Any) -> Any:
 
 
 def _default_dtype(x: Any, residual: Any) -> torch.dtype:
-    device = "cuda" if getattr(x, "is_cuda", False) else "cpu"
+    try:
+        device = "cuda" if x.is_cuda else "cpu"
+        dtype: torch.dtype = x.dtype if residual is None else residual.dtype
+    except AttributeError:
+        return torch.bfloat16  # The operator names the argument at fault.
     if residual is None and is_autocast_enabled(device):
         return torch.get_autocast_dtype(device)
-    dtype: torch.dtype = getattr(x if residual is None else residual, "dtype", torch.bfloat16)
-    return dtype if dtype in operators.OUT_DTYPES else torch.bfloat16
+    return dtype if dtype in _OUT_DTYPES else torch.bfloat16
 
 
 def _detached(x: Any) -> Any:

@@ -10,14 +10,13 @@ from hopkern.ops.linear.args import LinearArgs, QuantizeArgs, result_dtype
 from hopkern.ops.linear.reference import FP8
 from hopkern.ops.tensors import cast
 
-OUT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 _FOR_INFERENCE = "FP8 layers are for inference, and have no gradient"
 _PAIRS = json.dumps(
     {"value_weight": "weight[1]", "value_scale": "weight_scale[1]", "value_bias": "bias[1]"}
 )
 
 
-def _allocate(args: LinearArgs, dtype: torch.dtype) -> Outputs:
+def _allocate(args: LinearArgs, dtype: torch.dtype | None) -> Outputs:
     x = args.x
     shape = [*x.shape]
     shape[-1] = args.weight.shape[0]
@@ -83,10 +82,7 @@ def _fp8_splits(args: LinearArgs) -> list[Split]:
     spelling=lambda args: _PAIRS,
 )
 def fp8_linear(args: LinearArgs) -> Outputs:
-    dtype = args.out_dtype
-    if dtype is None or (dtype not in OUT_DTYPES and args.extras is None):
-        raise TypeError(f"out_dtype must be one of {OUT_DTYPES}, got {dtype!r}")
-    return _allocate(args, dtype)
+    return _allocate(args, args.out_dtype)
 
 
 def _quantize_splits(args: QuantizeArgs) -> list[Split]:
