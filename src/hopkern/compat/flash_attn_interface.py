@@ -32,7 +32,8 @@ def flash_attn_func(
 ) -> Any:
     """The output, or with `return_attn_probs` the output and the `[B, H, Tq]` LSE."""
     usual = 0.0, softmax_scale, causal, window_size, softcap
-    return flash_attn.flash_attn_func(q, k, v, *usual, return_lse=return_attn_probs, **others)
+    others.setdefault("return_lse", return_attn_probs)
+    return flash_attn.flash_attn_func(q, k, v, *usual, **others)
 
 
 def flash_attn_qkvpacked_func(
@@ -76,12 +77,12 @@ def flash_attn_varlen_func(
     **others: Any,
 ) -> Any:
     """`flash_attn_func` for packed sequences. The LSE is `[H, tokens]`."""
+    others.setdefault("return_lse", return_attn_probs)
     return flash_attn.flash_attn_varlen_func(
         *(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k),
         *(0.0, softmax_scale, causal, window_size, softcap),
         seqused_q=seqused_q,
         seqused_k=seqused_k,
-        return_lse=return_attn_probs,
         **others,
     )
 

@@ -82,16 +82,14 @@ def describe(
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
-    descales = options.q_descale, options.k_descale, options.v_descale
+    is_unscaled = options.q_descale is options.k_descale is options.v_descale is None
     factor = None
-    if k.dtype == FP8 or any(scale is not None for scale in descales):
+    if k.dtype == FP8 or not is_unscaled:
         q, k, v, factor = widen(q, k, v, options, layout)
     left, right = window or bounds(options.window_size)
     causal, sinks, chunk = options.causal, options.learnable_sink, options.attention_chunk
-    if causal and right is not None:
-        right = 0
-    if causal and left is not None and left < 0:
-        causal, right = False, 0  # The window is then seen to hold no key.
+    if causal and is_shifted(left, right):
+        causal, right = False, 0
     if isinstance(sinks, Tensor) and sinks.dtype != q.dtype and sinks.is_floating_point():
         sinks = sinks.float()
     if chunk < 0:

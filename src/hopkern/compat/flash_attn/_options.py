@@ -66,5 +66,7 @@ def pair(window: Window) -> tuple[int | None, int | None]:
     values = window.tolist() if isinstance(window, Tensor) else window
     if not isinstance(values, tuple | list) or len(values) != 2:
         raise TypeError(f"window_size must be a pair (left, right), got {window!r}")
-    left, right = (int(x) if isinstance(x, Tensor) else x for x in values)
-    return left, right
+    left, right = values
+    return int(left) if isinstance(left, Tensor) else left, int(right) if isinstance(
+        right, Tensor
+    ) else right
