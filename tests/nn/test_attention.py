@@ -109,11 +109,12 @@ def test_autocast(device):
     assert_matches(out, module, x, pos)
 
 
-def test_gradients(device):
-    module = build(device, torch.float32, qk_norm=True, rope=RotaryPositionEmbedding2D()).train()
-    arguments = inputs(device, torch.float32)
+def test_gradients(device, backend):
+    own = torch.float16 if backend == "hopper" else torch.float32
+    module = build(device, own, qk_norm=True, rope=RotaryPositionEmbedding2D()).train()
+    arguments = inputs(device, own)
     outs = [module(*arguments)]
-    outs += [by_definition(module, dtype, *arguments) for dtype in (torch.float64, torch.float32)]
+    outs += [by_definition(module, dtype, *arguments) for dtype in (torch.float64, own)]
     gradients = [torch.autograd.grad(out.square().sum(), module.parameters()) for out in outs]
     assert_accurate(*(torch.cat([g.flatten() for g in each]) for each in gradients))
 

@@ -14,6 +14,9 @@ from checks import rounding
 from ops.attention.oracle import Sequence, formula
 
 NAMES = ("q", "k", "v", "sinks")
+# The rounding of O gives each row, and each sink, one random error. So few of them can be unlucky
+# together, and are held to the bound for a row alone.
+POOL = 16
 
 
 class Expected(NamedTuple):
@@ -75,6 +78,8 @@ def assert_close(name, found, expected, dtype):
         f"{len(wrong)} of {errors.numel()} rows of d{name} are wrong: [token, head] from "
         f"{wrong[:4]} to {wrong[-1]}, worst {errors.max():.3g} > {allowed:.3g}"
     )
+    if errors.numel() < POOL:
+        return
     allowed = max(2 * plain_errors.norm(), floor * max(sizes.norm(), squares.sum().sqrt()))
     assert errors.norm() <= allowed, f"d{name}: error {errors.norm():.3g}, allowed {allowed:.3g}"
 

@@ -98,8 +98,8 @@ def test_grouped_heads_in_a_batch(device, heads):
 @pytest.mark.parametrize("with_lse", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 def test_sinks(device, dtype, with_lse):
-    """The first rows see nothing but the sink."""
-    q, k, v = dense(device, 70, 50, batch=2)
+    """The first rows see nothing but the sink. There are enough sinks to judge them pooled."""
+    q, k, v = dense(device, 9, 6, heads=(24, 2))
     sinks = sinks_for(q, dtype)
     found = check_dense_gradients(q, k, v, sinks=sinks, causal=True, with_lse=with_lse)
     assert found["sinks"].dtype == dtype

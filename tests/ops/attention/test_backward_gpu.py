@@ -158,3 +158,15 @@ def test_threads_on_their_own_streams_get_the_same_bits(device, sizes):
     torch.cuda.synchronize()
     with ThreadPoolExecutor(3) as pool:
         assert all(pool.map(work, [False, True, True]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_compiled_with_a_kernel_or_without(device, dtype):
+    torch.compiler.reset()
+    compiled = torch.compile(hopkern.attention, fullgraph=True, backend="aot_eager")
+    tensors = dense(device, 70, 70, dtype=dtype)
+    if dtype == torch.float32:
+        with pytest.raises(RuntimeError, match="cannot run on the hopper back end"):
+            check_dense_gradients(*tensors, attention=compiled, causal=True)
+    with hopkern.backend("auto" if dtype == torch.float32 else "hopper"):
+        check_dense_gradients(*tensors, attention=compiled, causal=True)

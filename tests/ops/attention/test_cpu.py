@@ -75,3 +75,11 @@ def test_training_takes_memory_linear_in_the_length(device):
         return peak_bytes(lambda: differentiate(hopkern.attention, q, q, q, **call), device)
 
     assert 0 < peak(4096) <= 4 * peak(1024) < 4096**2 / 4
+
+
+@pytest.mark.parametrize("scale", [1.0, 10.0, 1e6])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 40), (100, 100)])
+def test_fp32_gradients_of_large_scores(device, queries, keys, scale):
+    """Few rows have two keys that count, so it takes many to judge them."""
+    shape = {"heads": (400 // queries,) * 2, "dtype": torch.float32}
+    check_dense_gradients(*dense(device, queries, keys, **shape), scale=scale)

@@ -140,8 +140,8 @@ class BackwardWorker {
     const Matrix k = keys_.top(keys.size());
     const Matrix weights = weights_.top(keys.size()).left(rows);          // Sᵀ, then Pᵀ
     const Matrix grad_scores = grad_scores_.top(keys.size()).left(rows);  // dPᵀ, then dSᵀ
-    multiply_scores(weights, k, query_panel_.left(rows), dtype);
-    multiply_scores(grad_scores, values_.top(keys.size()), grad_out_panel_.left(rows), dtype);
+    find_scores(problem_, job.place, weights, k, queries_, query_panel_.left(rows));
+    multiply_heads(grad_scores, values_.top(keys.size()), grad_out_panel_.left(rows), dtype);
     if (problem_.args.softcap) cap(weights, static_cast<float>(*problem_.args.softcap));
     apply_masks(problem_, tile, keys, weights);
     differentiate_softmax(weights, grad_scores);

@@ -21,9 +21,9 @@ struct Queries {
   const int32_t* positions;  // padded
 };
 
-// Sᵀ = K Qᵀ    [keys, head size] x [head size, queries]
-inline void multiply_scores(const Matrix& scores, const Matrix& keys, const Matrix& queries,
-                            DType dtype) {
+// [keys, head size] x [head size, queries]
+inline void multiply_heads(const Matrix& scores, const Matrix& keys, const Matrix& queries,
+                           DType dtype) {
   // A score's terms are summed this many at a time. The error of one long sum shows in fp32.
   constexpr int64_t kRun = 64;
   const int64_t run = dtype == DType::kFloat32 ? kRun : keys.columns;
@@ -34,6 +34,24 @@ inline void multiply_scores(const Matrix& scores, const Matrix& keys, const Matr
              first == 0 ? Keep{} : kAdd);
     first += run;
   } while (first < keys.columns);
+}
+
+// With so few queries, lanes are better spent along the head.
+inline bool is_narrow(const Problem& problem, const Place& place) {
+  return place.sequence.queries * problem.geometry.group.value <= kLanes / 4;
+}
+
+// Sᵀ = K Qᵀ, from `queries` if the place is narrow, and else from `panel`, their transpose. The
+// backward pass must round as the forward pass did, or its weights would not sum to one.
+inline void find_scores(const Problem& problem, const Place& place, const Matrix& scores,
+                        const Matrix& keys, const Matrix& queries, const Matrix& panel) {
+  if (!is_narrow(problem, place)) return multiply_heads(scores, keys, panel, problem.args.q.dtype);
+  for (int64_t key = 0; key < keys.rows; ++key) {
+    store(scores[key], Floats{});
+    for (int64_t i = 0; i < scores.columns; ++i) {
+      scores[key][i] = dot(keys[key], queries[i], keys.columns);
+    }
+  }
 }
 
 // Those of `keys` that any of the queries can see.

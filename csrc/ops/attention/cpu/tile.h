@@ -40,7 +40,9 @@ class TileWorker {
         const Span keys = within_window(problem_.geometry, queries, loaded);
         if (keys.size() <= 0) continue;
         const int skipped = keys.begin - loaded.begin;
-        const Matrix scores = score(keys_.some_rows(skipped, keys.size()), rows);
+        const Matrix scores = scores_.top(keys.size()).left(rows.size());
+        find_scores(problem_, place, scores, keys_.some_rows(skipped, keys.size()), queries_,
+                    panel(rows));
         if (problem_.args.softcap) cap(scores, rows, static_cast<float>(*problem_.args.softcap));
         apply_masks(problem_, queries, keys, scores);
         float rescale[kPanel];
@@ -59,11 +61,6 @@ class TileWorker {
   }
 
  private:
-  // With so few queries, lanes are better spent along the head.
-  [[nodiscard]] bool is_narrow() const {
-    return place_.sequence.queries * problem_.geometry.group.value <= kLanes / 4;
-  }
-
   // [head size, queries]
   [[nodiscard]] Matrix panel(Span rows) const {
     const int64_t size = queries_.columns;
@@ -87,7 +84,7 @@ class TileWorker {
         if (i + kAhead < tile_.rows) query(i + kAhead).prefetch();
         read(queries_[i - first], query(i), problem_.scale * (args.softcap ? 1 : temperatures_[i]));
       }
-      if (!is_narrow()) transpose(panel(rows), queries_.top(rows.size()));
+      if (!is_narrow(problem_, place_)) transpose(panel(rows), queries_.top(rows.size()));
     }
     clear(out_.top(tile_.rows));
   }
@@ -116,21 +113,6 @@ class TileWorker {
       rows.v.prefetch();
     }
     return keys;
-  }
-
-  [[nodiscard]] Matrix score(const Matrix& keys, Span rows) const {
-    const Matrix scores = scores_.top(keys.rows).left(rows.size());
-    if (!is_narrow()) {
-      multiply_scores(scores, keys, panel(rows), problem_.args.q.dtype);
-      return scores;
-    }
-    for (int64_t key = 0; key < keys.rows; ++key) {
-      store(scores[key], Floats{});
-      for (int i = 0; i < rows.size(); ++i) {
-        scores[key][i] = dot(keys[key], queries_[i], keys.columns);
-      }
-    }
-    return scores;
   }
 
   void cap(Matrix scores, Span rows, float softcap) const {

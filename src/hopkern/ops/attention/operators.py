@@ -76,8 +76,7 @@ def _refuse_to_train_a_cache(args: AttentionArgs) -> None:
 def _train(args: AttentionArgs, is_traced: bool) -> Outputs | None:
     """The backward kernel reads the LSE, whether or not the caller does."""
     _refuse_to_train_a_cache(args)
-    # `jit.trace` checks that a call with no gradients gives the same graph.
-    if is_traced and (args.with_lse or is_transforming() or torch.jit.is_tracing()):  # type: ignore[attr-defined, no-untyped-call]
+    if is_traced and (args.with_lse or not _is_worth_tracing_the_lse(args.q)):
         return None
     full = args._replace(with_lse=True)
     if is_traced:
@@ -89,10 +88,26 @@ def _train(args: AttentionArgs, is_traced: bool) -> Outputs | None:
     return results if args.with_lse else {"out": results["out"]}
 
 
+def _is_worth_tracing_the_lse(q: Tensor) -> bool:
+    # `jit.trace` checks that a call with no gradients gives the same graph.
+    is_tracing = torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+    return not (is_tracing or is_transforming() or _has_no_kernel(q))
+
+
+def _has_no_kernel(q: Tensor) -> bool:
+    """As far as a trace can tell. With no LSE, the reference can use PyTorch's fused kernels."""
+    if not (q.is_cuda and torch.cuda.is_available()):
+        return False
+    return q.element_size() != 2 or torch.cuda.get_device_capability(q.device)[0] != 9
+
+
 def _differentiate(args: AttentionArgs, grads: Outputs, out: Tensor, lse: Tensor) -> Outputs:
-    if not args.with_lse:  # The call was traced as one that needs no gradient.
+    if not args.with_lse:  # The trace kept none.
         _refuse_to_train_a_cache(args)
-        lse = attention(args._replace(with_lse=True))["lse"]
+        if _has_no_kernel(args.q):  # The reference will not read it.
+            lse = _new_lse(args.q).fill_(math.nan)
+        else:
+            lse = attention(args._replace(with_lse=True))["lse"]
     grad_out = grads["out"] if "out" in grads else torch.zeros_like(out)
     return attention_backward(BackwardArgs(args, out, lse, grad_out, grads.get("lse")))
 
