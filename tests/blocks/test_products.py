@@ -6,7 +6,7 @@ import torch
 from checks import assert_accurate
 from hopkern.blocks import linear_cross_entropy
 from hopkern.blocks.projection import Projection
-from hopkern.ops.pack_linears.reference import AdaptedLinear
+from hopkern.ops.pack_linears import AdaptedLinear
 from ops.layer_calls import draw, each_dtype, random
 from ops.layer_oracle import exact
 

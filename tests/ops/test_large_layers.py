@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from hopkern.ops.norm.reference import Norm
-from hopkern.ops.rope.reference import HeadNorm
+from hopkern.ops.norm import Norm
+from hopkern.ops.rope import HeadNorm
 from ops import layer_calls as calls
 
 pytestmark = [pytest.mark.gpu, pytest.mark.alone]

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from checks import assert_accurate
-from hopkern.ops.norm.reference import Norm
-from hopkern.ops.pack_linears.reference import AdaptedLinear
+from hopkern.ops.norm import Norm
+from hopkern.ops.pack_linears import AdaptedLinear
 from ops import layer_calls as calls
 from ops.layer_calls import random
 

@@ -67,14 +67,14 @@ class Operator(Generic[Args]):
         self.name = self.allocate.__name__
         self.layout = Layout(get_type_hints(self.allocate)["args"])
         self._entry = getattr(binding, self.name, _without_kernel)
-        self._mutated = [] if self.mutates is None else [self.mutates.replace(".", "_")]
+        self.mutated = [] if self.mutates is None else [self.mutates.replace(".", "_")]
         self._pool: Any = self.mutates and attrgetter(self.mutates)
         returns = ", ".join(["Tensor"] * len(self.outputs))
         self._library = torch.library.custom_op(
             f"hopkern::{self.name}",
             lambda *flat: fill_gaps(self.outputs, self.run(self.layout.unflatten(flat))),
-            mutates_args=self._mutated,
-            schema=f"({self.layout.schema(self._mutated)}) -> ({returns})",
+            mutates_args=self.mutated,
+            schema=f"({self.layout.schema(self.mutated)}) -> ({returns})",
         )
         self._library.register_fake(self._fake)
         if not self.mutates:
@@ -203,7 +203,9 @@ class Operator(Generic[Args]):
         flat = self.layout.flatten(args)
         tensors = self.layout.tensors(flat)
         if any(hasattr(x, "placements") for x in tensors):
-            return self._on_shards(args)
+            from hopkern._runtime.sharding import run_on_shards  # DTensor takes a second to import.
+
+            return run_on_shards(self, args)
         wants_gradient = is_grad_enabled() and any(x.requires_grad for x in tensors)
         if wants_gradient and (results := self._own_gradients(args, True)):
             return results
@@ -219,20 +221,6 @@ class Operator(Generic[Args]):
         results_in_order = self._library(*flat)
         return by_name(
             self.outputs, [results_in_order] if len(self.outputs) == 1 else results_in_order
-        )
-
-    def _on_shards(self, args: Args) -> Outputs:
-        from hopkern._runtime.sharding import run_on_shards  # Importing DTensor takes a second.
-
-        def record(named: dict[str, Any]) -> Any:
-            return self.layout.unflatten(list(named.values()))
-
-        return run_on_shards(
-            dict(zip(self.layout.names, self.layout.flatten(args), strict=True)),
-            self.splits(args),
-            self._mutated,
-            run=lambda named: self(record(named)),
-            allocate=lambda named: self.allocate(record(named)),
         )
 
     def _fake(self, *flat: Any) -> Any:

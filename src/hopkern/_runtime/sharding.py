@@ -1,42 +1,37 @@
 """Runs an operator on each rank's shards of its DTensors."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-Arguments = dict[str, Any]
-Split = Mapping[str, int]
+from hopkern._runtime import Operator, Outputs, Split
 
 
-def run_on_shards(
-    arguments: Arguments,
-    splits: Sequence[Split],
-    mutated: Sequence[str],
-    run: Callable[[Arguments], dict[str, Tensor]],
-    allocate: Callable[[Arguments], dict[str, Tensor]],
-) -> dict[str, Tensor]:
+def run_on_shards(operator: Operator[Any], args: Any) -> Outputs:
     """Each dimension of the mesh keeps the split that an argument has on it, or else gathers.
 
     A plain tensor counts as replicated.
     """
+    layout = operator.layout
+    arguments = dict(zip(layout.names, layout.flatten(args), strict=True))
     tensors = {name: x for name, x in arguments.items() if isinstance(x, Tensor)}
     mesh = next(x.device_mesh for x in tensors.values() if isinstance(x, DTensor))
     if any(isinstance(x, DTensor) and x.device_mesh != mesh for x in tensors.values()):
         raise ValueError("all DTensors must be on one mesh")
     chosen: list[Split] = []
     for axis in range(mesh.ndim):
-        chosen.append(_choose(tensors, splits, axis, mesh.shape, chosen))
+        chosen.append(_choose(tensors, operator.splits(args), axis, mesh.shape, chosen))
 
     shards = {}
     for name, x in tensors.items():
         if not isinstance(x, DTensor):
             x = DTensor.from_local(x, mesh, [Replicate()] * mesh.ndim, run_check=False)
         placements = _placements(name, x, chosen)
-        if name in mutated and list(x.placements) != placements:
+        if name in operator.mutated and list(x.placements) != placements:
             raise ValueError(
                 f"{name} is updated in place, so must be {placements}, got {x.placements}"
             )
@@ -51,15 +46,15 @@ def run_on_shards(
         name: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
         for name, x in tensors.items()
     }
-    wholes = allocate(arguments | stand_ins)
-    results = {}
-    for name, shard in run(arguments | shards).items():
+    wholes = operator.allocate(layout.unflatten([*(arguments | stand_ins).values()]))
+    results: Outputs = {}
+    for name, shard in operator(layout.unflatten([*(arguments | shards).values()])).items():
         whole = wholes[name]
         placements = _placements(name, whole, chosen, broadcasts=False)
         results[name] = DTensor.from_local(
             shard, mesh, placements, shape=whole.shape, stride=whole.stride()
         )
-    return dict(results)
+    return results
 
 
 def _dim(name: str, x: Tensor, split: Split, broadcasts: bool = True) -> int | None:

@@ -14,14 +14,11 @@ from torch import Tensor
 from hopkern._runtime.backend import backend, current
 from hopkern.blocks.guards import Unchanged, refuse_second_derivative
 from hopkern.blocks.projection import Projection
-from hopkern.ops.conv import causal_conv, causal_conv_backward
-from hopkern.ops.conv.reference import ConvArgs, ConvBackwardArgs
+from hopkern.ops.conv import ConvArgs, ConvBackwardArgs, causal_conv, causal_conv_backward
 from hopkern.ops.delta_rule.args import BackwardArgs, RuleArgs
 from hopkern.ops.delta_rule.operators import gated_delta_rule, gated_delta_rule_backward
-from hopkern.ops.glu import glu, glu_backward
-from hopkern.ops.glu.reference import GluArgs, GluBackwardArgs
-from hopkern.ops.norm import rms_norm, rms_norm_backward
-from hopkern.ops.norm.reference import Norm, NormArgs, NormBackwardArgs
+from hopkern.ops.glu import GluArgs, GluBackwardArgs, glu, glu_backward
+from hopkern.ops.norm import Norm, NormArgs, NormBackwardArgs, rms_norm, rms_norm_backward
 
 Tensors = tuple[Tensor, ...]
 

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from hopkern.blocks.guards import refuse_second_derivative
 from hopkern.blocks.projection import wide_product
-from hopkern.ops.cross_entropy import cross_entropy
-from hopkern.ops.cross_entropy.reference import CrossEntropyArgs
+from hopkern.ops.cross_entropy import CrossEntropyArgs, cross_entropy
 
 # Each chunk reads the whole weight twice, so smaller ones leave the tensor cores waiting.
 _CHUNK_ROWS = 1024

@@ -11,8 +11,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hopkern.ops.pack_linears import pack_linears
-from hopkern.ops.pack_linears.reference import AdaptedLinear, PackArgs
+from hopkern.ops.pack_linears import AdaptedLinear, PackArgs, pack_linears
 
 # The spare columns come in multiples of this, so that rows still begin on a cache line.
 _MARGIN_STEP = 64

@@ -11,7 +11,7 @@ from torch.nn.modules.module import _has_any_global_hook
 
 from hopkern.blocks.projection import Projection
 from hopkern.models._replacement import Obstacle
-from hopkern.ops.pack_linears.reference import AdaptedLinear
+from hopkern.ops.pack_linears import AdaptedLinear
 
 # What the kernels take. The reference fuses fp32 too, where rounding cannot hide a mistake.
 FUSED_DTYPES: ContextVar[tuple[torch.dtype, ...]] = ContextVar(

@@ -14,8 +14,7 @@ from hopkern.models._fusable import FUSED_DTYPES, keeps_dtype
 from hopkern.models._qwen3_5_training import SILU, CausalLM, DecoderLayer
 from hopkern.models._replacement import Replacement
 from hopkern.models._transformers import CACHE, CACHE_NAMES, cache_in
-from hopkern.ops.conv import causal_conv_step
-from hopkern.ops.conv.reference import ConvStepArgs
+from hopkern.ops.conv import ConvStepArgs, causal_conv_step
 from hopkern.ops.delta_rule import gated_delta_rule
 
 _ARGUMENTS = ("input_ids", "attention_mask", "position_ids", CACHE, "inputs_embeds", "use_cache")

@@ -37,7 +37,7 @@ from hopkern.models._fusable import (
 from hopkern.models._replacement import Obstacle, Replacement, can_revert, stock_class
 from hopkern.models._transformers import CACHE_NAMES, cache_in
 from hopkern.nn._attention import is_intercepted
-from hopkern.ops.norm.reference import Norm
+from hopkern.ops.norm import Norm
 
 SILU = ("silu", "swish")
 _ANGLES, _MASK = "position_embeddings", "attention_mask"

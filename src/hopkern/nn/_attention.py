@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import _has_any_global_hook
 
 from hopkern.ops.attention.like_pytorch import QkvArgs, attend, qkv_attention
-from hopkern.ops.rope import qk_norm_rope
-from hopkern.ops.rope.reference import HeadNorm, RopeArgs, rope_2d
+from hopkern.ops.rope import HeadNorm, RopeArgs, qk_norm_rope, rope_2d
 
 _BACKENDS = (None, "flash_attn", "sdpa", "manual")
 _NO_NORM = HeadNorm()

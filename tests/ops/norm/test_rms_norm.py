@@ -2,7 +2,7 @@
 
 import pytest
 
-from hopkern.ops.norm.reference import Norm
+from hopkern.ops.norm import Norm
 from ops import layer_calls as calls
 from ops.layer_calls import assert_written, draw, each_dtype, outputs, random
 from ops.layer_oracle import exact, normed, rotated

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from checks import assert_accurate
-from hopkern.ops.rope.reference import HeadNorm
+from hopkern.ops.rope import HeadNorm
 from ops.layer_calls import qk_norm_rope
 from ops.layer_oracle import normalized, turned
 

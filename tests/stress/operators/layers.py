@@ -3,9 +3,9 @@
 import torch
 
 from checks import assert_accurate
-from hopkern.ops.norm.reference import Norm
-from hopkern.ops.pack_linears.reference import AdaptedLinear
-from hopkern.ops.rope.reference import HeadNorm
+from hopkern.ops.norm import Norm
+from hopkern.ops.pack_linears import AdaptedLinear
+from hopkern.ops.rope import HeadNorm
 from ops import layer_calls as calls
 from ops import layer_oracle as oracle
 from stress.problem import HALVES, Operator, Problem, floating, integer, length, maybe, poison

@@ -1,22 +1,69 @@
 """The short causal convolution. csrc/ops/conv/entries.h has the shapes."""
 
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
 from hopkern._runtime import Outputs, operator
-from hopkern.ops.conv import reference
-from hopkern.ops.conv.reference import ConvArgs, ConvBackwardArgs, ConvStepArgs
-from hopkern.ops.tensors import contiguous_like
+from hopkern._runtime.gradients import pull_back
+from hopkern.ops.tensors import contiguous_like, widen
 
 
-@operator(reference=reference.forward)
+class ConvArgs(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    length: int
+    positions: Tensor | None = None
+
+
+class ConvBackwardArgs(NamedTuple):
+    layer: ConvArgs
+    grad_out: Tensor
+
+
+class ConvStepArgs(NamedTuple):
+    x: Tensor
+    weight: Tensor
+    history: Tensor
+
+
+def _forward(args: ConvArgs) -> Outputs:
+    x, weight, length, positions = args
+    tokens, taps = x.shape[0], weight.shape[1]
+    if positions is None:
+        positions = torch.arange(tokens, device=x.device) % length
+    reach = positions.clamp_min(0)[:, None]
+    padded = functional.pad(widen(x), (0, 0, taps, 0))
+    y = torch.zeros_like(padded[taps:])
+    for back in range(taps):
+        earlier = padded[taps - back :][:tokens].where(reach >= back, 0)
+        y = y + earlier * weight[:, -1 - back]
+    return {"out": functional.silu(y).to(x.dtype)}
+
+
+def _backward(args: ConvBackwardArgs) -> Outputs:
+    return pull_back(_forward, args.layer, ("x",), {"out": args.grad_out})
+
+
+def _step(args: ConvStepArgs) -> Outputs:
+    x, weight, history = args
+    history.copy_(torch.cat([history[..., 1:], x[..., None]], dim=-1))
+    return {"out": functional.silu((widen(history) * weight).sum(-1)).to(x.dtype)}
+
+
+@operator(reference=_forward)
 def causal_conv(args: ConvArgs) -> Outputs:
     return {"out": contiguous_like(args.x)}
 
 
-@operator(reference=reference.backward, outputs=("x",))
+@operator(reference=_backward, outputs=("x",))
 def causal_conv_backward(args: ConvBackwardArgs) -> Outputs:
     return {"x": contiguous_like(args.layer.x)}
 
 
-@operator(reference=reference.step, mutates="history")
+@operator(reference=_step, mutates="history")
 def causal_conv_step(args: ConvStepArgs) -> Outputs:
     """For generation: moves each sequence's history on by its new token."""
     return {"out": contiguous_like(args.x)}

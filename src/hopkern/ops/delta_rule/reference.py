@@ -21,16 +21,12 @@ _NORM_EPSILON = 1e-6
 
 def forward(args: RuleArgs) -> dict[str, Tensor]:
     """Autograd can differentiate this."""
-    step, parameters, initial = (
-        partial(_advance_block, args),
-        _gate_parameters(args),
-        _initial_state(args),
-    )
+    parameters, initial = _gate_parameters(args), _initial_state(args)
     out, final = args.v.new_zeros(args.v.shape), initial.clone()
     for rows, blocks in _sequences(args):
         state = initial[rows]
         for block in blocks:
-            out[:, block], state = step(state, *parameters, *_tokens(args, block))
+            out[:, block], state = _advance_block(args, state, *parameters, *_tokens(args, block))
         final[rows] = state
     return {"out": out, "final_state": _turned(final, args)}
 
@@ -38,11 +34,8 @@ def forward(args: RuleArgs) -> dict[str, Tensor]:
 def backward(call: BackwardArgs) -> dict[str, Tensor]:
     """Recomputes the forward pass a block at a time."""
     args = call.rule
-    step, parameters, initial = (
-        partial(_advance_block, args),
-        _gate_parameters(args),
-        _initial_state(args),
-    )
+    step = partial(_advance_block, args)
+    parameters, initial = _gate_parameters(args), _initial_state(args)
     grad_tokens = [x.new_zeros(x.shape) for x in _tokens(args, slice(None))]
     grad_parameters = [torch.zeros_like(x) for x in parameters]
     grad_states = torch.zeros_like(initial)
@@ -68,11 +61,7 @@ def decode(call: DecodeArgs) -> dict[str, Tensor]:
     """Advances the pool's rows in place. A row outside it, or named twice, gives NaN instead."""
     args, indices = call.rule, call.state_indices.long()
     assert args.initial_state is not None
-    step, parameters, pool = (
-        partial(_advance_block, args),
-        _gate_parameters(args),
-        _turned(args.initial_state, args),
-    )
+    parameters, pool = _gate_parameters(args), _turned(args.initial_state, args)
     is_repeated = (indices[:, None] == indices).sum(1) > 1
     is_wrong = (indices >= 0) & (is_repeated | (indices >= pool.shape[0]))
     out = torch.zeros(args.v.shape, dtype=args.v.dtype, device=args.v.device)
@@ -82,7 +71,7 @@ def decode(call: DecodeArgs) -> dict[str, Tensor]:
         state = pool[chosen[live]].to(_working_dtype(args))
         for block in blocks:
             tokens = (x[live] for x in _tokens(args, block))
-            out[live, block], state = step(state, *parameters, *tokens)
+            out[live, block], state = _advance_block(args, state, *parameters, *tokens)
             out[:, block].masked_fill_(is_wrong[rows, None, None, None], torch.nan)
         pool[chosen[live]] = state.to(pool.dtype)
     return {"out": out}

@@ -29,10 +29,8 @@ def _splits(args: DytArgs) -> list[Split]:
 
 def _differentiate(args: DytArgs, grads: Outputs) -> Outputs:
     _, alpha, weight, bias, shift, _ = args
-    wants_bias, wants_shift = (
-        bias is not None and bias.requires_grad,
-        shift is not None and shift.requires_grad,
-    )
+    wants_bias = bias is not None and bias.requires_grad
+    wants_shift = shift is not None and shift.requires_grad
     return dyt_backward(
         BackwardArgs(
             args, grads["out"], alpha.requires_grad, weight.requires_grad, wants_bias, wants_shift
