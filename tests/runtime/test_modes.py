@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import hopkern
 from checks import relative_error
-from hopkern._runtime.modes import is_watched
+from hopkern._runtime.modes import is_in_backward, is_watched
 from runtime.calls import SHAPE, build, each_call, each_differentiable, inputs
 
 pytestmark = pytest.mark.filterwarnings(
@@ -185,3 +185,11 @@ def test_each_watcher_is_noticed():
             look(x)
     look(x)
     assert seen == [True] * 5 + [False]
+
+
+def test_a_backward_pass_is_noticed():
+    seen = [is_in_backward()]
+    x = torch.ones((), requires_grad=True)
+    x.register_hook(lambda grad: seen.append(is_in_backward()))
+    x.sin().backward()
+    assert seen == [False, True]

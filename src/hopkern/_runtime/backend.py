@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-import torch
+from hopkern._runtime.modes import is_in_backward
 
 NAMES = ("auto", "hopper", "cpu", "reference")
 
@@ -24,7 +24,7 @@ def current() -> str:
     if name is not None:
         return name
     # A checkpoint is recomputed on a thread of autograd's, and must take the same path again.
-    if _open_choices and torch._C._current_graph_task_id() != -1:
+    if _open_choices and is_in_backward():
         return ["auto", *_open_choices.values()][-1]
     return "auto"
 

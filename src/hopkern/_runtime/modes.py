@@ -6,6 +6,7 @@ tests/runtime/test_modes.py fails if one of them changes.
 
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
@@ -28,6 +29,11 @@ def is_watched() -> bool:
 def is_transforming() -> bool:
     """Whether one of `torch.func`'s transforms is on."""
     return _are_functorch_transforms_active()
+
+
+def is_in_backward() -> bool:
+    """Whether autograd is running a backward pass on this thread."""
+    return torch._C._current_graph_task_id() != -1
 
 
 def has_tangents(tensors: Iterable[Tensor]) -> bool:

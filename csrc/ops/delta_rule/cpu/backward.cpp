@@ -1,6 +1,6 @@
 // A job is one key head of one sequence, because its value heads add to the same gradients of q and
 // k. For each of them it recomputes the state before each chunk, and then takes the chunks from
-// last to first. In the terms of cpu_chunk.h, with d for a gradient:
+// last to first. In the terms of chunk.h, with d for a gradient:
 //
 //   dU = M^T dO + e (K dS') - A^T dW,  where dW = beta dU = dV       dM = dO U^T,  dA = -dW U^T
 //   dQ = a (dO S^T) + (D * dM) K
