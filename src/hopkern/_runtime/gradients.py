@@ -39,13 +39,11 @@ def _differentiate(ctx: Any, incoming: Sequence[Tensor | None]) -> Outputs:
     if operator.backward is None:  # The call was traced while it needed no gradient.
         return _through_reference(operator, tensors, rest, grads)
     given = operator.layout.restore(rest, tensors), grads, *saved[len(inputs) :]
-    found: Outputs
+    differentiate: Callable[..., Outputs] = operator.backward
     if choice == current():
-        found = operator.backward(*given)
-    else:
-        with backend(choice):
-            found = operator.backward(*given)
-    return found
+        return differentiate(*given)
+    with backend(choice):
+        return differentiate(*given)
 
 
 def _through_reference(operator: Any, tensors: Outputs, rest: list[Any], grads: Outputs) -> Outputs:

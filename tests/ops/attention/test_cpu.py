@@ -57,7 +57,7 @@ def test_fp32_gradients_with_any_head_size(device, sizes, options):
     check_dense_gradients(q, k, v, sinks=sinks_for(q), with_lse=True, **options)
 
 
-@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize("options", [*OPTIONS, {"scale": 3.0}], ids=str)
 def test_gradients_on_any_number_of_threads(device, options):
     """With several, the long sequences are cut into jobs for dQ, and others for dK and dV."""
     lengths = [(700, 650), (5, 9), (330, 1000), (0, 3), (70, 0)]
@@ -78,8 +78,8 @@ def test_training_takes_memory_linear_in_the_length(device):
 
 
 @pytest.mark.parametrize("scale", [1.0, 10.0, 1e6])
-@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 40), (100, 100)])
-def test_fp32_gradients_of_large_scores(device, queries, keys, scale):
+@pytest.mark.parametrize(("queries", "keys", "size"), [(1, 1, 64), (1, 40, 64), (100, 100, 8)])
+def test_fp32_gradients_of_large_scores(device, queries, keys, size, scale):
     """Few rows have two keys that count, so it takes many to judge them."""
-    shape = {"heads": (400 // queries,) * 2, "dtype": torch.float32}
+    shape = {"heads": (400 // queries,) * 2, "sizes": (size, size), "dtype": torch.float32}
     check_dense_gradients(*dense(device, queries, keys, **shape), scale=scale)

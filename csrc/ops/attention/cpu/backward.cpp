@@ -69,6 +69,19 @@ Tensor find_deltas(Call& call, const Backward& backward, const Tensor& lse) {
   return packed_like(lse, deltas, lse.size(-1));
 }
 
+void find_residuals(Call& call, const BackwardCall& backward,
+                    const std::vector<BackwardJob>& jobs) {
+  call.for_each(
+      std::ssize(jobs), [&] { return BackwardWorker(call, backward, /*most_keys=*/0); },
+      [&](BackwardWorker& worker, int64_t index) {
+        const BackwardJob& job = jobs[index];
+        for (int row = job.rows.begin; job.finds_queries && row < job.rows.end;
+             row += kBackwardTile.rows) {
+          worker.find_residuals(job.place, {row, std::min(row + kBackwardTile.rows, job.rows.end)});
+        }
+      });
+}
+
 // A sink is a key whose value is zero, so its dS is -P delta.
 void differentiate_sinks(const Call& call, const BackwardCall& backward, const Tensor& sinks,
                          const Tensor& to) {
@@ -84,7 +97,8 @@ void differentiate_sinks(const Call& call, const BackwardCall& backward, const T
           const int row = token * group + static_cast<int>(head % group);
           return problem.query_row(tensor, place, row).at<float>(0);
         };
-        total -= std::exp(sink - number(backward.lse)) * number(backward.deltas);
+        total -= std::exp(sink - number(backward.lse) - number(backward.residuals)) *
+                 number(backward.deltas);
       }
     }
     row_at(to).at<float>(head) = static_cast<float>(total);
@@ -120,7 +134,11 @@ void run(ThisTarget /*target*/, const Context& context, const Backward& backward
   clear_unused(gradients.v, &Sequence::k_start, &Sequence::new_keys);
 
   const Tensor deltas = find_deltas(call, backward, *args.lse);
-  const BackwardCall shared{problem, gradients, *args.lse, deltas};
+  const Tensor residuals =
+      packed_like(deltas, call.scratch<float>(deltas.numel()), deltas.size(-1));
+  clear_all(call, residuals);
+  const BackwardCall shared{problem, gradients, *args.lse, deltas, residuals};
+  if (args.q.dtype == DType::kFloat32) find_residuals(call, shared, jobs);
   if (args.sinks && gradients.sinks)
     differentiate_sinks(call, shared, *args.sinks, *gradients.sinks);
   int most_keys = 0;

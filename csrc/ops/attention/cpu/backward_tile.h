@@ -27,7 +27,8 @@ struct BackwardCall {
   const Problem& problem;
   const AttentionGradients& gradients;
   const Tensor& lse;
-  const Tensor& deltas;  // of the LSE's shape
+  const Tensor& deltas;     // these two have the LSE's shape
+  const Tensor& residuals;  // what rounding took from the LSE, or zero
 };
 
 // A thread's scratch.
@@ -55,7 +56,7 @@ class BackwardWorker {
     clear(grad_k_.top(key_count));
     clear(grad_v_.top(key_count));
     for (int row = job.rows.begin; row < job.rows.end; row += kRows) {
-      run_tile(job, {job.place, {row, std::min(row + kRows, job.rows.end)}, positions_});
+      run_tile(job, place_tile(job.place, {row, std::min(row + kRows, job.rows.end)}));
     }
     for (int i = 0; i < key_count; ++i) {
       write(problem_.key_row(gradients.k, job.place, job.keys.begin + i), grad_k_[i]);
@@ -63,26 +64,69 @@ class BackwardWorker {
     }
   }
 
+  // Rounding a large LSE scales all of a row's weights alike, by more than fp32 gradients can bear.
+  // Their sum shows by how much. A larger difference is left, since the LSE may be of more keys.
+  void find_residuals(const Place& place, Span rows) {
+    constexpr float kLargeLse = 16;  // below it, half a unit in the last place is under 5e-7
+    const auto number = [&](const Tensor& tensor, int i) -> float& {
+      return problem_.query_row(tensor, place, rows.begin + i).at<float>(0);
+    };
+    bool is_needed = false;
+    for (int i = 0; i < rows.size(); ++i)
+      is_needed |= std::abs(number(backward_.lse, i)) > kLargeLse;
+    if (!is_needed) return;
+    const Queries tile = place_tile(place, rows);
+    load_queries(tile);
+    double totals[kRows]{};
+    for_each_step(seen_keys(tile, {0, place.sequence.new_keys}), [&](Span keys) {
+      const Matrix weights = weigh(tile, keys);
+      for (int key = 0; key < keys.size(); ++key) {
+        for (int i = 0; i < rows.size(); ++i) totals[i] += weights[key][i];
+      }
+    });
+    for (int i = 0; i < rows.size(); ++i) {
+      if (const auto& sinks = problem_.args.sinks) {
+        totals[i] +=
+            std::exp(read_one(row_at(*sinks), problem_.head(place, rows.begin + i)) - lse_[i]);
+      }
+      const auto residual = static_cast<float>(std::log(totals[i]));
+      if (std::abs(residual) < 0x1p-22F * std::abs(lse_[i]))
+        number(backward_.residuals, i) = residual;
+    }
+  }
+
  private:
   static constexpr int kRows = kBackwardTile.rows;
   static constexpr int kKeys = kBackwardTile.keys;
 
+  Queries place_tile(const Place& place, Span rows) {
+    for (int i = 0; i < padded(rows.size()); ++i) {
+      const int token = problem_.token(std::min(rows.begin + i, rows.end - 1));
+      positions_[i] = place.sequence.position() + token;
+    }
+    return {place, rows, positions_};
+  }
+
+  [[nodiscard]] Span seen_keys(const Queries& tile, Span keys) const {
+    return problem_.geometry.skip_new ? Span{} : within_window(problem_.geometry, tile, keys);
+  }
+
+  template <class Step>
+  static void for_each_step(Span keys, Step step) {
+    for (int key = keys.begin; key < keys.end;) {
+      const int end = std::min((key / kKeys + 1) * kKeys, keys.end);
+      step(Span{key, end});
+      key = end;
+    }
+  }
+
   void run_tile(const BackwardJob& job, const Queries& tile) {
     const int rows = tile.rows.size();
-    for (int i = 0; i < padded(rows); ++i) {
-      const int token = problem_.token(tile.rows.begin + std::min(i, rows - 1));
-      positions_[i] = job.place.sequence.position() + token;
-    }
-    const Span seen =
-        problem_.geometry.skip_new ? Span{} : within_window(problem_.geometry, tile, job.keys);
+    const Span seen = seen_keys(tile, job.keys);
     if (seen.size() <= 0 && !job.finds_queries) return;
     load_queries(tile);
     clear(grad_q_.top(rows));
-    for (int key = seen.begin; key < seen.end;) {
-      const Span keys{key, std::min((key / kKeys + 1) * kKeys, seen.end)};
-      run_step(job, tile, keys);
-      key = keys.end;
-    }
+    for_each_step(seen, [&](Span keys) { run_step(job, tile, keys); });
     for (int i = 0; job.finds_queries && i < rows; ++i) {
       const Row to = problem_.query_row(backward_.gradients.q, job.place, tile.rows.begin + i);
       lse_[i] == kInfinity ? write_zeros(to) : write(to, grad_q_[i], factor(i));
@@ -106,6 +150,7 @@ class BackwardWorker {
       }
       temperatures_[i] = problem_.temperature(positions_[i]);
       lse_[i] = row(backward_.lse, i).at<float>(0);
+      residuals_[i] = row(backward_.residuals, i).at<float>(0);
       deltas_[i] = row(backward_.deltas, i).at<float>(0);
       read(queries_[i], row(problem_.args.q, i), factor(i));
       read(grad_out_[i], row(backward_.gradients.out, i));
@@ -133,17 +178,34 @@ class BackwardWorker {
     }
   }
 
-  void run_step(const BackwardJob& job, const Queries& tile, Span keys) {
-    load_keys(job.place, keys);
+  // Loads the keys, and returns Pᵀ.
+  Matrix weigh(const Queries& tile, Span keys) {
+    load_keys(tile.place, keys);
     const int rows = tile.rows.size();
-    const DType dtype = problem_.args.q.dtype;
+    const Matrix scores = weights_.top(keys.size()).left(rows);
+    find_scores(problem_, tile.place, scores, keys_.top(keys.size()), queries_,
+                query_panel_.left(rows));
+    if (problem_.args.softcap) cap(scores, static_cast<float>(*problem_.args.softcap));
+    apply_masks(problem_, tile, keys, scores);
+    for (int i = 0; i < rows; i += kLanes) {
+      const Floats lse = load(lse_ + i);
+      const Floats residual = load(residuals_ + i);
+      for (int64_t key = 0; key < scores.rows; ++key) {
+        // With another kernel's LSE, a huge score may round to more than it, by enough to overflow.
+        const Floats exponent = min(splat(1), load(scores[key] + i) - lse - residual);
+        store(scores[key] + i, cpu::exp(exponent, kLeastWeight));
+      }
+    }
+    return scores;
+  }
+
+  void run_step(const BackwardJob& job, const Queries& tile, Span keys) {
+    const int rows = tile.rows.size();
+    const Matrix weights = weigh(tile, keys);
     const Matrix k = keys_.top(keys.size());
-    const Matrix weights = weights_.top(keys.size()).left(rows);          // Sᵀ, then Pᵀ
     const Matrix grad_scores = grad_scores_.top(keys.size()).left(rows);  // dPᵀ, then dSᵀ
-    find_scores(problem_, job.place, weights, k, queries_, query_panel_.left(rows));
-    multiply_heads(grad_scores, values_.top(keys.size()), grad_out_panel_.left(rows), dtype);
-    if (problem_.args.softcap) cap(weights, static_cast<float>(*problem_.args.softcap));
-    apply_masks(problem_, tile, keys, weights);
+    multiply_heads(grad_scores, values_.top(keys.size()), grad_out_panel_.left(rows),
+                   problem_.args.q.dtype);
     differentiate_softmax(weights, grad_scores);
 
     if (job.finds_queries) multiply(grad_q_, transposed(grad_scores), k, kAdd);
@@ -167,13 +229,9 @@ class BackwardWorker {
   void differentiate_softmax(Matrix weights, Matrix grad_scores) const {
     const bool is_capped = problem_.args.softcap.has_value();
     for (int64_t i = 0; i < weights.columns; i += kLanes) {
-      const Floats lse = load(lse_ + i);
       const Floats delta = load(deltas_ + i);
       for (int64_t key = 0; key < weights.rows; ++key) {
-        // A huge score may round to more than its LSE, by enough to overflow.
-        const Floats weight = cpu::exp(min(splat(1), load(weights[key] + i) - lse), kLeastWeight);
-        const Floats grad = weight * (load(grad_scores[key] + i) - delta);
-        store(weights[key] + i, weight);
+        const Floats grad = load(weights[key] + i) * (load(grad_scores[key] + i) - delta);
         store(grad_scores[key] + i, is_capped ? grad * load(slopes_[key] + i) : grad);
       }
     }
@@ -194,6 +252,7 @@ class BackwardWorker {
   Matrix grad_k_;  // these two hold all of a job's keys
   Matrix grad_v_;
   float lse_[kRows]{};  // +inf for a row that saw no key
+  float residuals_[kRows]{};
   float deltas_[kRows]{};
   float temperatures_[kRows]{};
   int32_t positions_[kRows]{};
