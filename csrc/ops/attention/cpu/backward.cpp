@@ -46,7 +46,7 @@ std::vector<BackwardJob> plan_jobs(const Problem& problem, int threads) {
       jobs.push_back({whole.place, rows, whole.keys, true, false});
     }
   }
-  std::ranges::stable_sort(jobs, std::greater{}, cost);
+  std::ranges::sort(jobs, std::greater{}, cost);  // the shortest should end a call
   return jobs;
 }
 
