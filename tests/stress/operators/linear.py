@@ -48,7 +48,14 @@ def draw_linear(rng, on_cpu):
 
 
 def draw_fused_fp8_linear(rng, on_cpu):
-    return draw_linear(rng, on_cpu) | {"scheme": rng.choice(SCHEMES), "static": rng.random() < 0.5}
+    spec = draw_linear(rng, on_cpu) | {"scheme": rng.choice(SCHEMES), "static": rng.random() < 0.5}
+    if not on_cpu and (spec["scheme"], spec["activation"], spec["pair"]) == (
+        "block",
+        "swiglu",
+        False,
+    ):
+        spec["n"] += -spec["n"] % 8  # No Hopper kernel has other halves.
+    return spec
 
 
 _GATED = {"activation": "swiglu", "pair": True, "norm": "rms"}
