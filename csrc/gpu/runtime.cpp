@@ -195,8 +195,9 @@ void launch_kernel(const Kernel& kernel, Device device, void* stream, const Laun
 }
 
 int max_active_clusters(const Kernel& kernel, Device device, const LaunchShape& shape) {
-  thread_local std::map<std::tuple<const Kernel*, int, int, int, int>, int> answers;
-  const std::tuple key(&kernel, device.index, shape.cluster, shape.threads, shape.shared_bytes);
+  thread_local std::map<std::tuple<const Kernel*, int, int, int, int, bool>, int> answers;
+  const std::tuple key(&kernel, device.index, shape.cluster, shape.threads, shape.shared_bytes,
+                       shape.balances_clusters);
   if (const auto found = answers.find(key); found != answers.end()) return found->second;
 
   static auto* const query =

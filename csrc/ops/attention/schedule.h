@@ -187,8 +187,8 @@ struct JobRun {
 };
 
 // Of `jobs` jobs, every blocks-th from `first` on.
-HOPKERN_HOST_DEVICE JobRun round_robin_jobs(int jobs, int first, int blocks) {
-  return {first, first < jobs ? (jobs - first - 1) / blocks + 1 : 0};
+HOPKERN_HOST_DEVICE JobRun round_robin_jobs(int jobs, int first, Divisor blocks) {
+  return {first, first < jobs ? blocks.quotient(jobs - first - 1) + 1 : 0};
 }
 
 // Of `jobs` jobs from cut.position on, those that reach into cut.block's steps.

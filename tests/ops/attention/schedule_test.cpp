@@ -93,7 +93,7 @@ TEST(AttentionSchedule, EachVisibleKeyMeetsEachRowOnce) {
     const int block_steps = ceil_div(before + jobs * cost, blocks);
     Ledger ledger{problem};
     for (int block = 0; block < blocks; ++block) {
-      const JobRun run = trial % 4 == 0 ? round_robin_jobs(jobs, block, blocks)
+      const JobRun run = trial % 4 == 0 ? round_robin_jobs(jobs, block, Divisor(blocks))
                                         : stream_k_jobs(jobs, {before, cost, block_steps, block});
       for (int i = 0; i < run.count; ++i) {
         const int job = run.job(i, blocks);

@@ -126,7 +126,9 @@ class Decoder {
   HOPKERN_DEVICE void mainloop(Accumulator<kValueSize>& out, Softmax<T>& softmax,
                                bool& is_invalid) {
     out.fill(0);
-    const int flags = Step::kShort | Step::kWindowed | (p_.mask.data ? Step::kMasked : 0) |
+    // A single token's keys are just those of its window.
+    const int flags = (work_.sequence.queries > 1 ? Step::kWindowed : 0) |
+                      (p_.mask.data ? Step::kMasked : 0) |
                       (has_score_mod(p_, p_.scale) ? Step::kScoreMod : 0);
 #pragma unroll 1
     for (int key = first_key_;; key += kKeys) {
@@ -151,7 +153,8 @@ class Decoder {
       }
 
       Fragment<T, kKeys> weights;
-      const float scale = adjust_scores(scores, p_, work_, {key, end_key_, p_.scale, flags}, 0);
+      const Step step{key, end_key_, p_.scale, flags | (last ? Step::kShort : 0)};
+      const float scale = adjust_scores(scores, p_, work_, step, 0);
       softmax.exponentiate(weights, scores, scale, key == first_key_,
                            [&](float2 factors) { scale_rows(out, factors); });
       await_older_tile();
@@ -220,24 +223,29 @@ __global__ void __launch_bounds__(kWarpgroup, 2) decode_kernel(const __grid_cons
   Kernel(p).run();
 }
 
+LaunchShape shape_of(Grid grid) {
+  return {.grid = grid,
+          .threads = kWarpgroup,
+          .cluster = static_cast<int>(grid.x),
+          .dependent_launch = true,
+          .balances_clusters = true};
+}
+
 template <int kKeySize, int kValueSize, int kKeys>
 constexpr DecodeVariant variant() {
-  using Fp16 = Decoder<Half, kKeySize, kValueSize, kKeys>;
-  using Bf16 = Decoder<BFloat16, kKeySize, kValueSize, kKeys>;
-  constexpr int kBytes = sizeof(typename Fp16::Storage);
+  constexpr int kBytes = sizeof(DecodeShared<Half, kKeySize, kValueSize, kKeys>);
   const auto launch_decode = [](const Call& call, DType dtype, const Params& params, int cluster) {
-    const Geometry& geometry = params.geometry;
-    const LaunchShape shape{.grid = {cluster, geometry.kv_heads.value, geometry.batch},
-                            .threads = kWarpgroup,
-                            .cluster = cluster,
-                            .dependent_launch = true};
-    dtype == DType::kFloat16 ? launch<decode_kernel<Fp16>, kBytes>(call, shape, params)
-                             : launch<decode_kernel<Bf16>, kBytes>(call, shape, params);
+    const Grid grid{cluster, params.geometry.kv_heads.value, params.geometry.batch};
+    with_half(dtype, [&]<class T>(T) {
+      launch<decode_kernel<Decoder<T, kKeySize, kValueSize, kKeys>>, kBytes>(call, shape_of(grid),
+                                                                             params);
+    });
   };
   const auto max_clusters = [](const Call& call, DType dtype, int cluster) {
-    const LaunchShape shape{.threads = kWarpgroup, .cluster = cluster};
-    return dtype == DType::kFloat16 ? max_active_clusters<decode_kernel<Fp16>, kBytes>(call, shape)
-                                    : max_active_clusters<decode_kernel<Bf16>, kBytes>(call, shape);
+    return with_half(dtype, [&]<class T>(T) {
+      return max_active_clusters<decode_kernel<Decoder<T, kKeySize, kValueSize, kKeys>>, kBytes>(
+          call, shape_of({cluster}));
+    });
   };
   return {kKeySize, kValueSize, kKeys, launch_decode, max_clusters};
 }

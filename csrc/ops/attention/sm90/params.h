@@ -88,6 +88,7 @@ struct Params {
   sm90::TensorMap out_map;    // a box is a warp's rows
   bool has_row_maps = false;  // the last two, which need boxes of whole tokens
   Divisor jobs_per_head;      // of a dense call
+  Divisor blocks;  // the plan's. A ragged call's first loads wait for several divisions by it
   Geometry geometry;
   Plan plan;
   bool ragged = false;

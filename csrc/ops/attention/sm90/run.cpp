@@ -97,6 +97,7 @@ const Variant& choose(Params& p, std::span<const Variant> variants, const Worklo
     p.plan = plan;
   }
   p.geometry.paired = p.plan.paired;
+  p.blocks = Divisor(p.plan.blocks);
   p.jobs_per_head = Divisor(count_jobs(p.geometry, workload.typical, best->traits.shape));
   return *best;
 }

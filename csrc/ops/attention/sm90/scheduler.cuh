@@ -65,7 +65,7 @@ class Scheduler {
   // goes through all the sequences to count the steps, and ends with those at `base`.
   HOPKERN_DEVICE JobRun find_ragged(int base) {
     const Geometry& geometry = p_.geometry;
-    const int blocks = p_.plan.blocks;
+    const Divisor& blocks = p_.blocks;
     int jobs = 0;
     int cost = 0;
     int length = 0;
@@ -83,15 +83,18 @@ class Scheduler {
     }
     if (measuring_) {
       const int64_t all_steps = lane_sum(int64_t{length});
-      block_steps_ = all_steps < kMaxSteps ? ceil_div(static_cast<int>(all_steps), blocks) : 0;
+      block_steps_ = all_steps < kMaxSteps
+                         ? blocks.quotient(static_cast<int>(all_steps) + blocks.value - 1)
+                         : 0;
       measuring_ = false;
     }
     // Stream-K lays the jobs end to end. Otherwise they go round-robin.
-    const int size = block_steps_ > 0 ? jobs * cost : jobs % blocks;
+    const int size = block_steps_ > 0 ? jobs * cost : blocks.remainder(jobs);
     const int end = before_ + lane_prefix_sum(size);
-    before_ = __shfl_sync(kAllLanes, block_steps_ > 0 ? end : end % blocks, kWarp - 1);
+    before_ = __shfl_sync(kAllLanes, block_steps_ > 0 ? end : blocks.remainder(end), kWarp - 1);
     if (block_steps_ > 0) return stream_k_jobs(jobs, {end - size, cost, block_steps_, block()});
-    return round_robin_jobs(jobs, (block() + blocks - (end - size) % blocks) % blocks, blocks);
+    const int first = blocks.remainder(block() + blocks.value - blocks.remainder(end - size));
+    return round_robin_jobs(jobs, first, blocks);
   }
 
   // Jobs are numbered by sequence, then KV head, from `first_batch` on.
