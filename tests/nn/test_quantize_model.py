@@ -145,7 +145,7 @@ def test_the_report_says_what_was_left_and_why():
         "head": "is tied to another module",
     }
     assert report.share == 64 / 192
-    assert "FP8: plain, 33% of the weights\nleft, since it is in skip: router" in str(report)
+    assert "FP8: plain, 33.3% of the weights\nleft, since it is in skip: router" in str(report)
 
 
 def test_hooks_stay_and_can_be_removed():

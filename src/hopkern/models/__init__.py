@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from hopkern.models import _replacement
+from hopkern.models._checkpoint import plan_move
 from hopkern.models._family import Family
 from hopkern.models._replacement import Replacement
 
@@ -50,10 +51,11 @@ class PatchReport:
 def patch(model: nn.Module) -> PatchReport:
     """Make `model`, and no other instance of its class, run on hopkern's operators.
 
-    Parameters and state-dict keys do not change. Patching twice changes nothing more.
+    The FP8 layers of a checkpoint become `FP8Linear`, in any architecture. No other parameters or
+    state-dict keys change. Patching twice changes nothing more.
 
     Raises:
-        ValueError: the model has no module that hopkern knows.
+        ValueError: the model has no module that hopkern knows, or is in a format not taken.
         RuntimeError: its code does not compute what hopkern's does. The model is left as it was.
     """
     plan: dict[str, tuple[nn.Module, type[Replacement]]] = {}
@@ -73,22 +75,28 @@ def patch(model: nn.Module) -> PatchReport:
                 left[name] = _OVERRIDDEN
             else:
                 raise RuntimeError(f"cannot patch {name or 'the model'}: {_OVERRIDDEN}")
-    if not plan and not patched_before:
+    move = plan_move(model, has_family=bool(plan) or patched_before)
+    if not plan and not patched_before and move is None:
         raise ValueError(
-            f"model must contain one of {_SUPPORTED}, but {type(model).__name__} has no module "
-            "that hopkern can patch"
+            f"model must contain one of {_SUPPORTED}, or the layers of an FP8 checkpoint, but "
+            f"{type(model).__name__} has no module that hopkern can patch"
         )
     for family, modules in members.items():
         if reason := family.misfit(modules):
             raise _version_error(modules[0], reason)
+    if move:
+        move.run()
     warned: set[str] = set()
     for name, (module, replacement) in plan.items():
         _replacement.apply(module, replacement, name, warned)
-    return _report({name: m for name, (m, _) in plan.items() if isinstance(m, Replacement)}, left)
+    report = _report({name: m for name, (m, _) in plan.items() if isinstance(m, Replacement)}, left)
+    if move:
+        return PatchReport(move.changes | report.changes, move.fallbacks | report.fallbacks)
+    return report
 
 
 def unpatch(model: nn.Module) -> PatchReport:
-    """Undo `patch`. A model that is not patched is left as it is."""
+    """Undo `patch`, but for FP8 layers. A model that is not patched is left as it is."""
     patched = {name: m for name, m in _named_modules(model) if isinstance(m, Replacement)}
     for name, module in patched.items():
         if not _replacement.can_revert(module):

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from hopkern.nn._fp8_frozen import FrozenProduct
 from hopkern.nn._fp8_traced import NO_WRITES, ExportedFP8Weight, TracedFP8Weight
 from hopkern.nn._fp8_weight import FP8Weight, dequantize
 from hopkern.nn._in_place import change_class
@@ -58,6 +59,8 @@ class FP8Linear(nn.Linear):
     input_scale: Tensor | None
     # One unsaved element with `weight`'s dtype and device, for `next(model.parameters())` too.
     weight_like: nn.Parameter
+    # The layer was in FP8 as it was loaded. It stays marked if it becomes an `nn.Linear`.
+    from_checkpoint = False
 
     def __init__(
         self,
@@ -114,13 +117,14 @@ class FP8Linear(nn.Linear):
                 "If the model casts it to FP8 itself, leave this layer unquantized"
             )
         held: Any = self._buffers  # Each read as an attribute would take a microsecond.
-        return fp8_linear(
-            input,
-            held["weight_codes"],
-            self._scale(),
-            input_scale=held["input_scale"],
-            bias=self.bias,
-        )
+        codes, scale, input_scale = held["weight_codes"], self._scale(), held["input_scale"]
+        if self.from_checkpoint and torch.is_grad_enabled() and self._is_trained_through(input):
+            return FrozenProduct.apply(input, codes, scale, input_scale, self.bias)  # type: ignore
+        return fp8_linear(input, codes, scale, input_scale=input_scale, bias=self.bias)
+
+    def _is_trained_through(self, input: Tensor) -> bool:
+        wanted = input.requires_grad or (self.bias is not None and self.bias.requires_grad)
+        return wanted and not self.weight_like.requires_grad
 
     @property
     def weight(self) -> Tensor:  # type: ignore[override]

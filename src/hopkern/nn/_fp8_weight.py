@@ -18,13 +18,16 @@ from hopkern.ops.linear.reference import BLOCK, weight_scheme
 _NEED_MEMORY = {"numpy", "tolist", "__array__", "__deepcopy__", "__reduce_ex__", "__repr__"}
 
 
-def dequantize(codes: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    rows, columns = codes.shape
+def spread(scale: Tensor, shape: torch.Size) -> Tensor:
+    """A weight's scales, such that they broadcast over a matrix of its shape."""
+    rows, columns = shape
     if weight_scheme(rows, columns, scale.shape) == "block":
-        scale = scale.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)[:rows, :columns]
-    else:
-        scale = scale.reshape(-1, 1)
-    return (codes.float() * scale).to(dtype).contiguous()
+        return scale.repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)[:rows, :columns]
+    return scale.reshape(-1, 1)
+
+
+def dequantize(codes: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    return (codes.float() * spread(scale, codes.shape)).to(dtype).contiguous()
 
 
 def linear_arguments(input: Tensor, weight: Any, bias: Any = None) -> tuple[Tensor, Any, Any]:

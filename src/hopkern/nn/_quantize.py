@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from hopkern.nn._fp8_checkpoint import TAKEN, Checkpoint, check_scales_were_loaded, find_checkpoint
+from hopkern.nn._fp8_formats import FLOATS, FormatError, Stored
 from hopkern.nn._fp8_linear import FP8Linear, become_fp8, check_scheme
+from hopkern.nn._fp8_share import matrices, report_share
 from hopkern.nn._in_place import disable_fast_paths
 from hopkern.nn._reparametrized import current_tensors, make_permanent, recomputed_names
-from hopkern.ops.linear.reference import quantize_weight, scale_for
-
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+from hopkern.ops.linear.reference import quantize_weight, scale_for, weight_scheme
 
 
 class QuantizeReport(list[str]):
@@ -22,49 +23,77 @@ class QuantizeReport(list[str]):
 
     #: Each other module that holds a matrix, and why it was not converted.
     left: dict[str, str]
-    #: The part of the model's matrix elements that is in FP8.
+    #: The part of the model's matrix elements that is in `FP8Linear` layers.
     share: float
 
     def __repr__(self) -> str:
-        return "\n".join([f"FP8: {_some(self)}, {self.share:.0%} of the weights", *_why(self.left)])
+        return "\n".join([f"FP8: {_some(self)}, {self.share:.1%} of the weights", *_why(self.left)])
 
 
 def quantize(
     model: nn.Module,
     *,
-    scheme: str = "channel",
+    scheme: str | None = None,
     calibration: Iterable[Any] | None = None,
     skip: str | Iterable[str] = (),
 ) -> QuantizeReport:
     """Turns `model`'s `nn.Linear` layers into `FP8Linear`, in place, and returns their names.
 
-    Weights get one scale per "tensor", per "channel" or per 128x128 "block". Input scales are found
-    at each call, or fixed now from `calibration`: batches that are a tensor, a tuple of arguments
-    or a mapping of keywords for `model`. `skip` holds patterns such as "lm_head" or "*.mlp.*".
-    Print the result, or read its `left`, to see what was not converted and why.
+    Weights get one scale per "tensor", per "channel" (the default) or per 128x128 "block". Input
+    scales are found at each call, or fixed now from `calibration`: batches that are a tensor, a
+    tuple of arguments or a mapping of keywords for `model`. `skip` holds patterns such as "lm_head"
+    or "*.mlp.*". Print the result, or read its `left`, to see what was not converted and why.
+
+    In a model from an FP8 checkpoint, the FP8 layers keep their values and scales, and the others
+    their 16 bits.
     """
-    check_scheme(scheme)
-    layers, left = _choose(model, [skip] if isinstance(skip, str) else list(skip))
-    scales = {} if calibration is None else _calibrate(model, layers, calibration)
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    if scheme is not None:
+        check_scheme(scheme)
+    check_scales_were_loaded(model)
+    try:
+        checkpoint = find_checkpoint(model)
+    except FormatError as error:
+        raise ValueError(f"cannot quantize a model that has {error}. {TAKEN}") from None
+    layers, left = _choose(model, [skip] if isinstance(skip, str) else list(skip), checkpoint)
+    stored = checkpoint.layers if checkpoint else {}
+    plain = {
+        name: layer
+        for name, layer in layers.items()
+        if not isinstance(layer, FP8Linear) and stored.get(layer, Stored()).codes is None
+    }
+    if not plain:
+        _check_unused(layers, stored, scheme, calibration)
+    scales = {} if calibration is None else _calibrate(model, plain, calibration)
     # All that can fail comes before the first change.
     quantized = {}
-    for layer in dict.fromkeys(layers.values()):
+    for layer in dict.fromkeys(plain.values()):
         weight, _ = current_tensors(layer)
-        quantized[layer] = *quantize_weight(weight.detach(), scheme), weight.dtype
+        quantized[layer] = *quantize_weight(weight.detach(), scheme or "channel"), weight.dtype
+    report = QuantizeReport(layers)
+    report.left, report.share = left, report_share(model, set(layers.values()))
+
+    if checkpoint and stored:
+        checkpoint.move(in_16_bits=stored.keys() - layers.values())
     for layer, (codes, scale, dtype) in quantized.items():
         make_permanent(layer)
         become_fp8(layer, codes, scale, scales.get(layer), dtype)
     disable_fast_paths(model)
-
-    report = QuantizeReport(layers)
-    in_fp8 = sum(m.weight_codes.numel() for m in model.modules() if isinstance(m, FP8Linear))
-    others = sum(matrix.numel() for matrix in filter(_is_matrix, model.parameters()))
-    report.left, report.share = left, in_fp8 / max(in_fp8 + others, 1)
     return report
 
 
-def _is_matrix(parameter: nn.Parameter) -> bool:
-    return not nn.parameter.is_lazy(parameter) and parameter.dim() > 1
+def _check_unused(
+    layers: dict[str, Any], stored: dict[nn.Module, Stored], scheme: str | None, calibration: Any
+) -> None:
+    """Refuses the arguments that could change nothing, since each layer has its scales."""
+    if calibration is not None:
+        raise ValueError("calibration must be None for an FP8 checkpoint, which has its own scales")
+    for name, layer in layers.items():
+        scale = stored[layer].scale if layer in stored else layer._scale()
+        own = weight_scheme(layer.out_features, layer.in_features, scale.shape)
+        if scheme not in (None, own) and not (scheme == "tensor" and scale.min() == scale.max()):
+            raise ValueError(f"scheme must be None or {name}'s own, {own!r}, got {scheme!r}")
 
 
 def _some(names: list[str]) -> str:
@@ -78,14 +107,20 @@ def _why(left: dict[str, str]) -> list[str]:
     return [f"left, since it {reason}: {_some(names)}" for reason, names in groups.items()]
 
 
-def _choose(model: nn.Module, skip: list[str]) -> tuple[dict[str, nn.Linear], dict[str, str]]:
+def _choose(
+    model: nn.Module, skip: list[str], checkpoint: Checkpoint | None
+) -> tuple[dict[str, nn.Linear], dict[str, str]]:
     """The layers to convert, and the reason for each other module with a matrix."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
     if isinstance(model, nn.Linear):
         raise ValueError("model must hold layers, got one nn.Linear: use FP8Linear.from_linear")
     modules = dict(model.named_modules(remove_duplicate=False))
     reasons = dict.fromkeys(_tied(model), "is tied to another module")
+    stored = checkpoint.layers if checkpoint else {}
+    if checkpoint:
+        was_fp8 = [x for x in modules.values() if checkpoint.was_fp8(x)]
+        reasons = dict.fromkeys(modules.values(), "is not in FP8 in the checkpoint")
+        reasons |= dict.fromkeys(checkpoint.kept, "is not an nn.Linear")
+        reasons |= dict.fromkeys(was_fp8, "")
     for name, module in modules.items():
         reasons |= dict.fromkeys(saved_with_adapter(name, module), "is saved with an adapter")
     for pattern in skip:
@@ -94,14 +129,18 @@ def _choose(model: nn.Module, skip: list[str]) -> tuple[dict[str, nn.Linear], di
             raise ValueError(f"each pattern in skip must match a module's name, got {pattern!r}")
         reasons |= {child: "is in skip" for module in matches for child in module.modules()}
 
-    layers, left = {}, {}
+    layers: dict[str, nn.Linear] = {}
+    left = {}
     for name, module in modules.items():
-        if isinstance(module, nn.Linear) and not isinstance(module, FP8Linear):
-            if reason := reasons.get(module) or _obstacle(module):
+        if isinstance(module, FP8Linear):
+            if module.from_checkpoint and not reasons.get(module):
+                layers[name] = module
+        elif isinstance(module, nn.Linear):
+            if reason := reasons.get(module) or (module not in stored and _obstacle(module)):
                 left[name] = reason
             else:
                 layers[name] = module
-        elif any(map(_is_matrix, module.parameters(recurse=False))):
+        elif matrices(module):
             left[name] = "is not an nn.Linear"
     if not layers:
         message = "model must have an nn.Linear that is neither skipped nor tied, got none"
@@ -145,7 +184,7 @@ def _obstacle(layer: nn.Linear) -> str | None:
         return "has a weight that is not a parameter"
     if type(layer.weight) not in (nn.Parameter, Tensor):
         return f"has a weight of type {type(layer.weight).__name__}"
-    if layer.weight.dtype not in _DTYPES or layer.weight.dim() != 2:
+    if layer.weight.dtype not in FLOATS or layer.weight.dim() != 2:
         return "has a weight that is not a bf16, fp16 or fp32 matrix"
     return None
 

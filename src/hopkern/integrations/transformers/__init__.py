@@ -13,6 +13,8 @@ _PARTS = (
     "hopkern.integrations.transformers.loading",
     "hopkern.integrations.transformers.saving",
     "hopkern.integrations.transformers.unmarked",
+    "hopkern.integrations.transformers.scales",
+    "hopkern.integrations.transformers.modelopt",
 )
 
 

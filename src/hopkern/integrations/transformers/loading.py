@@ -16,6 +16,7 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils import quantization_config
 
 from hopkern.integrations.transformers import description
+from hopkern.integrations.transformers.experts import with_scales
 from hopkern.integrations.transformers.saving import convert_key
 from hopkern.nn import Derf, DyT, FP8Linear
 from hopkern.nn._convert_norms import become, find_form
@@ -46,6 +47,17 @@ class FineGrainedFP8Config(quantization_config.FineGrainedFP8Config):
             raise ValueError("this checkpoint was saved by a newer hopkern: upgrade to load it")
         return cls(config_dict)
 
+    @classmethod
+    def from_tensors(cls) -> "FineGrainedFP8Config":
+        """For a checkpoint of which only the tensors tell what was converted."""
+        mark: dict[str, Any] = {"format": 0, "model": None, "modules": {}}
+        scheme = description.NEEDS_HOPKERN
+        return cls({"quant_method": "fp8", "activation_scheme": scheme, "hopkern": mark})
+
+    def get_loading_attributes(self) -> dict[str, Any]:
+        """transformers prefers a checkpoint's own "fp8" config, and sets these on it."""
+        return {"quant_method": "hopkern", "saved": self.saved}
+
     @property
     def quant_method(self) -> Any:  # type: ignore[override]
         if not self.dequantize:
@@ -68,6 +80,7 @@ class Loader(HfQuantizer):
         # So each tensor gets the dtype of its place in the model, as in a plain load.
         super().__init__(quantization_config, pre_quantized=False)
         self.dtypes: dict[nn.Linear, torch.dtype] = {}
+        self.has_dequantized = False
 
     def preprocess_model(self, model: Any, dtype: Any = None, **kwargs: Any) -> None:
         if not kwargs["checkpoint_files"]:
@@ -81,16 +94,26 @@ class Loader(HfQuantizer):
         for file in self.files:
             tensors |= load_state_dict(file, map_location="meta")
         codes = [key for key, tensor in tensors.items() if tensor.dtype == FP8]
-        if any(convert_key(key, weight_conversions)[1] for key in codes):
-            if self.quantization_config.saved["hopkern"]["format"] == 0:
+        joined = [key for key in codes if convert_key(key, weight_conversions)[1]]
+        if joined and self.quantization_config.saved["hopkern"]["format"] == 0:
+            if not all("experts" in key and f"{key}_scale" in tensors for key in joined):
                 raise ValueError(
-                    "this checkpoint's FP8 weights were joined or split as they were saved, apart "
-                    "from their scales: quantize the original model, and save it again"
+                    f"cannot load {joined[0]}: transformers would join or split its FP8 values "
+                    "apart from their scales. Quantize the original model, and save it again"
                 )
+            weight_conversions = [with_scales(each) for each in weight_conversions]
+            tensors = {
+                key: x
+                for key, x in tensors.items()
+                if "experts" not in key or not convert_key(key, weight_conversions)[1]
+            }
+            self.has_dequantized = True
+        elif joined:
             # Codes that a converter would take are saved only with the model's own layout.
             weight_conversions = [x for x in weight_conversions if isinstance(x, WeightRenaming)]
-        for name, saved in _by_module(model, tensors, weight_conversions).items():
+        for name, saved in by_module(model, tensors, weight_conversions).items():
             module = model.get_submodule(name)
+            _check_dtypes(name, saved)
             if "weight" in saved and saved["weight"].dtype == FP8:
                 self._expect_fp8(name, module, saved)
             elif "alpha" in saved and not hasattr(module, "alpha"):
@@ -134,6 +157,8 @@ class Loader(HfQuantizer):
         del model.config.quantization_config
         description.describe(model, saved if found else None)
         del model.hf_quantizer
+        if self.has_dequantized:  # Saving would try to reverse that.
+            del model._weight_conversions
         return model
 
     def is_serializable(self) -> bool:
@@ -144,7 +169,7 @@ class Loader(HfQuantizer):
         return False
 
 
-def _by_module(
+def by_module(
     model: Any, tensors: dict[str, Tensor], conversions: list[Any]
 ) -> dict[str, dict[str, Tensor]]:
     """The saved tensors, under the names that they have in `model`."""
@@ -158,6 +183,16 @@ def _by_module(
             name, _, part = (place if place in places else key).rpartition(".")
             found[name][part] = tensor
     return found
+
+
+def _check_dtypes(name: str, saved: dict[str, Tensor]) -> None:
+    """transformers would cast these values to the model's dtype, without their scales."""
+    for part, tensor in saved.items():
+        is_scaled = part == "weight" and saved.keys() & WEIGHT_SCALE_KEYS
+        if tensor.dtype == FP8 and part != "weight":
+            raise ValueError(f"cannot load {name}.{part}: it is FP8, and not an nn.Linear's weight")
+        if is_scaled and tensor.itemsize == 1 and tensor.dtype != FP8:
+            raise ValueError(f"cannot load {name}: its weight is quantized to {tensor.dtype}")
 
 
 def _expect_dyt(model: Any, name: str, norm: nn.Module, saved: dict[str, Tensor]) -> None:
@@ -187,3 +222,4 @@ def _finish_fp8(layer: Any, dtype: torch.dtype) -> None:
     # A layer that the model keeps in fp32 gets its codes widened, which is exact.
     dtype = dtype if codes.dtype == FP8 else codes.dtype
     become_fp8(layer, codes.to(FP8), scale, input_scale, dtype)
+    layer.from_checkpoint = True

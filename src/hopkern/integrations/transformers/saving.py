@@ -26,7 +26,9 @@ from hopkern.integrations.transformers.description import (
     count_converted,
     describe,
 )
+from hopkern.integrations.transformers.mixed import fit_their_config
 from hopkern.nn import Derf, DyT, FP8Linear
+from hopkern.nn._fp8_checkpoint import release
 from hopkern.nn._fp8_linear import dequantize_entry
 from hopkern.ops.linear.reference import BLOCK, FP8
 
@@ -46,6 +48,10 @@ def register() -> None:
 
 def _prepare(model: Any, arguments: dict[str, Any], stack: ExitStack) -> None:
     """Changes the config and `arguments`, and has `stack` undo what else this save needs."""
+    is_mixed = any("from_checkpoint" in vars(module) for module in model.modules())
+    if is_mixed and getattr(model, "hf_quantizer", None) is not None:
+        release(model)  # `patch` may have been given only a part of the model.
+    in_their_format = fit_their_config(model) if is_mixed else {}
     counts = count_converted(model)
     if not counts:
         describe(model, None)
@@ -61,7 +67,9 @@ def _prepare(model: Any, arguments: dict[str, Any], stack: ExitStack) -> None:
         rewrite = functools.partial(_dequantize, {k: x for k, x in layers.items() if x is head})
     elif getattr(model, "hf_quantizer", None) is not None and not norms:
         # A checkpoint has one format, and the rest of this model is in another library's.
-        rewrite = functools.partial(_dequantize, layers)
+        rewrite = functools.partial(_beside_theirs, layers, in_their_format)
+        if model.hf_quantizer.quantization_config.quant_method == "torchao":
+            arguments["save_original_format"] = False  # transformers cannot reverse its loading.
     else:
         rewrite = functools.partial(_rename, layers, norms)
         parts = ("weight", "weight_scale_inv", "activation_scale")
@@ -113,6 +121,13 @@ def _rename(layers: dict[str, FP8Linear], norms: list[str], state: dict[str, Any
 def _dequantize(layers: dict[str, FP8Linear], state: dict[str, Any]) -> None:
     for name, layer in layers.items():
         dequantize_entry(layer, name, state)
+
+
+def _beside_theirs(
+    layers: dict[str, FP8Linear], fitting: dict[str, FP8Linear], state: dict[str, Any]
+) -> None:
+    _rename(fitting, [], state)
+    _dequantize({name: layer for name, layer in layers.items() if name not in fitting}, state)
 
 
 def _has_even_blocks(layer: FP8Linear) -> bool:

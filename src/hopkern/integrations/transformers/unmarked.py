@@ -1,7 +1,8 @@
 """`from_pretrained` for a checkpoint whose config says nothing of its FP8 layers, DyT or Derf.
 
-hopkern 0.1.0 saved such folders. Only the tensors that transformers has skipped tell of them, so
-they are loaded a second time, by `loading`.
+hopkern 0.1.0 and older ModelOpt saved such folders, and vLLM's "fp8" ones have scales of a name
+that transformers does not read. Only the tensors that it has skipped tell of them, so they are
+loaded a second time, by `loading`.
 """
 
 import functools
@@ -9,7 +10,6 @@ from typing import Any
 
 from transformers.modeling_utils import PreTrainedModel
 
-from hopkern.integrations.transformers.description import NEEDS_HOPKERN
 from hopkern.integrations.transformers.loading import FineGrainedFP8Config, Loader
 from hopkern.nn._restore import saved_as_converted
 
@@ -28,6 +28,8 @@ def register() -> None:
         keys = {x for key in skipped for x in (key, prefix + key, key.removeprefix(prefix))}
         quantizer = load_config.hf_quantizer
         is_described = quantizer and (quantizer.pre_quantized or isinstance(quantizer, Loader))
+        if is_described and quantizer.quantization_config.quant_method == "fp8":
+            is_described, keys = False, {key for key in keys if key.endswith(".weight_scale")}
         if keys and not is_described and (found := saved_as_converted(model, keys)):
             raise _UnmarkedError(
                 f"the checkpoint has {min(found)} as an FP8 layer, DyT or Derf, and its config "
@@ -42,9 +44,7 @@ def register() -> None:
         except _UnmarkedError:
             if any(kwargs.get(x) is not None for x in ("quantization_config", "state_dict")):
                 raise
-        saved: dict[str, Any] = {"quant_method": "fp8", "activation_scheme": NEEDS_HOPKERN}
-        saved["hopkern"] = {"format": 0, "model": None, "modules": {}}
-        kwargs["quantization_config"] = FineGrainedFP8Config(saved)
+        kwargs["quantization_config"] = FineGrainedFP8Config.from_tensors()
         return stock_load(*args, **kwargs)
 
     models.from_pretrained = classmethod(from_pretrained)
