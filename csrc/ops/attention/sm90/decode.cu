@@ -2,6 +2,8 @@
 //
 // A cluster has one KV head of one sequence, and its blocks take equal splits of the visible keys.
 // A block is one warpgroup, which reads the lengths, gathers the rows and multiplies them itself.
+#include <cstddef>
+
 #include "gpu/launch.cuh"
 #include "ops/attention/sm90/decode_combine.cuh"
 #include "ops/attention/sm90/gather.cuh"
@@ -29,7 +31,8 @@ struct DecodeShared {
     Inbox<kValueSize> inbox;
   };
   SharedTile<T, kKeys, kValueSize> values;
-  Barrier landed;  // the inbox
+  Barrier landed;   // the inbox
+  uint32_t unread;  // keeps prefetch_params() from being compiled away
 };
 
 template <class T, int kKeySize, int kValueSize, int kKeys>
@@ -45,6 +48,7 @@ class Decoder {
       shared_.landed.init(1);
       fence_barrier_init();
     }
+    prefetch_params();
     __syncthreads();
     const int batch = static_cast<int>(blockIdx.z);
     work_.mask_start = batch * p_.mask.batch_stride;
@@ -81,6 +85,18 @@ class Decoder {
 
   HOPKERN_DEVICE static int rank() { return static_cast<int>(blockIdx.x); }
   HOPKERN_DEVICE static int cluster() { return static_cast<int>(gridDim.x); }
+
+  // Each line of the parameters misses the constant cache once. Here those misses overlap each
+  // other and the previous kernel. This kernel uses no tensor map, and they come first.
+  HOPKERN_DEVICE void prefetch_params() const {
+    constexpr size_t kLineBytes = 64;
+    uint32_t words = 0;
+#pragma unroll
+    for (size_t byte = offsetof(Params, has_row_maps); byte < sizeof(Params); byte += kLineBytes) {
+      words ^= *reinterpret_cast<const uint32_t*>(reinterpret_cast<const char*>(&p_) + byte);
+    }
+    if (threadIdx.x == 0) shared_.unread = words;
+  }
 
   // No warp is spare here. But between offsets there is no gap, so the first and last sequences'
   // blocks know, with no further load, that a usual call has nothing to clear.
