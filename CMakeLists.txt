@@ -59,7 +59,7 @@ glob_per_operator(sources "csrc/ops/<op>/*.cpp")
 glob_per_operator(kernels "csrc/ops/<op>/*.cu")
 take(sources bindings "/binding.cpp$")
 take(sources cpu_kernels "/cpu/[^/]+$")
-take(sources gpu_host "/(gpu|sm90)/run.cpp$")  # the rest, plans too, needs no CUDA
+take(sources gpu_host "/ops/[^/]+/(gpu|sm90)/(.+/)?run.cpp$")  # the rest, plans too, needs no CUDA
 list(APPEND kernels ${PROJECT_SOURCE_DIR}/csrc/gpu/copy.cu)
 add_library(hopkern_objects OBJECT ${core} ${sources} csrc/gpu/device.cpp)
 target_include_directories(hopkern_objects PUBLIC include csrc)

@@ -42,8 +42,8 @@ HOPKERN_DEVICE void named_arrive(int id, int threads) {
                                       static_cast<cutlass::arch::ReservedNamedBarriers>(id));
 }
 
-// Between a thread's ordinary writes to shared memory and the barrier after which wgmma or a bulk
-// copy reads them.
+// Between ordinary writes to shared memory and the wgmma or bulk copy that reads them: in each
+// writer before their barrier, or in the reader after it.
 HOPKERN_DEVICE void fence_async_shared() {
   order_accesses();
   cutlass::arch::fence_view_async_shared();
@@ -173,6 +173,12 @@ HOPKERN_DEVICE void tma_multicast(uint16_t ranks, Eviction eviction, void* to, B
                                       at...);
 }
 
+// Into the L2 cache.
+template <class... Int>
+HOPKERN_DEVICE void tma_prefetch(const TensorMap& map, Int... at) {
+  cute::SM90_TMA_LOAD::PREFETCH::copy(&map, at...);
+}
+
 template <class... Int>
 HOPKERN_DEVICE void tma_store(const void* from, const TensorMap& map, Int... at) {
   cute::SM90_TMA_STORE::copy(&map, from, at...);
@@ -183,12 +189,42 @@ HOPKERN_DEVICE void bulk_load(void* to, Barrier& landed, const void* from, int b
   cute::SM90_BULK_COPY_G2S::copy(from, &landed.state, to, bytes);
 }
 
+HOPKERN_DEVICE void bulk_store(void* to, const void* from, int bytes) {
+  cute::SM90_BULK_COPY_S2G::copy(from, to, bytes);
+}
+
+// The L2 cache adds. That is repeatable only if the caller orders the additions to one place.
+HOPKERN_DEVICE void bulk_add(float* to, const void* from, int bytes) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
+      "r"(shared_address(from)), "r"(bytes)
+      : "memory");
+}
+
 HOPKERN_DEVICE void commit_stores() { cute::tma_store_arrive(); }
 
 // Waits until all but the last kPending committed groups have read their shared memory.
 template <int kPending = 0>
 HOPKERN_DEVICE void wait_stores() {
   cute::tma_store_wait<kPending>();
+}
+
+// Waits until all committed groups have written their global memory.
+HOPKERN_DEVICE void finish_stores() { asm volatile("cp.async.bulk.wait_group 0;" ::: "memory"); }
+
+// ---- Flags in global memory. Bulk copies that had finished before one thread's publish() are seen
+// by those that another starts after its wait_for_value()
+
+HOPKERN_DEVICE void publish(int* flag, int value) {
+  asm volatile("fence.proxy.async.global; st.release.gpu.s32 [%0], %1;" ::"l"(flag), "r"(value)
+               : "memory");
+}
+
+HOPKERN_DEVICE void wait_for_value(const int* flag, int value) {
+  for (int seen = ~value; seen != value;) {
+    asm volatile("ld.acquire.gpu.s32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
+  }
+  asm volatile("fence.proxy.async.global;" ::: "memory");
 }
 
 // ---- cp.async

@@ -19,6 +19,18 @@ struct Cursor {
   }
 };
 
+// Counts a pipeline's uses. One count can be the cursor of pipelines of any depths.
+struct Nth {
+  uint32_t count;
+
+  HOPKERN_DEVICE Nth operator+(int more) const { return {count + more}; }
+
+  template <int kStages>
+  HOPKERN_DEVICE operator Cursor<kStages>() const {
+    return {static_cast<int>(count % kStages), static_cast<int>(count / kStages % 2)};
+  }
+};
+
 // The stages' barriers, in shared memory.
 template <int kStages>
 struct Pipeline {
@@ -43,6 +55,19 @@ struct Pipeline {
 
   Barrier full[kStages];
   Barrier empty[kStages];
+};
+
+// The consumers issue their products in rotation, so that one's other work runs during the others'.
+// Left alone they can fall into step, and leave the tensor cores idle together. Uses named barriers
+// 1 to kConsumers.
+template <int kConsumers>
+struct PingPong {
+  int warpgroup;
+
+  HOPKERN_DEVICE void wait() const { named_sync(1 + warpgroup, 2 * kWarpgroup); }
+  HOPKERN_DEVICE void pass() const {
+    named_arrive(warpgroup + 1 == kConsumers ? 1 : warpgroup + 2, 2 * kWarpgroup);
+  }
 };
 
 }  // namespace hopkern::sm90

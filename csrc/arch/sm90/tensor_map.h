@@ -1,6 +1,7 @@
 // How the host describes a tensor to TMA, Hopper's copy engine.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <cstdint>
@@ -49,6 +50,20 @@ inline TensorMap tensor_map(const Tensor& tensor, std::initializer_list<int> box
     shape.box[dim] = box.begin()[tensor.rank - 1 - dim];
   }
   return encode(shape);
+}
+
+// A map over [batch, tokens, heads, columns] of 16 bits, whose boxes of [rows, 64] can begin with
+// zeros in place of any tokens. Two dimensions step through the tokens, and the first is negative
+// for the zeros: the box at (column, -n, head, token, batch) has n of them, and then `token` on.
+inline TensorMap clipping_map(const Tensor& tensor, int rows) {
+  const int64_t tokens = tensor.size(1);
+  return encode(
+      {.data = tensor.data,
+       .rank = 5,
+       .sizes = {tensor.size(3), std::min<int64_t>(rows, tokens), tensor.size(2), tokens,
+                 tensor.size(0)},
+       .strides = {1, tensor.stride(1), tensor.stride(2), tensor.stride(1), tensor.stride(0)},
+       .box = {64, rows, 1, 1, 1}});
 }
 
 }  // namespace hopkern::sm90

@@ -37,6 +37,8 @@ std::string obstacle(sm90::Target target, const Forward& forward);
 
 template <cpu::Isa isa>
 void run(cpu::Target<isa> target, const Context& context, const Backward& backward);
+void run(sm90::Target target, const Context& context, const Backward& backward);
+std::string obstacle(sm90::Target target, const Backward& backward);
 
 template <cpu::Isa isa>
 void run(cpu::Target<isa> target, const Context& context, const Merge& args);

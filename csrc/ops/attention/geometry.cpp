@@ -26,7 +26,7 @@ Geometry geometry_of(const AttentionArgs& args) {
   bounded("query tokens times heads", args.q.numel() / args.q.size(-1), kUnbounded);
   return {.batch = bounded("sequences", count_sequences(args), kUnbounded),
           .kv_heads = Divisor(static_cast<int>(kv_heads)),
-          .group = Divisor(static_cast<int>(heads / kv_heads)),
+          .group = Divisor(std::max(static_cast<int>(heads / kv_heads), 1)),
           .left = bound(args.window_left),
           .right = args.causal ? 0 : bound(args.window_right),
           .skip_cached = args.skip_cached,

@@ -11,7 +11,7 @@ int bounded(const char* what, int64_t count, int64_t limit);
 
 int64_t count_sequences(const AttentionArgs& args);
 
-// There must be at least one head.
+// There must be at least one KV head.
 Geometry geometry_of(const AttentionArgs& args);
 
 }  // namespace hopkern::attn

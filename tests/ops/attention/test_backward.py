@@ -189,10 +189,29 @@ def test_many_short_sequences(device):
     check_ragged_gradients(Ragged(device, lengths, heads=(1, 1)), causal=True)
 
 
-def test_packed_masks(device, backend):
-    case = Ragged(device, [(9, 9), (0, 4), (70, 100)])
-    with hopkern.backend("auto" if backend == "hopper" else backend):
-        check_ragged_gradients(case, **case.random_masks())
+@pytest.mark.parametrize("sizes", [(64, 64), (256, 256)], ids=size_id)
+def test_packed_masks(device, sizes):
+    case = Ragged(device, [(9, 9), (0, 4), (70, 140)], sizes=sizes)
+    check_ragged_gradients(case, **case.random_masks())
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("sizes", HEAD_SIZES, ids=size_id)
+def test_more_jobs_than_blocks(device, monkeypatch, sizes, causal):
+    """Several bands, so that key tiles add to dQ in both orders, and stages go round."""
+    monkeypatch.setenv("HOPKERN_EMULATED_SMS", "2")
+    check_dense_gradients(*dense(device, 270, 270, heads=(8, 8), sizes=sizes), causal=causal)
+
+
+@pytest.mark.parametrize("sizes", [(72, 64), (136, 136)], ids=size_id)
+def test_a_tensor_that_begins_an_allocation(device, sizes):
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    q, k, v = dense(device, 20, 20, sizes=sizes)
+    memory = q.new_empty(1 << 24)
+    first = memory[: v.numel()].view_as(v).copy_(v)
+    check_dense_gradients(q, k, first)
 
 
 @pytest.mark.parametrize("poison", [math.nan, math.inf])

@@ -83,13 +83,12 @@ def covered(draw):
         del spec["with_out"]
         if not on_cpu:
             spec["shape"]["sizes"] = tuple(min(n, _MOST_HEAD_SIZE) for n in spec["shape"]["sizes"])
-            spec |= {"mask": None} if "lengths" in spec else {}
         return spec
 
     return draw_covered
 
 
-_SIZES = [(64, 64), (128, 128), (192, 128), (256, 256)]
+_SIZES = [(64, 64), (96, 96), (128, 128), (192, 128), (256, 256)]
 _KERNELS = [{"sizes": sizes, "dtype": dtype} for sizes in _SIZES for dtype in HALVES]
 _GENERAL = {"softcap": 5.0, "sinks": torch.float32, "window": (70, 3)}
 

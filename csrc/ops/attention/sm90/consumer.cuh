@@ -5,18 +5,6 @@
 
 namespace hopkern::attn {
 
-// The consumers issue their products in rotation, so that one's softmax runs during the others'.
-// Left alone they can fall into step, and leave the tensor cores idle together.
-template <int kConsumers>
-struct PingPong {
-  int warpgroup;
-
-  HOPKERN_DEVICE void wait() const { named_sync(1 + warpgroup, 2 * kWarpgroup); }
-  HOPKERN_DEVICE void pass() const {
-    named_arrive(warpgroup + 1 == kConsumers ? 1 : warpgroup + 2, 2 * kWarpgroup);
-  }
-};
-
 template <class Storage>
 class Consumer {
  public:

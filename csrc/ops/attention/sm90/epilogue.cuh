@@ -4,6 +4,7 @@
 #include "ops/attention/sm90/scores.cuh"
 #include "ops/attention/sm90/shared.cuh"
 #include "ops/attention/sm90/softmax.cuh"
+#include "ops/attention/sm90/store_row.cuh"
 
 namespace hopkern::attn {
 
@@ -59,20 +60,8 @@ HOPKERN_DEVICE void store_output(const Accumulator<kColumns>& out, float2 factor
       }
       continue;
     }
-    // Neighbouring lanes swap halves, so that four lanes write a whole sector of 32 bytes.
-    const bool odd = lane_index() % 2;
-    const int column = odd * 8 + lane_index() % 4 / 2 * 4;
-    char* to = Query(p.geometry.group, work.place, row).in(p.output.out, work.place) +
-               2 * (first_column + column);
-#pragma unroll
-    for (int block = 0; block < kColumns / 8; block += 2) {
-      const uint32_t left = pack<T>(pair(block).x, pair(block).y);
-      const uint32_t right = pack<T>(pair(block + 1).x, pair(block + 1).y);
-      const uint32_t other = __shfl_xor_sync(kAllLanes, odd ? left : right, 1);
-      if (8 * block + column < columns) {
-        *reinterpret_cast<uint2*>(to + 16 * block) = {odd ? other : left, odd ? right : other};
-      }
-    }
+    char* to = Query(p.geometry.group, work.place, row).in(p.output.out, work.place);
+    store_row<T>(out, half, factor, to + first_column * sizeof(T), columns);
   }
 }
 

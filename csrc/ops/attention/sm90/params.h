@@ -13,6 +13,7 @@
 namespace hopkern::attn {
 
 inline constexpr int kWarpRows = 16;
+inline constexpr float kLog2E = 1.4426950408889634F;
 
 using Rows = HeadRows<char>;  // in a cache, a page takes the place of a batch
 

@@ -3,14 +3,12 @@
 
 #include <algorithm>
 #include <climits>
-#include <cmath>
-#include <numbers>
 #include <optional>
 
 #include "core/check.h"
 #include "core/layout.h"
-#include "ops/attention/geometry.h"
 #include "ops/attention/sm90/kernels.h"
+#include "ops/attention/sm90/operands.h"
 
 namespace hopkern::attn {
 namespace {
@@ -29,35 +27,15 @@ std::span<const Variant> variants_for(const AttentionArgs& args) {
   return {};
 }
 
-// Of [batch, tokens, heads] or [tokens, heads], with `trailing` more dimensions.
-Rows rows_of(const Tensor& tensor, int trailing = 1) {
-  const int64_t size = size_of(tensor.dtype);
-  const int heads = tensor.rank - 1 - trailing;
-  return {static_cast<char*>(tensor.data), heads == 2 ? tensor.strides[0] * size : 0,
-          tensor.strides[heads - 1] * size, tensor.strides[heads] * size};
-}
-
-Extents extents_of(const Sequences& rows, int limit) {
-  Extents extents{Indices(rows.starts), Indices(rows.lengths), rows.lengths.has_value(), limit};
-  if (rows.starts && !rows.lengths) {
-    extents.ends = extents.starts;
-    extents.ends.data = static_cast<const char*>(extents.starts.data) +
-                        extents.starts.stride * size_of(rows.starts->dtype);
-  }
-  return extents;
-}
-
 void set_extents(Params& p, const AttentionArgs& args) {
-  p.q_extents = extents_of(args.q_rows, bounded("query tokens", args.q.size(-3), kMaxLength));
-  if (args.k)
-    p.k_extents = extents_of(args.k_rows, bounded("new keys", args.k->size(-3), kMaxLength));
+  p.q_extents = extents_of(args.q_rows, "query tokens", args.q.size(-3));
+  if (args.k) p.k_extents = extents_of(args.k_rows, "new keys", args.k->size(-3));
   if (args.cache) {
     const KvCache& cache = *args.cache;
     const int64_t page_size = cache.k.rank == 4 ? cache.k.size(1) : 1;
     const int slots = bounded("cache slots", cache.k.size(0) * page_size, INT_MAX);
     const int64_t keys = cache.indices.size(-1) * (cache.indices.rank == 2 ? page_size : 1);
-    p.cache_extents =
-        extents_of(cache.rows, slots == 0 ? 0 : bounded("cached keys", keys, kMaxLength));
+    p.cache_extents = extents_of(cache.rows, "cached keys", slots == 0 ? 0 : keys);
   }
   p.ragged = args.q.rank == 3 || p.k_extents.ends || args.cache || args.packed_mask;
 }
@@ -103,7 +81,7 @@ const Variant& choose(Params& p, std::span<const Variant> variants, const Worklo
 }
 
 sm90::TensorMap map_of(const Tensor& tensor, int tokens, int heads) {
-  return sm90::tensor_map(tensor.rank == 4 ? tensor : unsqueeze(tensor, 0), {1, tokens, heads, 64});
+  return sm90::tensor_map(batched(tensor), {1, tokens, heads, 64});
 }
 
 bool begins(const Tensor& values, const Tensor& keys) {
@@ -177,35 +155,16 @@ void set_cache(Params& p, gpu::Call& call, const KvCache& cache) {
   p.v_in_k &= begins(cache.v, cache.k);
 }
 
-Mask dense_mask(const Tensor& mask) {
-  const auto stride = [&](int back) {
-    return back > mask.rank || mask.size(-back) == 1 ? 0 : mask.stride(-back);
-  };
-  return {static_cast<const uint8_t*>(mask.data), stride(4), stride(3), stride(2), stride(1)};
-}
-
-Mask packed_mask(gpu::Call& call, const PackedMask& mask) {
-  const Tensor values = mask.values.is_contiguous() ? mask.values : call.contiguous(mask.values);
-  return {.data = static_cast<const uint8_t*>(values.data),
-          .key_stride = 1,
-          .size = static_cast<uint64_t>(values.numel()),
-          .starts = Indices(mask.starts),
-          .offsets = Indices(mask.offsets),
-          .ignore_cached = mask.ignore_cached};
-}
-
 void set_scores(Params& p, gpu::Call& call, const AttentionArgs& args) {
-  using std::numbers::log2e;
-  p.scale = static_cast<float>(args.scale.value_or(1 / std::sqrt(p.key_size)) * log2e);
-  p.softcap = static_cast<float>(args.softcap.value_or(0) * log2e);
+  p.scale = base_2_scale(args);
+  p.softcap = base_2_cap(args);
   p.temperature_length =
       static_cast<int>(std::min<int64_t>(args.temperature_length.value_or(0), kUnbounded));
   if (args.sinks) {
     p.sinks = (args.sinks->is_contiguous() ? *args.sinks : call.contiguous(*args.sinks)).data;
     p.sinks_are_fp32 = args.sinks->dtype == DType::kFloat32;
   }
-  if (args.mask) p.mask = dense_mask(*args.mask);
-  if (args.packed_mask) p.mask = packed_mask(call, *args.packed_mask);
+  p.mask = mask_of(call, args);
 }
 
 void set_operands(Params& p, gpu::Call& call, const AttentionArgs& args,

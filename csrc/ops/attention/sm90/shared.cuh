@@ -35,8 +35,6 @@ inline constexpr int kProducerWarps = 3;
 // At a stage's barrier, each lane of the producers arrives for its rows, and one for the rest.
 inline constexpr int kProducerWarpArrivals = kWarp + 1;
 
-inline constexpr float kLog2E = 1.4426950408889634F;
-
 // A tile or a split of one, from the scheduler to all other warps.
 struct Work {
   TilePlace place;  // no rows: there is no more work

@@ -35,9 +35,9 @@ HOPKERN_DEVICE uint32_t low_bits(int count) {
 // Called by each of `warps` warps, after wait_for_previous_grid(). Each owns every warps-th row, so
 // a long gap is spread over all of them. Sequences may come in any order, so the warp keeps a bit
 // for each of its rows, 32 in a lane, and strikes out those of every sequence.
-HOPKERN_DEVICE void clear_unused_rows(const Params& p, int warp, int warps) {
-  const Extents& extents = p.q_extents;
-  const int batch = p.geometry.batch;
+template <class Visit>
+HOPKERN_DEVICE void for_each_unused_row(const Extents& extents, int batch, int warp, int warps,
+                                        Visit visit) {
   if (!extents.ends_are_lengths) {
     // Offsets that lead from the first row to the last leave none out.
     const RawIndex first = read_index(extents.starts, 0);
@@ -67,10 +67,15 @@ HOPKERN_DEVICE void clear_unused_rows(const Params& p, int warp, int warps) {
     for_each_lane(unused != 0, [&](int lane) {
 #pragma unroll 1
       for (uint32_t bits = __shfl_sync(kAllLanes, unused, lane); bits != 0; bits &= bits - 1) {
-        clear_row(p, warp + warps * (base + 32 * lane + __ffs(bits) - 1));
+        visit(warp + warps * (base + 32 * lane + __ffs(bits) - 1));
       }
     });
   }
+}
+
+HOPKERN_DEVICE void clear_unused_rows(const Params& p, int warp, int warps) {
+  for_each_unused_row(p.q_extents, p.geometry.batch, warp, warps,
+                      [&](int token) { clear_row(p, token); });
 }
 
 }  // namespace hopkern::attn

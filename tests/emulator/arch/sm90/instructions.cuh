@@ -85,6 +85,9 @@ void tma_load(void* to, Barrier& landed, const TensorMap& map, Int... at) {
 }
 
 template <class... Int>
+void tma_prefetch(const TensorMap&, Int...) {}
+
+template <class... Int>
 void tma_store(const void* from, const TensorMap& map, Int... at) {
   emulator::tma_store(emulator::shared_address(from), map, {static_cast<int>(at)...},
                       sizeof...(at));
@@ -94,11 +97,30 @@ inline void bulk_load(void* to, Barrier& landed, const void* from, int bytes) {
   emulator::bulk_load(cluster_rank(), emulator::shared_address(to), landed.address(), from, bytes);
 }
 
+inline void bulk_store(void* to, const void* from, int bytes) {
+  emulator::in_flight().stores.open.emplace_back([=] { std::memcpy(to, from, bytes); });
+}
+
+inline void bulk_add(float* to, const void* from, int bytes) {
+  emulator::in_flight().stores.open.emplace_back([=] {
+    for (int i = 0; i < bytes / 4; ++i) to[i] += static_cast<const float*>(from)[i];
+  });
+}
+
 inline void commit_stores() { emulator::in_flight().stores.commit(); }
 
 template <int kPending = 0>
 void wait_stores() {
   for (const auto& store : emulator::in_flight().stores.retire(kPending)) store();
+}
+
+inline void finish_stores() { wait_stores(); }
+
+inline void publish(int* flag, int value) { *flag = value; }
+
+inline void wait_for_value(const int* flag, int value) {
+  const auto& word = *reinterpret_cast<const uint32_t*>(flag);
+  while (*flag != value) emulator::sleep_while(word, ~0U, word, "a flag in global memory");
 }
 
 using gpu::copy_async;

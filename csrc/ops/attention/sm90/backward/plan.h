@@ -1,0 +1,79 @@
+// How to split and order the jobs. The host plans from shapes alone, so graphs can replay.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+
+#include "ops/attention/sm90/backward/schedule.h"
+
+namespace hopkern::attn::backward {
+
+struct Workload {
+  Geometry geometry;
+  Sequence typical;
+  TileShape shape;
+  int multiprocessors;
+  bool has_query_kernel;
+};
+
+// In steps. Loading a job's keys and storing its gradients cost about one, and so does reading a
+// split's gradients again. Another launch costs about two.
+inline double forecast(const Workload& workload, Splits splits) {
+  const auto& [geometry, sequence, shape, multiprocessors, has_query_kernel] = workload;
+  const int tiles = ceil_div(sequence.new_keys, shape.keys);
+  const auto steps_of = [&](int tile) {
+    return query_tiles(geometry, sequence, tile, shape).count();
+  };
+  const double heads = static_cast<double>(geometry.group.value) / splits.heads;
+  const int split_tiles = ceil_div(ceil_div(sequence.queries, shape.rows), splits.rows);
+  const int first = steps_of(0);
+  const int middle = steps_of(tiles / 2);
+  const int last = steps_of(tiles - 1);
+  const double longest = heads * std::min(std::max({first, middle, last}), split_tiles) + 1;
+  const double mean = heads * (first + 2.0 * middle + last) / 4 / splits.rows + 1;
+  const double waves =
+      1.0 * geometry.batch * geometry.kv_heads.value * splits.count() * tiles / multiprocessors;
+  // Jobs that are alike go in whole waves. Where they differ, the short ones fill the gaps, and so
+  // does the queries' kernel, with three products to these four.
+  const double products = has_query_kernel         ? std::max(1.75 * waves * mean, longest)
+                          : 4 * mean > 3 * longest ? std::ceil(waves) * mean
+                                                   : std::max(waves * mean, longest);
+  return splits.count() == 1 ? products : products + waves + 2;
+}
+
+inline Splits choose_splits(const Workload& workload) {
+  const int group = workload.geometry.group.value;
+  const int query_tiles = ceil_div(workload.typical.queries, workload.shape.rows);
+  Splits best;
+  if (query_tiles == 0 || workload.typical.new_keys == 0) return best;
+  double best_steps = forecast(workload, best);
+  const auto consider = [&](Splits splits) {
+    const double steps = forecast(workload, splits);
+    if (steps >= 0.97 * best_steps) return;  // a small gain is not worth the memory
+    best = splits;
+    best_steps = steps;
+  };
+  for (int heads = 2; heads <= group; ++heads) {
+    if (group % heads == 0) consider({heads, 1});
+  }
+  for (int rows = 2; rows <= std::min(query_tiles, workload.multiprocessors);
+       rows += (rows + 1) / 2) {
+    consider({group, rows});
+  }
+  return best;
+}
+
+// A band is as many jobs as there are blocks, or twice that if their rows are half as wide. Their
+// Q, dO and dQ then take 17 MB of the L2 cache, of which each half of the chip has 25. Where jobs
+// differ, the last band needs twice as many jobs as blocks to end evenly.
+inline Order choose_order(const Workload& workload, Splits splits) {
+  const Geometry& geometry = workload.geometry;
+  const int blocks = workload.multiprocessors;
+  if (workload.has_query_kernel) return {2 * blocks, 2 * blocks};
+  const bool is_causal = geometry.right < workload.typical.new_keys;
+  // A reversed job reads its rows this many steps after the job before it did.
+  const int lag = geometry.group.value / splits.heads * workload.shape.keys / workload.shape.rows;
+  return {blocks * workload.shape.rows / 64, is_causal ? 2 * blocks : 0, is_causal && lag <= 2};
+}
+
+}  // namespace hopkern::attn::backward

@@ -1,0 +1,32 @@
+// From an accumulator straight to global memory.
+#pragma once
+
+#include "arch/sm90/tile.cuh"
+
+namespace hopkern::attn {
+
+using namespace sm90;
+
+// The first `columns` of one of each thread's two rows, times `factor`. Neighbouring lanes swap
+// halves, so that four lanes write a whole sector of 32 bytes.
+template <class T, int kColumns>
+HOPKERN_DEVICE void store_row(const Accumulator<kColumns>& tile, int half, float factor, char* row,
+                              int columns) {
+  const auto pair = [&](int block) {  // this thread's two of the block's eight columns
+    return pack<T>(tile[4 * block + 2 * half] * factor, tile[4 * block + 2 * half + 1] * factor);
+  };
+  const bool odd = lane_index() % 2;
+  const int column = odd * 8 + lane_index() % 4 / 2 * 4;
+  char* to = row + column * sizeof(T);
+#pragma unroll
+  for (int block = 0; block < kColumns / 8; block += 2) {
+    const uint32_t left = pair(block);
+    const uint32_t right = pair(block + 1);
+    const uint32_t other = __shfl_xor_sync(kAllLanes, odd ? left : right, 1);
+    if (8 * block + column < columns) {
+      *reinterpret_cast<uint2*>(to + 16 * block) = {odd ? other : left, odd ? right : other};
+    }
+  }
+}
+
+}  // namespace hopkern::attn
