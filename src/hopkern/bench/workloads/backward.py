@@ -17,7 +17,16 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import hopkern
 from hopkern.bench import peers
-from hopkern.bench.case import DTYPES, Case, Inputs, Runner, against_plain, precision, rounding
+from hopkern.bench.case import (
+    DTYPES,
+    Case,
+    Inputs,
+    RefusedError,
+    Runner,
+    against_plain,
+    precision,
+    rounding,
+)
 from hopkern.bench.results import DETERMINISTIC, OURS, Error
 from hopkern.bench.shapes import Rehearsal, Sections, Shape, Span, Workload, require
 from hopkern.bench.workloads.attention import attend, flash_attention_4, sdpa_backend
@@ -72,6 +81,8 @@ class _Heads(Shape):
         def runner(provider: str) -> Runner:
             name = provider.removesuffix(DETERMINISTIC)
             function, context = kernel(name, name != provider)
+            if name == "flash-attn-4" and self.dim % 16:  # as 4.0.0b36 does at 72
+                raise RefusedError("gives a wrong gradient of q at such a head size")
             if name != provider and name.startswith("sdpa"):
                 context = functools.partial(_deterministic_algorithms, context)
             return Runner([functools.partial(_both_passes, function, *tensors)], check, context)
