@@ -106,6 +106,14 @@ if(HOPKERN_PYTHON)
   endif()
 endif()
 
+# For `make fit-linear`.
+if(CMAKE_CUDA_COMPILER AND PROJECT_IS_TOP_LEVEL AND EXISTS ${PROJECT_SOURCE_DIR}/benchmarks/planner)
+  add_executable(time_linear_plans EXCLUDE_FROM_ALL benchmarks/planner/time.cu)
+  add_executable(fit_linear_costs EXCLUDE_FROM_ALL benchmarks/planner/fit.cpp)
+  target_link_libraries(time_linear_plans PRIVATE hopkern_objects)
+  target_link_libraries(fit_linear_costs PRIVATE hopkern_objects)
+endif()
+
 # The `check` target builds and runs the C++ tests.
 if(HOPKERN_TESTS)
   find_package(GTest QUIET)

@@ -20,7 +20,7 @@ HEADERS := $(abspath $(VENV))/headers
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 export PATH := $(BIN):$(PATH)
 
-.PHONY: bench test stress sweep test-transformers install emulator sanitize other-cpus dist test-dist test-wheel docs lint format clean
+.PHONY: bench test stress sweep test-transformers install emulator sanitize other-cpus dist test-dist test-wheel docs fit-linear lint format clean
 
 bench: $(if $(HAS_GPU),$(VENV)/.peers) install
 	$(BIN)/hopkern bench $(ARGS)
@@ -79,6 +79,13 @@ docs: install
 	$(BIN)/python docs/tools/api.py
 	$(BIN)/python docs/tools/figures.py
 
+# On a GPU: times the linear kernels' plans for a minute, or ARGS seconds, and fits their planner.
+fit-linear: install
+	$(BIN)/cmake --build $(BUILD) --target time_linear_plans fit_linear_costs
+	$(BUILD)/time_linear_plans $(or $(ARGS),60) > $(BUILD)/linear-times.txt
+	$(BUILD)/fit_linear_costs < $(BUILD)/linear-times.txt > $(BUILD)/costs.inc
+	cp $(BUILD)/costs.inc csrc/ops/linear/sm90/costs.inc
+
 emulator: $(VENV)/.build
 	$(BIN)/cmake -S . -B build/emulator -G Ninja -DPython_EXECUTABLE=$(BIN)/python \
 	  -DHOPKERN_CUDA=EMULATED -DHOPKERN_STRICT=$(STRICT)
@@ -105,7 +112,7 @@ other-cpus: install
 	$(CONFIGURE_CPU) -B build/aarch64 $(AARCH64) -DHOPKERN_STRICT=$(STRICT)
 	$(BIN)/cmake --build build/aarch64 --target all check
 
-CXX_FILES = $(shell find include csrc tests examples -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
+CXX_FILES = $(shell find include csrc tests examples benchmarks -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 TIDY = xargs -r -n 1 -P $(shell nproc) $(BIN)/clang-tidy --quiet --extra-arg=-Wno-unknown-warning-option -p
 
 # Needs CUDA=1: clang-tidy reads how each file is compiled.

@@ -117,6 +117,10 @@ void __stcg(T* place, T value) {
   *place = value;
 }
 
+inline void* __cvta_shared_to_generic(size_t address) {
+  return hopkern::emulator::shared_at(hopkern::emulator::cluster_rank(), address & 0xffffff, 1);
+}
+
 inline int __popc(unsigned bits) { return std::popcount(bits); }
 inline int __clz(unsigned bits) { return std::countl_zero(bits); }
 inline int __ffs(unsigned bits) { return bits == 0 ? 0 : std::countr_zero(bits) + 1; }

@@ -141,6 +141,17 @@ HOPKERN_DEVICE void store_to_block(int rank, void* place, Barrier& landed, uint4
       : "memory");
 }
 
+// The same for a range of this block's shared memory, by one thread, after fence_async_shared().
+// This block must live until the other has it.
+HOPKERN_DEVICE void copy_to_block(int rank, void* place, Barrier& landed, int bytes) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.shared::cta.mbarrier::complete_tx::bytes [%0], [%1], %2, "
+      "[%3];" ::"r"(cute::set_block_rank(shared_address(place), rank)),
+      "r"(shared_address(place)), "r"(bytes),
+      "r"(cute::set_block_rank(shared_address(&landed), rank))
+      : "memory");
+}
+
 // ---- TMA. One thread issues each. Coordinates go innermost first
 
 HOPKERN_DEVICE constexpr uint64_t cache_policy(Eviction eviction) {

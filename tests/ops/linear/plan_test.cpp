@@ -6,120 +6,111 @@
 #include <utility>
 #include <vector>
 
-#include "ops/linear/scales.h"
+#include "ops/linear/sm90/costs.h"
 
 namespace hopkern::gemm {
 namespace {
 
-constexpr int kMultiprocessors = 132;
+constexpr Capacity kH100{132, 132, 120, 120};
 
-std::vector<Extents> many_shapes() {
+std::vector<Problem> many_problems() {
   constexpr int kHuge = 2'000'000'000;
-  std::vector<Extents> shapes{{kHuge, 8, 16}, {1, kHuge, 16}, {17, kHuge, 1}, {1, 8, kHuge}};
-  for (const int rows : {1, 8, 9, 16, 17, 64, 65, 105, 129, 512, 1000, 70000}) {
-    for (const int channels : {1, 15, 136, 1536, 4100, 14336}) {
-      for (const int depth : {0, 1, 128, 200, 400, 2048, 14336}) {
-        shapes.push_back({rows, channels, depth, false});
-        shapes.push_back({rows, channels, depth, true});
-        shapes.push_back({rows, channels, depth, false, true});
+  std::vector<Problem> problems{{kHuge, 8, 16}, {1, kHuge, 16}, {17, kHuge, 1}, {1, 8, kHuge}};
+  problems.push_back({.rows = 1, .channels = 8, .depth = kHuge, .fp8 = false});
+  for (const int rows : {1, 8, 9, 33, 65, 129, 1000, 70000}) {
+    for (const int channels : {16, 144, 4112}) {
+      for (const int depth : {0, 1, 200, 400, 14336}) {
+        for (const bool gated : {false, true}) {
+          problems.push_back({rows, channels, depth, false, gated});
+          problems.push_back({rows, channels, depth, true, gated});
+          problems.push_back({rows, channels, depth, true, gated, false, false, gated ? 16 : 128});
+        }
       }
     }
   }
-  return shapes;
+  return problems;
 }
 
-void expect_runnable(const Extents& extents, const Plan& plan) {
-  EXPECT_GE(plan.tile_rows, 1);
+bool split_fits(const Problem& problem, const Plan& plan) {
+  const SplitLayout layout(problem, plan);
+  const int split = plan.cluster.split;
+  const int partial_sums = plan.groups * kGroupRows * plan.width / split * (split - 1) * 4;
+  return plan.tile_rows <= plan.groups * kGroupRows && plan.tile_channels <= plan.width &&
+         plan.width % ((problem.gated ? 16 : 8) * split) == 0 && layout.stages >= 4 &&
+         partial_sums <= (layout.stages - 1) * layout.stage_bytes &&
+         (split == 1 || split <= problem.blocks()) &&
+         (!plan.fused || (plan.groups == 1 && plan.cluster.rows == 1 && problem.depth % 16 == 0));
+}
+
+bool persistent_fits(const Problem& problem, const Plan& plan) {
   const bool swapped = plan.kernel == Kernel::kSwapped;
-  const int height = plan.groups * kGroupRows;
-  EXPECT_TRUE(plan.kernel == Kernel::kSplit || swapped == extents.swappable);
-  EXPECT_LE(plan.groups, plan.kernel == Kernel::kPersistent ? 4 : 3);
-  EXPECT_TRUE(!swapped || plan.width >= kLeastSwappedWidth);
-  EXPECT_TRUE(!swapped || plan.width <= most_swapped_width(plan.groups));
-  EXPECT_TRUE(plan.overlaps || plan.kernel != Kernel::kSplit);
-  EXPECT_LE(plan.tile_rows, swapped ? plan.width : height);
-  EXPECT_GE(plan.tile_channels, 8);
-  EXPECT_LE(plan.tile_channels, swapped ? height : plan.width);
-  EXPECT_EQ(plan.tile_channels % 8, 0);
-  EXPECT_EQ(plan.width % (8 * plan.split), 0);
-  EXPECT_TRUE(!extents.block_scales || kBlock % plan.tile_channels == 0);
-  EXPECT_TRUE(plan.prefetching.pause > 0 || plan.prefetching.blocks <= 32);
-  EXPECT_LE(1.0 * plan.prefetching.blocks * kBlock * plan.split * extents.channels, 50e6);
-  EXPECT_TRUE(extents.depth > 0 || plan.kernel == Kernel::kSplit);
-  EXPECT_TRUE(plan.split == 1 || plan.split == 2 || plan.split == 4);
-  EXPECT_TRUE(plan.split == 1 || plan.split <= ceil_div(extents.depth, kBlock));
+  const Widths widths = swapped_widths(problem.fp8, plan.warpgroups(), plan.passes());
+  return swapped == problem.swappable && problem.depth > 0 && plan.cluster.split == 1 &&
+         !plan.fused && SharedLayout(plan).stages >= 3 &&
+         (!swapped || (plan.width >= widths.least && plan.width <= widths.most));
 }
 
-TEST(Fp8Plan, EveryPlanFitsItsKernel) {
-  for (const int multiprocessors : {1, 4, 114, kMultiprocessors}) {
-    for (const Extents& extents : many_shapes()) {
-      SCOPED_TRACE(testing::Message() << extents.rows << " x " << extents.depth << " x "
-                                      << extents.channels << " on " << multiprocessors);
-      const Plans plans = plans_for(extents, multiprocessors);
-      expect_runnable(extents, plans.plain);
-      expect_runnable(extents, plans.quantized);
+bool fits(const Problem& problem, const Plan& plan, const Capacity& capacity) {
+  return plan.tile_rows > 0 && plan.tile_channels % (problem.gated ? 16 : 8) == 0 &&
+         problem.block_channels % plan.tile_channels == 0 && sms_for(capacity, plan.cluster) > 0 &&
+         (plan.prefetching.pause > 0 || plan.prefetching.blocks <= 32) &&
+         (plan.kernel == Kernel::kSplit ? split_fits : persistent_fits)(problem, plan);
+}
+
+TEST(LinearPlan, EveryCandidateFitsItsKernel) {
+  for (const Capacity& capacity : {kH100, Capacity{1, 0, 0, 0}, Capacity{14, 14, 0, 0}}) {
+    for (const Problem& problem : many_problems()) {
+      SCOPED_TRACE(testing::Message() << problem.rows << " x " << problem.depth << " x "
+                                      << problem.channels << " on " << capacity[0]);
+      for (const Plan& plan : candidates(problem, capacity)) {
+        ASSERT_TRUE(fits(problem, plan, capacity));
+      }
+      const Plans plans = plans_for(problem, capacity);
+      EXPECT_TRUE(fits(problem, plans.plain, capacity) && !plans.plain.fused);
+      EXPECT_TRUE(fits(problem, plans.prepared, capacity) && !plans.prepared.fused);
       if (plans.fusing == Fusing::kNever) continue;
-      expect_runnable(extents, plans.fused);
-      EXPECT_EQ(plans.fused.kernel, Kernel::kSplit);
-      // What equal bits from FP8 and 16-bit input rest on.
-      EXPECT_EQ(plans.fused.split, plans.plain.split);
-      EXPECT_EQ(plans.fused.groups, 1);
+      EXPECT_TRUE(fits(problem, plans.fused, capacity) && plans.fused.fused);
+      // What equal bits rest on: from FP8 and 16-bit input, and inside and outside a graph.
+      EXPECT_TRUE(problem.fp8 ? plans.fused.cluster.split == plans.plain.cluster.split
+                              : plans.fusing == Fusing::kAlways);
     }
   }
 }
 
-TEST(Fp8Plan, FewRowsAreOneLaunchAndManyArePersistent) {
+TEST(LinearPlan, FewRowsAreOneLaunchAndManyArePersistent) {
   for (const int rows : {1, 16, 64}) {
-    EXPECT_NE(plans_for({rows, 1536, 1536}, kMultiprocessors).fusing, Fusing::kNever);
+    EXPECT_NE(plans_for({rows, 1536, 1536}, kH100).fusing, Fusing::kNever);
   }
-  const Plans large = plans_for({8192, 4096, 4096}, kMultiprocessors);
-  EXPECT_EQ(large.plain.kernel, Kernel::kPersistent);
-  EXPECT_EQ(large.fusing, Fusing::kNever);
+  EXPECT_EQ(plans_for({1, 7168, 1024, false}, kH100).fusing, Fusing::kAlways);
+  for (const bool fp8 : {false, true}) {
+    const Plans large = plans_for({8192, 4096, 4096, fp8}, kH100);
+    EXPECT_EQ(large.plain.kernel, Kernel::kSwapped);
+    EXPECT_EQ(large.fusing, Fusing::kNever);
+  }
 }
 
-TEST(Fp8Plan, RowsThatFitNoMultipleOf64AreSwapped) {
-  const Extents extents{.rows = 520, .channels = 6400, .depth = 8192, .swappable = true};
-  const Plan plan = plans_for(extents, kMultiprocessors).plain;
+TEST(LinearPlan, RowsThatFitNoMultipleOf64AreSwapped) {
+  const Problem problem{.rows = 520, .channels = 6400, .depth = 8192};
+  const Plan plan = plans_for(problem, kH100).plain;
   EXPECT_EQ(plan.kernel, Kernel::kSwapped);
-  EXPECT_LT(round_up(extents.rows, plan.tile_rows), round_up(extents.rows, kGroupRows));
+  EXPECT_LT(round_up(problem.rows, plan.tile_rows), round_up(problem.rows, kGroupRows));
 }
 
-TEST(Fp8Plan, OnlyShortPersistentLaunchesStartEarly) {
-  const Plans brief = plans_for({512, 2048, 2048, false, true}, kMultiprocessors);
-  EXPECT_EQ(brief.plain.kernel, Kernel::kSwapped);
-  EXPECT_TRUE(brief.plain.overlaps);
-  const Plans lengthy = plans_for({640, 2048, 12288, false, true}, kMultiprocessors);
-  EXPECT_FALSE(lengthy.plain.overlaps);
-  EXPECT_FALSE(lengthy.quantized.overlaps);
+TEST(LinearPlan, RowsThatBeginInsideASectorAreMulticast) {
+  EXPECT_GT(plans_for({100, 12288, 8192 + 16}, kH100).plain.cluster.tiles(), 1);
 }
 
-TEST(Fp8Plan, TheQuantizerFetchesOnlyWeightsThatStayInL2) {
-  EXPECT_EQ(plans_for({64, 3072, 2048}, kMultiprocessors).quantizer.blocks, 2048 / kBlock);
-  EXPECT_EQ(plans_for({64, 8192, 8192}, kMultiprocessors).quantizer.blocks, 0);
+TEST(LinearPlan, AnActivationAfterAShortSumHidesInPingPong) {
+  const Problem problem{16384, 4096, 768, false, false, true};
+  EXPECT_TRUE(plans_for(problem, kH100).plain.ping_pong);
 }
 
-TEST(Fp8Plan, EagerFusedBlocksTakeWholeSmsIfThereAreEnough) {
-  std::set<bool> seen;
-  for (int rows = 33; rows <= 128; ++rows) {
-    const Extents extents{.rows = rows, .channels = 2048, .depth = 2048};
-    const Plans plans = plans_for(extents, kMultiprocessors);
-    if (plans.fusing != Fusing::kOutsideGraphs) continue;
-    EXPECT_EQ(plans.fused.exclusive, count_blocks(extents, plans.fused) <= kMultiprocessors);
-    seen.insert(plans.fused.exclusive);
-  }
-  EXPECT_EQ(std::ssize(seen), 2);
+TEST(LinearPlan, AnEarlierLaunchFetchesOnlyWeightsThatStayInL2) {
+  EXPECT_EQ(plans_for({64, 3072, 2048}, kH100).quantizer.blocks, 2048 / kBlock);
+  EXPECT_EQ(plans_for({64, 8192, 8192}, kH100).quantizer.blocks, 0);
 }
 
-TEST(Fp8Plan, TheLastTileMovesBackInside) {
-  const Extents extents{.rows = 430, .channels = 1004};
-  EXPECT_EQ(first_row(extents, 2, 112), 224);
-  EXPECT_EQ(first_row(extents, 3, 112), 318);
-  EXPECT_EQ(first_row(extents, 0, 512), 0);
-  EXPECT_EQ(first_channel(extents, 7, 128), 880);
-  EXPECT_EQ(first_channel({.channels = 1004, .block_scales = true}, 7, 128), 896);
-}
-
-TEST(Fp8Plan, SplitsShareOutEveryBlockOfK) {
+TEST(LinearPlan, SplitsShareOutEveryBlockOfK) {
   for (const int split : {1, 2, 4}) {
     for (int blocks = split; blocks < 40; ++blocks) {
       const Divisor divisor(split);
@@ -132,9 +123,9 @@ TEST(Fp8Plan, SplitsShareOutEveryBlockOfK) {
   }
 }
 
-TEST(Fp8Plan, TileOrderVisitsEachTileOnce) {
+TEST(LinearPlan, TileOrderVisitsEachTileOnce) {
   for (const int rows : {1, 7, 8, 9, 25}) {
-    const TileOrder order{rows, 5, 8};
+    const TileOrder order(rows, 5, 8);
     std::set<std::pair<int, int>> seen;
     for (int index = 0; index < order.count(); ++index) {
       const auto [row, column] = order[index];

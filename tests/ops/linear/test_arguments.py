@@ -148,9 +148,3 @@ def test_bad_quantize_arguments(device):
         hopkern.quantize_fp8(x.to(FP8))
     with pytest.raises(TypeError, match="x must be a tensor"):
         hopkern.quantize_fp8([1.0])
-
-
-@pytest.mark.hopper
-def test_fp32_output_has_no_kernel(device):
-    with pytest.raises(RuntimeError, match="not float32"):
-        Problem.random(device, 3, 32, 8).call(out_dtype=torch.float32)

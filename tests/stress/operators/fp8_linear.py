@@ -124,26 +124,17 @@ def draw_quantize(rng, on_cpu):
     }
 
 
-# M x K x N for which the planner takes each tile, with 114 SMs and with 132.
-_FUSED_TILES = """
-    129x144x24 5x144x24 33x144x4376 5x144x4376 65x144x4376 5x144x8536 65x144x6456 5x144x12696
-"""
-_SPLIT_TILES = """
-    5x144x24 5x144x4376 5x144x8536 5x144x12696 145x144x2920 65x144x8536 65x144x12696 129x144x6456
-    257x144x4376 129x144x10616 129x144x12696
-"""
-_SWAPPED_TILES = """
-    1473x2064x168 73x2064x4376 81x2064x4376 89x2064x4376 97x2064x4376 105x2064x4376 113x2064x4376
-    121x2064x4376 257x1040x2920 273x1040x3128 65x144x25384 225x528x4584 81x144x25384 265x144x8536
-    289x144x8536 313x144x8536 225x144x12696 241x144x12696 529x528x3544 273x144x12696 289x144x12696
-    153x144x25384 161x144x25384 169x144x25384 177x144x25384 185x144x25384 193x144x12696
-    201x144x12696 65x144x17064 73x144x17064 81x144x17064 89x144x17064 193x144x8536 105x144x17064
-    113x144x17064 241x144x8536
+# M x K x N for which the planner takes each kernel, and each kind of cluster.
+_TILES = """
+    62x144x24 70x144x1480 85x144x3960 134x144x4376 67x144x4000 66x144x9248 73x144x13352
+    133x144x5952 177x528x8752 189x1040x13128 195x144x40 46x144x40 1028x1040x584 85x144x13344
+    51x144x17280 130x144x8992
 """
 _BLOCK_SCALED_TILES = """
-    129x144x6456 257x144x4376 129x144x10616 129x144x12696 65x144x17064 129x144x21224 193x144x8536
-    193x144x10616 193x144x12696 16954x144x120
+    66x144x18672 333x144x6440 223x144x8624 204x144x10816 413x144x12720
 """
+# The product quantizes x, alone and in a cluster.
+_FUSED_TILES = "5x144x24 1x2064x4376 33x528x1000 65x1040x2056"
 # The quantizer fetches the weight, with one segment for each warp and with several.
 _FETCHED_WEIGHTS = "145x4112x1048 2817x4112x72"
 
@@ -163,7 +154,7 @@ OPERATORS = {
             {"leading": [3, 3], "k": 1100, "n": 15, "scheme": "block", "with_out": True},
             {"leading": [515], "k": 1040, "n": 40, "input_scheme": "tensor"},
             *(spec for dtype in HALVES for spec in _tiles(_FUSED_TILES, dtype=dtype)),
-            *_tiles(_SPLIT_TILES + _SWAPPED_TILES, from_fp8=True),
+            *_tiles(_TILES, from_fp8=True),
             *_tiles(_FETCHED_WEIGHTS),
             *(
                 spec

@@ -69,13 +69,23 @@ _EDGES = [
         {"fp32_out": True, **_STREAM},
     )
 ]
+# M x K x N for which the planner takes each 16-bit kernel, and each kind of cluster.
+_TILES = """
+    29x144x24 1x528x616 84x144x4600 2877x144x208 71x144x3632 68x144x8488 94x144x13168 138x144x5728
+    130x144x9208 79x144x1008 68x528x616 134x1040x3384 72x144x14400 70x144x26688 66x144x17784
+    292x1040x10936 1417x272x712
+"""
+_TILE_EDGES = [
+    {"leading": [m], "k": k, "n": n, "residual": True}
+    for m, k, n in (map(int, shape.split("x")) for shape in _TILES.split())
+]
 _FULL = [
     {"leading": [32], "k": 1024, "n": 3584, **_GATED},
     {"leading": [1370], "k": 1024, "n": 4096, "activation": "gelu", "residual": True},
 ]
 
 OPERATORS = {
-    "linear": Operator(linear, draw_linear, edges=_EDGES, full=_FULL),
+    "linear": Operator(linear, draw_linear, edges=_EDGES + _TILE_EDGES, full=_FULL),
     "fused_fp8_linear": Operator(
         linear,
         draw_fused_fp8_linear,

@@ -1,185 +1,224 @@
-// The product over one block b of 128 values along K, promoted to fp32:
-//   y[m, n] = activation(sx[m] sw[n] Σ_b bx[m, b] bw[n / 128, b] (x[m, b] · w[n, b]) + bias[n])
-// sx and sw, the scales per tensor, token or channel, belong to the epilogue.
+// The main loops. 16-bit products add up in the tensor cores. FP8 products start from zero for each
+// block b of 128 values along K, and are promoted to an fp32 sum:
+//   S[m, n] = Σ_b bx[m, b] bw[n / 128, b] (x[m, b] · w[n, b])
+// Scales per tensor, token or channel belong to the epilogue.
+//
+// A `reader` is a consumer's end of the pipeline. fetch() waits for the next block of K, release()
+// frees the oldest one, and left() counts those not yet fetched. A loop calls near_end() once, when
+// it has released all blocks but the last.
 #pragma once
 
 #include "arch/sm90/tile.cuh"
-#include "ops/linear/sm90/quantize.cuh"
+#include "ops/linear/sm90/kernels.h"
 
 namespace hopkern::gemm {
 
-inline constexpr int kStep = 32;  // of K in one wgmma
-inline constexpr int kSteps = kBlock / kStep;
+inline constexpr int kSteps = kBlockBytes / 32;  // wgmmas in a block of K
 
-template <class T, int kRows>
-using BlockTile = sm90::SharedTile<T, kRows, kBlock>;
+// Rows of one block of K in shared memory, whatever their dtype.
+using StagedRows = sm90::Operand<uint8_t, false, kBlockBytes, 0>;
 
-// The tensor cores keep 14 bits of a sum and truncate the rest. Over a block, that stays far below
-// bf16's rounding. It is above fp16's when x has outliers or the products have one sign.
-template <class Out>
-inline constexpr int kStepsPerPromotion = std::is_same_v<Out, gpu::Half> ? 1 : kSteps;
-
-// The tile's row that stands in row `row` of the product, when x is quantized in registers. A half
-// warp reads 32 bytes of four rows at once, and under the swizzle only alternate rows miss each
-// other's banks.
-HOPKERN_DEVICE int interleaved_row(int row) { return row / 8 * 8 + row % 4 * 2 + row / 4 % 2; }
-
-using QuantizedRows = sm90::Fragment<gpu::Float8, kBlock>;
-
-// Fills the registers of one of the thread's two rows. `row` is the upper one's place in the tile.
-template <int kHalf, class Tile>
-HOPKERN_DEVICE void quantize_row(QuantizedRows& rows, Tile& tile, int row, float multiplier) {
-  using T = typename Tile::Element;
-#pragma unroll
-  for (int i = 0; i < QuantizedRows::kSize / 2; ++i) {
-    // The swizzle repeats every 8 rows and in each panel, so four addresses serve all 16 loads.
-    const int column = i % 4 * 16 + static_cast<int>(threadIdx.x % 4) * 4;
-    const T* from = tile.at(row, column) + (i / 4 * Tile::kRows + kHalf * 8) * Tile::kPanelColumns;
-    const uint2 four = *reinterpret_cast<const uint2*>(from);
-    rows.values[2 * i + kHalf] =
-        quantize(gpu::unpack<T>(four.x), gpu::unpack<T>(four.y), multiplier);
-  }
+HOPKERN_DEVICE StagedRows staged_rows(const void* first) {
+  return {gpu::shared_address(first) / 16};
 }
 
-// Starts part = rows * weights^T over kCount steps. `rows` is in shared memory or in registers.
-template <int kCount, int kN, class Rows, class Weights>
-HOPKERN_DEVICE void start_product(sm90::Accumulator<kN>& part, Rows& rows, Weights weights,
-                                  int first = 0) {
-  constexpr bool kInRegisters = std::is_same_v<Rows, QuantizedRows>;
-  if constexpr (kInRegisters) sm90::pin_tile(rows);
-  sm90::wgmma_begin();
+// The same object in shared memory. The compiler then keeps its address in a register, instead of
+// asking for the block's rank again on the way to each product.
+template <class T>
+HOPKERN_DEVICE T& held(T& object) {
+  const uint32_t address = gpu::uniform(static_cast<int>(gpu::shared_address(&object)));
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+// What multiplies each of a thread's FP8 products: nothing, or a scale for each row and part.
+struct NoScale {
+  HOPKERN_DEVICE float operator[](int /*i*/) const { return 1.0F; }
+};
+
+struct BlockScale {
+  HOPKERN_DEVICE float operator[](int i) const { return values[i / 2 % 4]; }
+
+  float values[4];
+};
+
+// The operands of one block of K, in wgmma's order.
+template <class Scale = NoScale>
+struct Block {
+  StagedRows first;
+  StagedRows second;
+  Scale scale;
+};
+
+// The pass-th 64 rows from `rows` on.
+HOPKERN_DEVICE StagedRows in_pass(StagedRows rows, int pass) {
+  return {rows.address + pass * kGroupRows * kBlockBytes / 16};
+}
+
+// ---- 16 bits
+
+// `when_issued` runs once the last product is on its way.
+template <class T, int kN, int kPasses, class Reader, class Callback>
+HOPKERN_DEVICE void accumulate_16_bit(sm90::Accumulator<kN> (&sums)[kPasses], Reader& reader,
+                                      Callback when_issued) {
+  if (reader.left() == 0) return;
 #pragma unroll
-  for (int step = first; step < first + kCount; ++step) {
-    if constexpr (kInRegisters) {
-      sm90::wgmma<gpu::Float8, kN, false>(part.values, &rows.values[4 * step],
-                                          weights.descriptor(step), step > first);
-    } else {
-      sm90::wgmma<gpu::Float8, kN, false, false>(part.values, rows.descriptor(step),
-                                                 weights.descriptor(step), step > first);
+  for (auto& sum : sums) sm90::pin_tile(sum);
+  bool holds_stage = false;
+#pragma unroll 1
+  do {
+    const auto block = reader.fetch();
+    sm90::wgmma_begin();
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+#pragma unroll
+      for (int pass = 0; pass < kPasses; ++pass) {
+        sm90::wgmma<T, kN, false, false>(sums[pass].values,  // S += A Bᵀ    [64, kN]
+                                         in_pass(block.first, pass).descriptor(step),
+                                         block.second.descriptor(step), true);
+      }
     }
+    sm90::wgmma_commit();
+    sm90::wgmma_wait<1>();
+    if (holds_stage) reader.release();
+    holds_stage = true;
+  } while (reader.left() > 0);
+  when_issued();
+  reader.near_end();
+  sm90::wgmma_wait<0>();
+#pragma unroll
+  for (auto& sum : sums) sm90::pin_tile(sum);
+  reader.release();
+}
+
+// ---- FP8
+
+// The block scales of a thread's sums, block after block. Four neighbouring lanes need the same
+// four: those of their two rows, and of the weight's two parts. Each loads one, a block ahead.
+class BlockScales {
+ public:
+  BlockScales() = default;
+
+  HOPKERN_DEVICE BlockScales(const BlockScaling& scaling, const Tiling& tiling, bool gated, int row,
+                             int channel, int block) {
+    const int which = gpu::lane_index() % 2;
+    const bool of_x = gpu::lane_index() % 4 < 2;
+    const Scales& scales = of_x ? scaling.input : scaling.weights[which];
+    const int own = output_channel(lesser(channel, tiling.channels - 1), gated);
+    const int index =
+        of_x ? lesser(row + 8 * which, tiling.rows - 1) : (own + scaling.offsets[which]) / kBlock;
+    place_ = scales.at(index, block);
+    stride_ = scales.block_stride;
+    if (tiling.blocks > 0 && place_ != nullptr) value_ = *place_;
+  }
+
+  // `more` says whether another block follows.
+  HOPKERN_DEVICE BlockScale next(bool more) {
+    const auto of_lane = [&](int lane) { return __shfl_sync(gpu::kAllLanes, value_, lane, 4); };
+    const float rows[2]{of_lane(0), of_lane(1)};
+    const float parts[2]{of_lane(2), of_lane(3)};
+    place_ += stride_;
+    gpu::order_accesses();  // or the load needs a second register, and the copy from it waits
+    if (more && place_ != nullptr) value_ = *place_;
+    return {{rows[0] * parts[0], rows[1] * parts[0], rows[0] * parts[1], rows[1] * parts[1]}};
+  }
+
+ private:
+  const float* place_;
+  int64_t stride_;
+  float value_ = 1.0F;
+};
+
+// Starts part = first * second^T over kCount steps.
+template <int kCount, int kN, class Scale>
+HOPKERN_DEVICE void start_product(sm90::Accumulator<kN>& part, const Block<Scale>& block,
+                                  int from = 0) {
+  sm90::begin_products(part);
+#pragma unroll
+  for (int step = from; step < from + kCount; ++step) {
+    sm90::wgmma<gpu::Float8, kN, false, false>(part.values, block.first.descriptor(step),
+                                               block.second.descriptor(step), step > from);
   }
   sm90::wgmma_commit();
 }
 
-// There is a scale for each of the thread's two rows.
-template <int kN>
+template <int kN, class Scale>
 HOPKERN_DEVICE void promote(sm90::Accumulator<kN>& sum, const sm90::Accumulator<kN>& part,
-                            float2 scale) {
+                            const Scale& scale) {
 #pragma unroll
-  for (int i = 0; i < sum.kSize; ++i) {
-    sum[i] = fmaf(part[i], sum.half(i) == 0 ? scale.x : scale.y, sum[i]);
-  }
+  for (int i = 0; i < sum.kSize; ++i) sum[i] = fmaf(part[i], scale[i], sum[i]);
 }
 
-// sum += scale * rows * weights^T over a block. `part` is scratch. `when_read` runs as soon as the
-// operands' shared memory is free.
-template <class Out, int kN, class Rows, class Weights, class Callback>
+// Adds one block to `sum`, with kFine after every step. `part` is scratch. `when_read` runs as soon
+// as the operands' shared memory is free.
+template <bool kFine, int kN, class Scale, class Callback>
 HOPKERN_DEVICE void accumulate_block(sm90::Accumulator<kN>& sum, sm90::Accumulator<kN>& part,
-                                     Rows rows, Weights weights, float2 scale, Callback when_read) {
-  constexpr int kInterval = kStepsPerPromotion<Out>;
+                                     Block<Scale> block, Callback when_read) {
+  constexpr int kInterval = kFine ? 1 : kSteps;
+  start_product<kInterval>(part, block);  // P = A Bᵀ    [64, kN]
 #pragma unroll
-  for (int step = 0; step < kSteps; step += kInterval) {
-    sm90::pin_tile(part);
-    start_product<kInterval>(part, rows, weights, step);  // P = X Wᵀ    [64, kN]
+  for (int step = kInterval; step <= kSteps; step += kInterval) {
     sm90::finish_products(part);
-    if (step + kInterval == kSteps) when_read();
-    promote(sum, part, scale);  // S += bx bw P
+    if (step == kSteps) when_read();
+    promote(sum, part, block.scale);  // S += bx bw P
+    if (step < kSteps) start_product<kInterval>(part, block, step);
   }
 }
 
-// The operands of one block of K.
-template <class Rows, class Weights>
-struct Block {
-  Rows rows;
-  Weights weights;
-  float2 scale;
-};
+// All the blocks that `reader` has left, one product at a time.
+template <bool kFine, int kN, class Reader>
+HOPKERN_DEVICE void accumulate_in_turn(sm90::Accumulator<kN>& sum, Reader& reader) {
+  sm90::Accumulator<kN> part;
+  part.fill(0.0F);
+#pragma unroll 1
+  while (reader.left() > 0) {
+    if (reader.left() == 1) reader.near_end();
+    accumulate_block<kFine>(sum, part, reader.fetch(), [&] { reader.release(); });
+  }
+}
 
-template <class Rows, class Weights>
-Block(Rows, Weights, float2) -> Block<Rows, Weights>;
-
-// The same bits as accumulate_block gives for bf16, over all the blocks that `reader` has left.
-// Each product runs while the next block is fetched and the last is promoted.
+// The same bits as without kFine. A warp stalls at each wgmma until the one before has begun, so
+// a block is promoted between the steps of the next one's product.
 template <int kN, class Reader>
 HOPKERN_DEVICE void accumulate_overlapped(sm90::Accumulator<kN>& sum, Reader& reader) {
   struct InFlight {
     decltype(reader.fetch()) block;
     sm90::Accumulator<kN> part;
-
-    HOPKERN_DEVICE void start(Reader& reader) {
-      block = reader.fetch();
-      sm90::pin_tile(part);
-      start_product<kSteps>(part, block.rows, block.weights);  // P = X Wᵀ    [64, kN]
+  };
+  const auto follow = [&](InFlight& previous, InFlight& next) {
+    next.block = reader.fetch();
+    start_product<kSteps / 2>(next.part, next.block);  // P = A Bᵀ    [64, kN]
+    sm90::finish_products<1>(previous.part);
+    reader.release();
+    promote(sum, previous.part, previous.block.scale);  // S += bx bw P
+#pragma unroll
+    for (int step = kSteps / 2; step < kSteps; ++step) {
+      sm90::wgmma<gpu::Float8, kN, false, false>(next.part.values,
+                                                 next.block.first.descriptor(step),
+                                                 next.block.second.descriptor(step), true);
     }
-
-    HOPKERN_DEVICE void finish(Reader& reader, sm90::Accumulator<kN>& sum, bool last) {
-      last ? sm90::finish_products<0>(part) : sm90::finish_products<1>(part);
-      reader.release();
-      promote(sum, part, block.scale);  // S += bx bw P
-    }
+    sm90::wgmma_commit();
+  };
+  const auto finish = [&](InFlight& last) {
+    reader.near_end();
+    sm90::finish_products(last.part);
+    reader.release();
+    promote(sum, last.part, last.block.scale);
   };
   if (reader.left() == 0) return;
   InFlight even;
   InFlight odd;
   even.part.fill(0.0F);
   odd.part.fill(0.0F);
-  even.start(reader);
+  even.block = reader.fetch();
+  start_product<kSteps>(even.part, even.block);
 #pragma unroll 1
   while (reader.left() >= 2) {
-    odd.start(reader);
-    even.finish(reader, sum, false);
-    even.start(reader);
-    odd.finish(reader, sum, false);
+    follow(even, odd);
+    follow(odd, even);
   }
-  if (reader.left() == 1) {
-    odd.start(reader);
-    even.finish(reader, sum, false);
-    odd.finish(reader, sum, true);
-  } else {
-    even.finish(reader, sum, true);
-  }
+  if (reader.left() == 0) return finish(even);
+  follow(even, odd);
+  finish(odd);
 }
-
-// The scales of a thread's two rows in a tile, block after block. Loads run one block ahead.
-class BlockScales {
- public:
-  BlockScales() = default;
-
-  HOPKERN_DEVICE BlockScales(const ScalePair& scales, const Extents& extents, int row, int channel,
-                             int block)
-      : upper_{scales.input.at(lesser(row, extents.rows - 1), block)},
-        lower_{scales.input.at(lesser(row + 8, extents.rows - 1), block)},
-        weight_{scales.weight.at(lesser(channel, extents.channels - 1) / kBlock, block)} {
-    load(scales, extents.depth > 0);
-  }
-
-  // `more` says whether another block follows.
-  HOPKERN_DEVICE float2 next(const ScalePair& scales, bool more) {
-    const float2 scale{upper_.value * weight_.value, lower_.value * weight_.value};
-    upper_.place += scales.input.block_stride;
-    lower_.place += scales.input.block_stride;
-    weight_.place += scales.weight.block_stride;
-    load(scales, more);
-    return scale;
-  }
-
- private:
-  struct Reader {
-    const float* place;
-    float value = 1.0F;
-  };
-
-  HOPKERN_DEVICE void load(const ScalePair& scales, bool exists) {
-    if (exists && scales.input.data != nullptr) {
-      upper_.value = *upper_.place;
-      lower_.value = *lower_.place;
-    }
-    if (exists && scales.weight.data != nullptr) weight_.value = *weight_.place;
-  }
-
-  Reader upper_;
-  Reader lower_;
-  Reader weight_;
-};
 
 }  // namespace hopkern::gemm

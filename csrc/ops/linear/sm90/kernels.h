@@ -7,12 +7,11 @@
 #include "core/arithmetic.h"
 #include "gpu/call.h"
 #include "hopkern/fp8_linear.h"
-#include "ops/linear/scales.h"
 #include "ops/linear/sm90/plan.h"
 
 namespace hopkern::gemm {
 
-// A stride is zero along a dimension in which the scale is shared.
+// A stride is zero along a dimension in which the scale is shared. With no data, they count as 1.
 struct Scales {
   float* data = nullptr;
   int64_t row_stride = 0;
@@ -23,22 +22,73 @@ struct Scales {
   }
 };
 
-// Scales of x and of the weight. One with no data counts as 1.
-struct ScalePair {
-  Scales input;
-  Scales weight;
+// bf16, fp16 or fp32. With no data, it is absent.
+struct Vector {
+  const void* data = nullptr;
+  int64_t stride = 0;  // in bytes
+  DType dtype = DType::kFloat32;
 
-  [[nodiscard]] HOPKERN_HOST_DEVICE bool any() const {
-    return input.data != nullptr || weight.data != nullptr;
+  [[nodiscard]] HOPKERN_HOST_DEVICE const void* at(int index) const {
+    return static_cast<const char*>(data) + index * stride;
   }
 };
 
-struct Epilogue {
-  ScalePair scales;  // those that do not change along K
-  const void* bias = nullptr;
-  int64_t bias_stride = 0;
-  DType bias_dtype = DType::kFloat32;
+// SwiGLU's two parts alternate every 8 channels, and the one at the lower address comes first.
+// Without SwiGLU, both of a pair of parts below are the same.
+HOPKERN_HOST_DEVICE int part_of(int channel) { return channel >> 3 & 1; }
+
+HOPKERN_HOST_DEVICE int output_channel(int channel, bool gated) {
+  return gated ? (channel >> 4 << 3) + (channel & 7) : channel;
+}
+
+// The scales that change along K.
+struct BlockScaling {
+  Scales input;
+  Scales weights[2];  // channel c's are in row (c + offset) / 128
+  int offsets[2] = {};
+
+  [[nodiscard]] HOPKERN_HOST_DEVICE bool any() const {
+    return input.data != nullptr || weights[0].data != nullptr;
+  }
+};
+
+// What is the same along a row or a channel of the sums.
+struct Factors {
+  Scales input;
+  Scales weights[2];
+  Vector biases[2];
+  Vector channel_scale;
+  const float* output_scale = nullptr;
+  int width = 0;  // the output's, which SwiGLU's padded parts may exceed
+};
+
+struct Output {
+  void* data = nullptr;
+  int64_t stride = 0;
+  const void* residual = nullptr;
+  int64_t residual_stride = 0;
+  DType dtype = DType::kBFloat16;
   Activation activation = Activation::kNone;
+  bool value_first = false;  // of SwiGLU's parts
+  bool scaled = false;       // by a channel_scale or an output_scale
+
+  [[nodiscard]] HOPKERN_HOST_DEVICE bool gated() const { return activation == Activation::kSwiglu; }
+
+  // bf16, with nothing after the bias.
+  [[nodiscard]] HOPKERN_HOST_DEVICE bool is_plain() const {
+    return dtype == DType::kBFloat16 && activation == Activation::kNone && !scaled &&
+           residual == nullptr;
+  }
+
+  [[nodiscard]] HOPKERN_HOST_DEVICE bool is_16_bit() const {
+    return dtype == DType::kBFloat16 || dtype == DType::kFloat16;
+  }
+
+  // The tensor cores keep 14 bits of an FP8 sum and truncate the rest. Over a block, that stays far
+  // below bf16's rounding. It is above fp16's when x has outliers or the products have one sign.
+  [[nodiscard]] HOPKERN_HOST_DEVICE bool needs_fine_sums() const {
+    return dtype == DType::kFloat16 || dtype == DType::kFloat32;
+  }
 };
 
 // values[row] = x[row] / scales[row] for x's rows, and zero for the rest.
@@ -59,51 +109,104 @@ struct Quantization {
 // The first blocks of K in each of the weight's rows, or in each part of a split.
 struct Prefetch {
   const uint8_t* weight = nullptr;  // or nothing is fetched
-  int64_t stride = 0;
+  int64_t stride = 0;               // in bytes, as is the gap
+  int64_t gap = 0;
   int channels = 0;
   int last_block = 0;
   Divisor blocks;
   int pause = 0;
+
+  [[nodiscard]] HOPKERN_HOST_DEVICE const uint8_t* row(int channel) const {
+    return weight + output_channel(channel, gap != 0) * stride + part_of(channel) * gap;
+  }
+};
+
+// The weight and the bias are contiguous and aligned, and have x's dtype. Either may be null.
+struct FusedNorm {
+  const uint16_t* x = nullptr;
+  int64_t x_stride = 0;
+  const uint16_t* weight = nullptr;
+  const uint16_t* bias = nullptr;
+  int depth = 0;
+  int row_shift = 0;  // log2 of the threads that share a row
+  float weight_offset = 1;
+  float epsilon = 0;
+  bool centered = false;
 };
 
 struct Product {
+  Problem problem;
   Tensor x;
-  Tensor weight;
+  Tensor weight;    // SwiGLU's first part, with a multiple of 8 rows
+  int64_t gap = 0;  // bytes from there to its second
   Tensor out;
-  ScalePair block_scales;  // those that change along K. A row of the weight's is 128 channels
-  Epilogue epilogue;
-  Quantization side_output;  // for 16-bit x, if it has `values`
+  Tensor residual;  // if output.residual is set
+  BlockScaling block_scales;
+  Factors factors;
+  Output output;
+  Quantization quantization;  // for a fused plan and an FP8 weight. It may lack `values`
+  FusedNorm norm;             // for a fused plan and another weight
 };
 
-inline Extents extents_of(const Product& product) {
-  return {.rows = static_cast<int>(product.x.size(0)),
-          .channels = static_cast<int>(product.weight.size(0)),
-          .depth = static_cast<int>(product.x.size(1)),
-          .block_scales = product.block_scales.weight.data != nullptr};
-}
+// Where the tiles lie.
+struct Tiling {
+  Tiling(const Product& product, const Plan& plan);
 
-inline Prefetch prefetch_of(const Product& product, const Prefetching& prefetching) {
-  if (prefetching.blocks == 0) return {};
-  const Extents extents = extents_of(product);
-  return {.weight = static_cast<const uint8_t*>(product.weight.data),
-          .stride = product.weight.stride(0),
-          .channels = extents.channels,
-          .last_block = (extents.depth - 1) / kBlock,
-          .blocks = Divisor(prefetching.blocks),
-          .pause = prefetching.pause};
-}
+  // TMA takes longer over a row past the tensor's end than over one inside. So a tile that would
+  // cross the end moves back where it can, and finds some of its neighbour's results again.
+  [[nodiscard]] HOPKERN_HOST_DEVICE int first_row(int tile) const {
+    return lesser(tile * tile_rows, last_row);
+  }
+
+  [[nodiscard]] HOPKERN_HOST_DEVICE int first_channel(int tile) const {
+    return lesser(tile * tile_channels, last_channel);
+  }
+
+  int rows;
+  int channels;
+  int blocks;  // along K
+  int tile_rows;
+  int tile_channels;
+  int last_row;
+  int last_channel;
+  Cluster cluster;
+};
+
+// How TMA reads one block of K of a tile.
+struct Operands {
+  Operands(const Product& product, const Plan& plan);
+
+  sm90::TensorMap x{};
+  sm90::TensorMap weight{};  // [16s, part, 8 channels, K] for SwiGLU, else [channels, K]
+  int x_bytes;
+  int block_columns;
+  sm90::Eviction eviction;  // the weight's
+  bool gated;
+};
+
+Prefetch prefetch_of(const Product& product, const Prefetching& prefetching);
 
 // With `dynamic`, this also finds and writes the scales. Without, it can prefetch a weight.
 void launch_quantize(gpu::Call& call, const Quantization& job, DType dtype, Granularity granularity,
                      bool dynamic, const Prefetch& prefetch = {});
 
-// One for each dtype of x. The last two quantize it, and take no block scales.
-void launch_split_fp8(const gpu::Call& call, const Product& product, const Plan& plan);
-void launch_split_bf16(const gpu::Call& call, const Product& product, const Plan& plan);
-void launch_split_fp16(const gpu::Call& call, const Product& product, const Plan& plan);
+// h = norm(x), or x if there is no norm, in h's dtype. Rows of h past x's are zeros. An FP8 h has
+// scales, which are written if they are dynamic. Dynamic ones are not per tensor.
+void launch_norm(gpu::Call& call, const Tensor& x, const std::optional<InputNorm>& norm,
+                 const Tensor& h, const Scales& scales = {},
+                 Granularity granularity = Granularity::kTensor, bool dynamic = false);
 
-// x is FP8, and K is not zero.
-void launch_persistent(const gpu::Call& call, const Product& product, const Plan& plan);
-void launch_swapped(const gpu::Call& call, const Product& product, const Plan& plan);
+Capacity capacity_of(const gpu::Call& call);
+
+// Picks one of the launchers below.
+void launch_product(const gpu::Call& call, const Product& product, const Plan& plan);
+
+void launch_split_16_bit(const gpu::Call& call, const Product& product, const Plan& plan);
+void launch_split_fp8(const gpu::Call& call, const Product& product, const Plan& plan);
+
+// For these, K is not zero.
+void launch_swapped_16_bit(const gpu::Call& call, const Product& product, const Plan& plan);
+void launch_swapped_fp8(const gpu::Call& call, const Product& product, const Plan& plan);
+void launch_promoting(const gpu::Call& call, const Product& product, const Plan& plan);
 
 }  // namespace hopkern::gemm

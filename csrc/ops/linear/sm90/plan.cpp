@@ -1,217 +1,271 @@
 #include "ops/linear/sm90/plan.h"
 
 #include <algorithm>
-#include <array>
-#include <cmath>
+#include <bit>
 #include <limits>
 #include <utility>
 
-#include "ops/linear/scales.h"
+#include "gpu/runtime.h"
+#include "ops/linear/sm90/costs.h"
 
 namespace hopkern::gemm {
 namespace {
 
 constexpr int kMaxSplit = 4;
-constexpr int kMaxWidth = 128;
+constexpr int kMaxSplitWidth = 128;
 constexpr int kMaxSplitGroups = 3;
 // Groups and widths.
-constexpr std::array<std::pair<int, int>, 5> kPersistentTiles{
+constexpr std::array<std::pair<int, int>, 5> kPromotingTiles{
     {{2, 128}, {3, 128}, {4, 80}, {4, 96}, {4, 112}}};
+// A cluster's blocks along the rows and along the channels.
+constexpr std::array<std::pair<int, int>, 7> kSharings{
+    {{1, 1}, {1, 2}, {2, 1}, {1, 4}, {2, 2}, {4, 1}, {1, 8}}};
+constexpr int kShortRows = kGroupRows / 2;
 constexpr double kMegabyte = 1 << 20;
 
-// The costs are in nanoseconds. They are fitted to rank the plans of 3,400 random shapes, so they
-// are not the hardware's own rates.
-constexpr double kTwoLaunchesFromPython = 9500;
-constexpr double kShortLaunch = 8000;
+constexpr double kTwoLaunchesFromPython = 11'000;  // nanoseconds of the host's
+
+double weight_bytes(const Problem& problem) {
+  return static_cast<double>(problem.channels) * static_cast<double>(problem.row_bytes());
+}
+
+// One that L2 holds beside the previous launch's.
+bool has_small_weight(const Problem& problem) { return weight_bytes(problem) < 8 * kMegabyte; }
+
+bool fits_block_scales(const Problem& problem, int tile_channels) {
+  return problem.block_channels % tile_channels == 0;
+}
+
+// A block that has its SM to itself starts too late to gain, and a long launch keeps DRAM busy
+// anyway.
+Prefetching prefetching_for(const Problem& problem, const Plan& plan) {
+  if (resident_blocks(plan.groups, plan.width) == 1 || weight_bytes(problem) > 48 * kMegabyte)
+    return {};
+  const int blocks = ceil_div(problem.blocks(), plan.cluster.split);
+  if (weight_bytes(problem) <= 5 * kMegabyte && problem.rows <= 2 * kGroupRows) {
+    return {std::min(blocks, 32)};
+  }
+  const double room = 24 * kMegabyte / kBlockBytes / problem.channels / plan.cluster.split;
+  const int pause = weight_bytes(problem) <= 10 * kMegabyte ? 400 : 600;
+  return {static_cast<int>(std::min<double>(blocks, room)), pause};
+}
+
+// The quantizer starts a whole product earlier than the product that it serves.
+Prefetching quantizer_prefetching(const Problem& problem, const Plan& plan) {
+  const bool fetched_in_time =
+      plan.prefetching.blocks > 0 && weight_bytes(problem) <= 3 * kMegabyte;
+  if (fetched_in_time || !has_small_weight(problem)) return {};
+  return {problem.blocks(), 450};
+}
+
+class Candidates {
+ public:
+  Candidates(const Problem& problem, const Capacity& capacity)
+      : problem_(problem), capacity_(capacity) {
+    for (int split = 1; split <= std::clamp(problem.blocks(), 1, kMaxSplit); split *= 2) {
+      for (int groups = 1; groups <= kMaxSplitGroups; ++groups) {
+        add_split(groups, groups * kGroupRows, split);
+      }
+      if (problem.rows > kShortRows && problem.rows <= 4 * kShortRows) {
+        add_split(1, kShortRows, split);
+      }
+    }
+    if (problem.depth == 0 || problem.rows <= kShortRows) return;
+    problem.swappable ? add_swapped() : add_promoting();
+  }
+
+  std::vector<Plan> plans;
+
+ private:
+  // Persistent blocks that start early crowd onto the SMs that the previous launch left idle, and
+  // neighbours lose their places side by side. A long launch loses more by that than it gains.
+  [[nodiscard]] bool gains_by_overlap(const Plan& plan) const {
+    constexpr int kLongLaunch = 12'000;  // rows that a block loads, at about a nanosecond each
+    const int64_t crowded = plan.cluster.tiles() > 1 ? capacity_[0] * 4 / 5 : capacity_[0];
+    return count_blocks(problem_, plan) > crowded ||
+           int64_t{problem_.blocks()} * (plan.tile_rows + plan.tile_channels) < kLongLaunch;
+  }
+
+  // Once for each cluster that the tiles can fill. Few rows of x are not worth sharing.
+  void add(Plan plan) {
+    for (const auto& [rows, channels] : kSharings) {
+      plan.cluster.rows = rows;
+      plan.cluster.channels = channels;
+      if (sms_for(capacity_, plan.cluster) == 0) continue;
+      if (rows > ceil_div(problem_.rows, plan.tile_rows)) continue;
+      if (channels > ceil_div(problem_.channels, plan.tile_channels)) continue;
+      if (plan.cluster.tiles() > 1 && (problem_.rows <= 8 || problem_.depth == 0)) continue;
+      if (plan.fused ? rows > 1 || (channels > 1 && !problem_.fp8) : channels == 8) continue;
+      // Clusters of 8 that share their SMs land unevenly.
+      if (plan.cluster.size() == 8 && count_blocks(problem_, plan) > capacity_[3]) continue;
+      plan.overlaps = plan.kernel == Kernel::kSplit || gains_by_overlap(plan);
+      plans.push_back(plan);
+    }
+  }
+
+  void add_split(int groups, int most_rows, int split) {
+    const int rows = ceil_div(problem_.rows, ceil_div(problem_.rows, most_rows));
+    if (rows <= (groups - 1) * kGroupRows) return;
+    // A block's share of the sums must hold whole pairs of SwiGLU's parts.
+    const int step = problem_.gated ? 16 : 8;
+    const int width_step = std::max(32, step * split);
+    // In 16 bits the largest tile seldom beats a persistent one, so it is not built.
+    const int most_width = groups == kMaxSplitGroups && !problem_.fp8 ? 96 : kMaxSplitWidth;
+    for (int channels = 16; channels <= most_width; channels += step) {
+      if (!fits_block_scales(problem_, channels)) continue;
+      const int width = std::max(round_up(channels, width_step), groups == 1 ? 32 : 64);
+      if (width > most_width) break;
+      Plan plan{Kernel::kSplit, groups, width, rows, channels, {.split = split}};
+      // After several waves, the widest tile of a kernel is the only one that can win.
+      const bool is_widest = channels == width || problem_.block_channels > 0;
+      if (!is_widest && count_blocks(problem_, plan) > 4 * int64_t{capacity_[0]}) continue;
+      plan.prefetching = prefetching_for(problem_, plan);
+      // A small weight that several tiles read should stay until the last has it.
+      plan.streams = rows >= problem_.rows || !has_small_weight(problem_);
+      add(plan);
+      if (groups == 1) add_fused(plan);
+    }
+  }
+
+  // A block holds all of its x, on a whole SM if half has no room.
+  void add_fused(Plan plan) {
+    if (problem_.depth == 0 || problem_.depth % 16 != 0) return;
+    const bool fits_registers =
+        problem_.rows <= kMostNormedRows &&
+        problem_.depth <= kMostNormed / static_cast<int>(std::bit_ceil<unsigned>(problem_.rows));
+    if (!problem_.fp8 && !fits_registers) return;
+    const int64_t x_bytes = plan.tile_rows * problem_.row_bytes() / plan.cluster.split;
+    if (x_bytes > gpu::kMaxSharedBytes) return;
+    plan.fused = true;
+    for (const bool exclusive : {false, true}) {
+      plan.exclusive = exclusive;
+      const SplitLayout layout(problem_, plan);
+      const int inbox = kGroupRows * plan.width / plan.cluster.split * (plan.cluster.split - 1) * 4;
+      if (layout.stages >= 4 && (layout.stages - 1) * layout.stage_bytes >= inbox) return add(plan);
+    }
+  }
+
+  void add_swapped(int groups, bool ping_pong) {
+    Plan plan{.kernel = Kernel::kSwapped,
+              .groups = groups,
+              .tile_channels = groups * kGroupRows,
+              .ping_pong = ping_pong};
+    const Widths widths = swapped_widths(problem_.fp8, plan.warpgroups(), plan.passes());
+    int tiles = 0;
+    for (int width = widths.least; width <= widths.most; width = widths.after(width)) {
+      // A wider tile that needs as many of itself only adds work.
+      const int count = ceil_div(problem_.rows, width);
+      if (std::exchange(tiles, count) == count) continue;
+      plan.width = plan.tile_rows = width;
+      add(plan);
+    }
+  }
+
+  void add_swapped() {
+    for (const int groups : {1, 2, 3}) add_swapped(groups, groups == 1 && !problem_.fp8);
+    if (problem_.fp8) return;
+    add_swapped(2, true);
+    add_swapped(4, false);
+  }
+
+  void add_promoting() {
+    for (const auto& [groups, width] : kPromotingTiles) {
+      if (!fits_block_scales(problem_, width)) continue;
+      add({.kernel = Kernel::kPromoting,
+           .groups = groups,
+           .width = width,
+           .tile_rows = groups * kGroupRows,
+           .tile_channels = width,
+           .streams = false});
+    }
+  }
+
+  const Problem& problem_;
+  const Capacity& capacity_;
+};
 
 struct Choice {
   Plan plan;
   double time = std::numeric_limits<double>::infinity();
 };
 
-// How many times `count` things fill `places`.
-double rounds(int64_t count, int64_t places) {
-  return static_cast<double>(ceil_div(count, std::max<int64_t>(places, 1)));
+using Choices = std::array<Choice, 3>;  // the best for a split of 1, 2 and 4
+
+// The launch that quantizes or norms x: a dependent launch's latency, and x's trip through L2.
+double preparing_time(const Problem& problem) {
+  return 800 + 0.0004 * problem.rows * problem.depth;
 }
 
-double weight_bytes(const Extents& extents) { return 1.0 * extents.channels * extents.depth; }
-
-// One that L2 holds beside the previous launch's.
-bool has_small_weight(const Extents& extents) { return weight_bytes(extents) < 8 * kMegabyte; }
-
-// Limits that overlap only in part.
-double together(double a, double b, double c = 0) {
-  return std::cbrt(a * a * a + b * b * b + c * c * c);
+Plans plans_in_16_bits(const Problem& problem, const Choices& plains, const Choices& fused) {
+  const Choice plain = std::ranges::min(plains, {}, &Choice::time);
+  const Choice normed = std::ranges::min(fused, {}, &Choice::time);
+  // Twice, since a second launch costs the host as much again.
+  const bool fuses = normed.time < plain.time + 2 * preparing_time(problem);
+  return {.plain = plain.plan,
+          .fused = normed.plan,
+          .fusing = fuses ? Fusing::kAlways : Fusing::kNever};
 }
 
-// Clusters of four leave some SMs of a GPC out.
-int usable(int multiprocessors, int cluster) {
-  return cluster == 4 ? multiprocessors * 10 / 11 : multiprocessors;
-}
-
-// The blocks that an SM runs, together or not.
-double blocks_per_sm(const Extents& extents, const Plan& plan, int multiprocessors) {
-  return rounds(count_blocks(extents, plan), usable(multiprocessors, plan.split));
-}
-
-// The products of one block of K. Tiles with two in flight keep the tensor cores the busiest.
-double persistent_step(const Plan& plan) {
-  const std::array rates{0.689, plan.width > kMaxWidth ? 1.15 : 1.05, 1.13, 1.42};
-  return rates.at(plan.groups - 1) * plan.groups * plan.width;
-}
-
-double persistent_time(const Extents& extents, const Plan& plan, int multiprocessors) {
-  const int64_t tiles = count_blocks(extents, plan);
-  const double waves = rounds(tiles, multiprocessors);
-  const double load = static_cast<double>(tiles) / (waves * multiprocessors);
-  const double into_sm = 1.01 * plan.tile_rows + 0.941 * plan.tile_channels;
-  // After the first wave, blocks that share an operand no longer ask for it at the same time.
-  const double from_l2 = waves > 1 ? 0.885 * load * (plan.tile_rows + plan.tile_channels) : 0;
-  const double step = together(persistent_step(plan), into_sm, from_l2);
-  const double tile = ceil_div(extents.depth, kBlock) * step + 2.74 * plan.groups * plan.width;
-  return 2490 + together(waves * tile, weight_bytes(extents) / 3340);
-}
-
-double split_step(const Plan& plan) {
-  if (plan.groups == 1) return 61.1 + 2.09 * plan.width + (plan.width == kMaxWidth ? 60.9 : 0);
-  return plan.groups == 2 ? 267 : 45.3 + 2.61 * plan.width;
-}
-
-double split_time(const Extents& extents, const Plan& plan, bool fused, int multiprocessors) {
-  const auto blocks = static_cast<double>(count_blocks(extents, plan));
-  const int resident = resident_blocks(plan.groups, plan.width);
-  const double per_sm = blocks_per_sm(extents, plan, multiprocessors);
-  const double waves = std::ceil(per_sm / resident);
-  const double steps = ceil_div(ceil_div(extents.depth, kBlock), plan.split);
-  const bool is_short = fused && plan.tile_rows <= kShortRows;
-
-  const double quantize = !fused ? 0 : is_short ? 58.8 : 148;
-  const double work = 0.72 * plan.groups * plan.width + quantize;
-  const double on_sm = std::max(waves * (split_step(plan) + quantize), per_sm * work) *
-                       (1 + 0.277 * blocks / per_sm / multiprocessors);
-  const double bytes = (plan.tile_rows * (fused ? 2 : 1) + plan.tile_channels) * kBlock;
-  // L2 serves neighbouring blocks faster when they read the same weights.
-  const bool in_pairs = plan.split == 1 && ceil_div(extents.rows, plan.tile_rows) % 2 == 0;
-  const double step = together(on_sm, per_sm * bytes / 122,  // into one SM
-                               blocks * bytes / (in_pairs ? 16600 : 16200));
-
-  const double sums = 16.0 * ceil_div(plan.tile_rows, is_short ? 8 : 16) * plan.width / plan.split;
-  const double fixed = plan.split > 1 ? (fused ? 1240 : 768) : (fused ? 1030 : 344);
-  const double ends =
-      fixed + (waves - 1) * 1460 + per_sm * sums * (0.0965 + 0.312 * (plan.split - 1));
-  const double dram = weight_bytes(extents) / (resident > 1 ? 4540 : 3640);
-  return together(steps * step, dram) + ends + (per_sm >= resident ? 732 : 0);
-}
-
-double quantize_time(const Extents& extents) { return 800 + 0.0004 * extents.rows * extents.depth; }
-
-// A block that has its SM to itself starts too late to gain.
-Prefetching prefetching_for(const Extents& extents, const Plan& plan) {
-  if (resident_blocks(plan.groups, plan.width) == 1) return {};
-  const int blocks = ceil_div(ceil_div(extents.depth, kBlock), plan.split);
-  if (weight_bytes(extents) <= 5 * kMegabyte && extents.rows <= 2 * kGroupRows) {
-    return {std::min(blocks, 32)};
-  }
-  const double room = 24 * kMegabyte / kBlock / extents.channels / plan.split;
-  const int pause = weight_bytes(extents) <= 10 * kMegabyte ? 400 : 600;
-  return {static_cast<int>(std::min<double>(blocks, room)), pause};
-}
-
-// The quantizer starts a whole product earlier than the product that it serves.
-Prefetching quantizer_prefetching(const Extents& extents, const Plan& plan) {
-  const bool fetched_in_time =
-      plan.prefetching.blocks > 0 && weight_bytes(extents) <= 3 * kMegabyte;
-  if (fetched_in_time || !has_small_weight(extents)) return {};
-  return {ceil_div(extents.depth, kBlock), 450};
-}
-
-// The narrowest kernel for a tile. Four blocks can share only a multiple of 32 columns.
-int width_for(int groups, int channels, int split) {
-  const int step = groups == kMaxSplitGroups && split < kMaxSplit ? 16 : 32;
-  return std::max(round_up(channels, step), groups == 1 ? 32 : 64);
-}
-
-Choice best_tiles(const Extents& extents, int split, bool fused, int multiprocessors) {
-  Choice best;
-  const auto consider = [&](int groups, int most_rows) {
-    const int rows = ceil_div(extents.rows, ceil_div(extents.rows, most_rows));
-    if (rows <= (groups - 1) * kGroupRows) return;
-    std::pair<int, double> last;
-    for (int channels = 16; channels <= kMaxWidth; channels += 8) {
-      if (extents.block_scales && kBlock % channels != 0) continue;
-      const int width = width_for(groups, channels, split);
-      const Plan plan{Kernel::kSplit, groups, width, rows, channels, split};
-      // With the same kernel and as many blocks per SM, a wider tile would only leave SMs idle.
-      const std::pair kind(width, blocks_per_sm(extents, plan, multiprocessors));
-      if (std::exchange(last, kind) == kind) continue;
-      const double time = split_time(extents, plan, fused, multiprocessors);
-      if (time < best.time) best = {plan, time};
-    }
-  };
-  if (extents.rows > kShortRows && extents.rows <= 4 * kShortRows) consider(1, kShortRows);
-  for (int groups = 1; groups <= (fused ? 1 : kMaxSplitGroups); ++groups) {
-    consider(groups, groups * kGroupRows);
-  }
-  best.plan.prefetching = prefetching_for(extents, best.plan);
-  // A small weight that several tiles read should stay until the last has it.
-  best.plan.streams = best.plan.tile_rows >= extents.rows || !has_small_weight(extents);
-
-  if (split > 1 || fused || extents.depth == 0) return best;
-  const auto consider_persistent = [&](const Plan& plan) {
-    const double time = persistent_time(extents, plan, multiprocessors);
-    if (time >= best.time) return;
-    best = {plan, time};
-    // Blocks that start early go to whichever SM is free. Neighbours in the grid share an operand,
-    // and get it faster on neighbouring SMs.
-    best.plan.overlaps = time < kShortLaunch;
-  };
-  if (!extents.swappable) {
-    for (const auto& [groups, width] : kPersistentTiles) {
-      if (extents.block_scales && width != kBlock) continue;
-      consider_persistent({Kernel::kPersistent, groups, width, groups * kGroupRows, width});
-    }
-    return best;
-  }
-  for (const int groups : {1, 2, 3}) {
-    for (int width = kLeastSwappedWidth; width <= most_swapped_width(groups); width += 8) {
-      consider_persistent({Kernel::kSwapped, groups, width, width, groups * kGroupRows});
-    }
-  }
-  return best;
-}
-
-Fusing fusing_for(double fused_time, double separate_time) {
-  if (fused_time < separate_time) return Fusing::kAlways;
-  return fused_time < kTwoLaunchesFromPython ? Fusing::kOutsideGraphs : Fusing::kNever;
+// The fused plan must have the plain one's split, which counts most since it serves any input.
+Plans plans_in_fp8(const Problem& problem, const Choices& plains, const Choices& fused) {
+  const auto separate = [&](int i) { return plains.at(i).time + preparing_time(problem); };
+  const int best = std::ranges::min({0, 1, 2}, {}, [&](int i) {
+    return 6 * plains.at(i).time + std::min(fused.at(i).time, separate(i));
+  });
+  const double time = fused.at(best).time;
+  return {.plain = plains.at(best).plan,
+          .fused = fused.at(best).plan,
+          .fusing = time < separate(best)           ? Fusing::kAlways
+                    : time < kTwoLaunchesFromPython ? Fusing::kOutsideGraphs
+                                                    : Fusing::kNever};
 }
 
 }  // namespace
 
-Plans plans_for(const Extents& extents, int multiprocessors) {
+SharedLayout::SharedLayout(const Plan& plan)
+    : slot_bytes(round_up(plan.width, 16) * kGroupRows * 2),
+      first_stage(kHeaderBytes + (plan.ping_pong ? plan.passes() : plan.warpgroups()) * slot_bytes),
+      stage_bytes((plan.tile_rows + plan.tile_channels) * kBlockBytes),
+      stages(std::min((gpu::kMaxSharedBytes - first_stage) / stage_bytes, kMaxStages)) {}
+
+SplitLayout::SplitLayout(const Problem& problem, const Plan& plan)
+    : x_pitch(round_up(plan.tile_rows, 8) * kBlockBytes),
+      first_stage(plan.fused ? ceil_div(problem.blocks(), plan.cluster.split) * x_pitch : 0),
+      first_weight(plan.fused ? first_stage : x_pitch),
+      stage_bytes(plan.tile_channels * kBlockBytes + (plan.fused ? 0 : x_pitch)) {
+  if (!plan.fused) x_pitch = stage_bytes;
+  // wgmma reads its whole width and whole groups, whatever the tile uses of them.
+  const int reach = std::max(first_weight + plan.width * kBlockBytes,
+                             plan.fused ? 0 : plan.groups * kGroupRows * kBlockBytes);
+  const int room = pool_bytes(plan.groups, plan.width, plan.exclusive) - reach;
+  stages = std::min(room / stage_bytes + 1, kMaxStages);
+}
+
+std::vector<Plan> candidates(const Problem& problem, const Capacity& capacity) {
+  return Candidates(problem, capacity).plans;
+}
+
+Plans plans_for(const Problem& problem, const Capacity& capacity) {
   Plans plans;
-  if (extents.rows == 0 || extents.channels == 0) return plans;
-  double least = std::numeric_limits<double>::infinity();
-  const int most_splits = std::clamp(ceil_div(extents.depth, kBlock), 1, kMaxSplit);
-  for (int split = 1; split <= most_splits; split *= 2) {
-    const Choice plain = best_tiles(extents, split, false, multiprocessors);
-    const bool can_fuse = extents.depth > 0 && !extents.block_scales;
-    const Choice fused = can_fuse ? best_tiles(extents, split, true, multiprocessors) : Choice{};
-    const double separate = plain.time + quantize_time(extents);
-    // The plain plan counts most: it also serves all 16-bit input that cannot be fused.
-    const double time = 6 * plain.time + std::min(fused.time, separate);
-    if (time >= least) continue;
-    least = time;
-    plans = {.plain = plain.plan, .quantized = plain.plan};
-    if (!can_fuse) continue;
-    plans.fused = fused.plan;
-    plans.fusing = fusing_for(fused.time, separate);
+  if (problem.rows == 0 || problem.channels == 0) return plans;
+  Choices plains;
+  Choices fused;
+  for (const Plan& plan : candidates(problem, capacity)) {
+    Choice& choice = (plan.fused ? fused : plains).at(plan.cluster.split / 2);
+    const double time = estimate(problem, plan, capacity);
+    if (time < choice.time) choice = {plan, time};
   }
+  plans = (problem.fp8 ? plans_in_fp8 : plans_in_16_bits)(problem, plains, fused);
+  plans.prepared = plans.plain;
   // Beside the quantizer's blocks, some SMs would take two of the product's and others none.
-  plans.quantized.exclusive = blocks_per_sm(extents, plans.plain, multiprocessors) == 1;
-  plans.quantizer = quantizer_prefetching(extents, plans.quantized);
+  const auto has_sms_enough = [&](const Plan& plan) {
+    return count_blocks(problem, plan) <= sms_for(capacity, plan.cluster);
+  };
+  plans.prepared.exclusive = has_sms_enough(plans.plain);
+  plans.quantizer = quantizer_prefetching(problem, plans.prepared);
   if (plans.fusing == Fusing::kOutsideGraphs) {
     // An eager launch may come while only some SMs are free, and put two blocks on those.
-    plans.fused.exclusive = count_blocks(extents, plans.fused) <= multiprocessors;
+    plans.fused.exclusive = plans.fused.exclusive || has_sms_enough(plans.fused);
     plans.fused.prefetching = {};
   }
   return plans;

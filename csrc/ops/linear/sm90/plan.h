@@ -1,35 +1,57 @@
-// Shapes to tiles and splits.
+// Shapes to tiles, splits and clusters.
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <vector>
 
 #include "core/arithmetic.h"
+#include "ops/linear/scales.h"
 
 namespace hopkern::gemm {
 
-inline constexpr int kGroupRows = 64;  // rows of x in one wgmma
+inline constexpr int kGroupRows = 64;  // of wgmma's first operand
+// A pipeline stage holds this much of each row, and a "block" of K is that: 128 FP8 values, or 64.
+inline constexpr int kBlockBytes = 128;
 
-// Quantizing costs the same for each row that a thread holds, used or not. So a tile of 16-bit
-// input with at most this many rows gives each thread one row instead of two.
-inline constexpr int kShortRows = kGroupRows / 2;
-// The segments of 256 values that each warp takes at a time, for the quantized copy of x.
-inline constexpr int kSideOutputBatch = 2;
+// A block that norms x itself holds it in registers: this many values, with rows padded to 2^n.
+inline constexpr int kMostNormed = 4096;
+inline constexpr int kMostNormedRows = 8;
 
-struct Extents {
-  int rows = 0;               // M
-  int channels = 0;           // N
-  int depth = 0;              // K
-  bool block_scales = false;  // the weight's: a tile must then lie inside one block of channels
-  bool swappable = false;     // the output is bf16, and neither operand has block scales
+// All that a plan depends on. SwiGLU's gate and value count as one weight of twice the channels, in
+// which they alternate every 8.
+struct Problem {
+  int rows = 0;      // M
+  int channels = 0;  // N
+  int depth = 0;     // K
+  bool fp8 = true;
+  bool gated = false;
+  bool activated = false;
+  bool swappable = true;   // no operand has block scales, and FP8 sums are promoted once a block
+  int block_channels = 0;  // with the weight's block scales, a tile's channels must divide this
 
-  friend bool operator==(const Extents&, const Extents&) = default;
+  [[nodiscard]] int64_t row_bytes() const { return int64_t{depth} * (fp8 ? 1 : 2); }
+  [[nodiscard]] int blocks() const { return static_cast<int>(ceil_div(row_bytes(), kBlockBytes)); }
+
+  friend bool operator==(const Problem&, const Problem&) = default;
 };
 
-enum class Kernel : uint8_t { kSplit, kPersistent, kSwapped };
+// The SMs that clusters of 1, 2, 4 and 8 blocks can fill. A part of a GPU may have room for none.
+using Capacity = std::array<int, 4>;
 
-// The swapped kernel has every multiple of 8 between these widths.
-inline constexpr int kLeastSwappedWidth = 72;
-constexpr int most_swapped_width(int groups) { return groups == 1 ? 144 : groups == 2 ? 208 : 128; }
+// A cluster's blocks along each dimension, a power of two. Those that differ in K add up their
+// sums. Those that differ in rows share their loads of the weight, and those in channels their work
+// on x.
+struct Cluster {
+  int split = 1;
+  int rows = 1;
+  int channels = 1;
+
+  [[nodiscard]] HOPKERN_HOST_DEVICE int tiles() const { return rows * channels; }
+  [[nodiscard]] HOPKERN_HOST_DEVICE int size() const { return split * tiles(); }
+};
+
+enum class Kernel : uint8_t { kSplit, kSwapped, kPromoting };
 
 // What a launch fetches of the weight into L2, while the previous one runs.
 struct Prefetching {
@@ -43,16 +65,32 @@ struct Plan {
   int width = 0;          // and for this many channels. Swapped, it is the other way round
   int tile_rows = 0;      // of which it uses these
   int tile_channels = 0;  // a multiple of 8
-  int split = 1;          // blocks of a cluster that share a tile's K
+  Cluster cluster{};
+  bool ping_pong = false;  // two warpgroups take whole tiles in turn, instead of sharing each
+  bool fused = false;      // the kernel quantizes x for an FP8 weight, or norms it for another
   Prefetching prefetching{};
   bool streams = true;     // the weight is the first to leave L2
   bool exclusive = false;  // a block takes a whole SM, though half would do
   bool overlaps = true;    // persistent blocks may start before the previous launch has ended
+
+  // A persistent tile's warpgroups, each of which takes its groups one pass after another.
+  [[nodiscard]] int warpgroups() const { return ping_pong ? 1 : groups == 4 ? 2 : groups; }
+  [[nodiscard]] int passes() const { return groups / warpgroups(); }
 };
 
-inline int64_t count_blocks(const Extents& extents, const Plan& plan) {
-  return int64_t{ceil_div(extents.rows, plan.tile_rows)} *
-         ceil_div(extents.channels, plan.tile_channels) * plan.split;
+// Clusters along the rows, and along the channels.
+inline int row_clusters(const Problem& problem, const Plan& plan) {
+  return ceil_div(problem.rows, plan.tile_rows * plan.cluster.rows);
+}
+
+inline int channel_clusters(const Problem& problem, const Plan& plan) {
+  return ceil_div(problem.channels, plan.tile_channels * plan.cluster.channels);
+}
+
+// Tiles times their parts of K.
+inline int64_t count_blocks(const Problem& problem, const Plan& plan) {
+  return int64_t{row_clusters(problem, plan)} * channel_clusters(problem, plan) *
+         plan.cluster.size();
 }
 
 // The split kernel's blocks on an SM. With two, the next launch starts while this one works.
@@ -60,31 +98,77 @@ constexpr int resident_blocks(int groups, int width) {
   return groups == 1 || (groups == 2 && width <= 64) ? 2 : 1;
 }
 
-// When the product quantizes x itself. In a graph, a second launch costs the host nothing.
+// The widths that a swapped kernel has, from `least` to `most`, which its registers limit.
+struct Widths {
+  int least;
+  int most;
+  int fine;  // up to here they are the multiples of 8, and then of 16
+
+  [[nodiscard]] HOPKERN_HOST_DEVICE constexpr int after(int width) const {
+    return width + (width < fine ? 8 : 16);
+  }
+};
+
+HOPKERN_HOST_DEVICE constexpr Widths swapped_widths(bool fp8, int warpgroups, int passes) {
+  if (fp8) return {72, warpgroups == 1 ? 144 : warpgroups == 2 ? 208 : 128, 208};
+  return warpgroups == 3 || passes == 2 ? Widths{80, 192, 144} : Widths{64, 256, 144};
+}
+
+// A persistent block's shared memory: a header, slots in which output waits for TMA, then stages.
+struct SharedLayout {
+  static constexpr int kHeaderBytes = 3 * 1024;
+  static constexpr int kMaxStages = 12;
+
+  explicit SharedLayout(const Plan& plan);
+
+  int slot_bytes;  // for one group
+  int first_stage;
+  int stage_bytes;
+  int stages;
+};
+
+// A split block's shared memory, without its tables and barriers. x has a place in each stage.
+// Fused, it has one for each block of K instead, ahead of the stages.
+struct SplitLayout {
+  static constexpr int kMaxStages = 16;
+
+  SplitLayout(const Problem& problem, const Plan& plan);
+
+  static constexpr int pool_bytes(int groups, int width, bool exclusive) {
+    // An exclusive block leaves room for the quantizer's, each of which takes a kilobyte or two.
+    const int kilobytes = resident_blocks(groups, width) == 1 ? 227 : exclusive ? 211 : 113;
+    return kilobytes * 1024 - header_bytes(groups, width);
+  }
+
+  static constexpr int header_bytes(int groups, int width) {
+    return round_up(12 * width + 4 * groups * kGroupRows + 16 * kMaxStages + 64, 1024);
+  }
+
+  int x_pitch;  // from one block of K to the next
+  int first_stage;
+  int first_weight;
+  int stage_bytes;
+  int stages;
+};
+
+// When the product does x's quantizing or its norm itself. In a graph, a second launch costs the
+// host nothing.
 enum class Fusing : uint8_t { kNever, kOutsideGraphs, kAlways };
 
-// All have the same split, so all give the same bits.
+// In FP8 all have the same split, so all give the same bits. A fused norm sums in another order
+// than a separate one, so it does not depend on the graph.
 struct Plans {
-  Plan plain;             // for FP8 input
-  Plan quantized;         // after a launch that quantizes x
+  Plan plain;             // for x in the weight's dtype
+  Plan prepared;          // after a launch that quantizes or norms x
   Prefetching quantizer;  // by that launch, in the product's stead, if it is given the scale
   Plan fused;
   Fusing fusing = Fusing::kNever;
 };
 
-Plans plans_for(const Extents& extents, int multiprocessors);
+// Every plan worth estimating.
+std::vector<Plan> candidates(const Problem& problem, const Capacity& capacity);
 
-// TMA takes longer over a row past the tensor's end than over one inside. So a tile that would
-// cross the end moves back, and finds some of its neighbour's results again, bit for bit.
-HOPKERN_HOST_DEVICE int first_row(const Extents& extents, int tile, int tile_rows) {
-  return lesser(tile * tile_rows, greater(extents.rows - tile_rows, 0));
-}
-
-// Stores begin at a multiple of 8 channels, and block scales at one of 128.
-HOPKERN_HOST_DEVICE int first_channel(const Extents& extents, int tile, int tile_channels) {
-  if (extents.block_scales) return tile * tile_channels;
-  return lesser(tile * tile_channels, round_up(greater(extents.channels - tile_channels, 0), 8));
-}
+Plans plans_for(const Problem& problem, const Capacity& capacity);
 
 // The first of the blocks of K that part `rank` of a split sums.
 HOPKERN_HOST_DEVICE int first_block(int blocks, int rank, const Divisor& split) {
@@ -98,18 +182,27 @@ struct TileOrder {
     int column;
   };
 
+  TileOrder(int rows, int columns, int band_rows)
+      : rows(rows),
+        columns(columns),
+        band(lesser(band_rows, rows)),
+        last_band(greater(rows % band.value, 1)),
+        band_tiles(band.value * columns) {}
+
   [[nodiscard]] HOPKERN_HOST_DEVICE int count() const { return rows * columns; }
 
   HOPKERN_HOST_DEVICE Tile operator[](int index) const {
-    const int top = index / (band * columns) * band;
-    const int height = lesser(band, rows - top);
+    const int top = band_tiles.quotient(index) * band.value;
+    const Divisor& height = top + band.value <= rows ? band : last_band;
     const int in_band = index - top * columns;
-    return {top + in_band % height, in_band / height};
+    return {top + height.remainder(in_band), height.quotient(in_band)};
   }
 
   int rows;
   int columns;
-  int band;
+  Divisor band;
+  Divisor last_band;
+  Divisor band_tiles;
 };
 
 }  // namespace hopkern::gemm

@@ -2,8 +2,9 @@
 // into L2 is all that is safe.
 #pragma once
 
-#include "ops/linear/scales.h"
-#include "ops/linear/sm90/epilogue.cuh"
+#include "arch/sm90/instructions.cuh"
+#include "gpu/warp.cuh"
+#include "ops/linear/sm90/kernels.h"
 
 namespace hopkern::gemm {
 
@@ -13,10 +14,10 @@ HOPKERN_DEVICE void prefetch_at_once(const Prefetch& prefetch, int channel, int 
                                      int blocks, int warp, int warps) {
   if (prefetch.weight == nullptr || prefetch.pause > 0) return;
   if (gpu::lane_index() >= lesser(blocks, prefetch.blocks.value)) return;
-  const uint8_t* first = prefetch.weight + (block + gpu::lane_index()) * kBlock;
+  const int64_t byte = (block + gpu::lane_index()) * int64_t{kBlockBytes};
 #pragma unroll 4
   for (int i = warp; i < channels; i += warps) {
-    gpu::prefetch_line(first + (channel + i) * prefetch.stride);
+    gpu::prefetch_line(prefetch.row(channel + i) + byte);
   }
 }
 
@@ -35,22 +36,18 @@ HOPKERN_DEVICE void prefetch_slowly(const Prefetch& prefetch, int channel, int c
     do {
       if (started.has_ended(0)) return;
     } while (static_cast<int>(gpu::cycles() - due) < 0);
-    gpu::prefetch_line(prefetch.weight + row * prefetch.stride + step * int64_t{kBlock});
+    gpu::prefetch_line(prefetch.row(row) + step * int64_t{kBlockBytes});
     due += prefetch.pause;
   }
 }
 
-HOPKERN_DEVICE void prefetch_scales(const Epilogue& epilogue, const ScalePair& block_scales,
-                                    int channel, int channels, int block, int blocks) {
+HOPKERN_DEVICE void prefetch_block_scales(const BlockScaling& block_scales, bool gated, int channel,
+                                          int channels, int block, int blocks) {
   const int index = static_cast<int>(threadIdx.x);
-  const auto& [input, weight] = epilogue.scales;
-  if (index == 0 && input.data != nullptr) gpu::prefetch_line(input.data);
-  if (index < channels) {
-    if (epilogue.bias != nullptr) gpu::prefetch_line(bias_address(epilogue, channel + index));
-    if (weight.data != nullptr) gpu::prefetch_line(weight.at(channel + index));
-  }
-  if (index < blocks && block_scales.weight.data != nullptr) {
-    gpu::prefetch_line(block_scales.weight.at(channel / kBlock, block + index));
+  const Scales& scales = block_scales.weights[index % 2];
+  if (index < blocks && channels > 0 && scales.data != nullptr) {
+    const int own = output_channel(channel, gated) + block_scales.offsets[index % 2];
+    gpu::prefetch_line(scales.at(own / kBlock, block + index));
   }
 }
 

@@ -15,11 +15,14 @@ HOPKERN_DEVICE float multiplier_for(float scale) {
   return fabsf(reciprocal) > FLT_MAX ? copysignf(FLT_MAX, reciprocal) : reciprocal;
 }
 
+HOPKERN_DEVICE uint16_t to_fp8(float low, float high) {
+  return __nv_cvt_float2_to_fp8x2({low, high}, __NV_SATFINITE, __NV_E4M3);
+}
+
 // Four FP8 values in one register.
 HOPKERN_DEVICE uint32_t quantize(float2 low, float2 high, float multiplier) {
   const auto convert = [multiplier](float2 pair) -> uint32_t {
-    return __nv_cvt_float2_to_fp8x2({pair.x * multiplier, pair.y * multiplier}, __NV_SATFINITE,
-                                    __NV_E4M3);
+    return to_fp8(pair.x * multiplier, pair.y * multiplier);
   };
   return convert(low) | convert(high) << 16;
 }

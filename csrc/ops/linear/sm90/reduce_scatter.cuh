@@ -6,10 +6,11 @@
 namespace hopkern::gemm::split {
 
 // Block r of kSplit gets the whole sums of the r-th part of the columns, in the same threads. Each
-// thread has a float4 at `inbox`, and more every kThreads.
+// thread has a float4 at `inbox`, and more every kThreads. `first_rank` is block 0's rank in the
+// cluster.
 template <int kSplit, int kThreads, int kColumns>
 HOPKERN_DEVICE auto reduce_scatter(const sm90::Accumulator<kColumns>& partial, int rank,
-                                   float4* inbox, sm90::Barrier& gathered) {
+                                   int first_rank, float4* inbox, sm90::Barrier& gathered) {
   sm90::Accumulator<kColumns / kSplit> sum;
   constexpr int kSize = kColumns / kSplit / 2;
   // `peer` is the XOR of the sender's and the receiver's ranks.
@@ -29,7 +30,8 @@ HOPKERN_DEVICE auto reduce_scatter(const sm90::Accumulator<kColumns>& partial, i
 #pragma unroll
     for (int i = 0; i < kSize; i += 4) {
       const float4 four{part[i], part[i + 1], part[i + 2], part[i + 3]};
-      sm90::store_to_block(owner, first + i / 4 * kThreads, gathered, gpu::bits_as<uint4>(four));
+      sm90::store_to_block(first_rank + owner, first + i / 4 * kThreads, gathered,
+                           gpu::bits_as<uint4>(four));
     }
   }
   if constexpr (kSplit > 1) {

@@ -1,7 +1,12 @@
 #include "ops/linear/entries.h"
 
 #include <algorithm>
+#include <bit>
+#include <cstdlib>
+#include <limits>
+#include <numeric>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "core/layout.h"
@@ -31,6 +36,19 @@ Scales scratch_scales(Call& call, const Tensor& x, Granularity granularity) {
   return {call.scratch<float>(x.size(0) * blocks), blocks, 1};
 }
 
+Vector vector_in(const std::optional<Tensor>& vector) {
+  if (!vector) return {};
+  return {vector->data, vector->stride(0) * size_of(vector->dtype), vector->dtype};
+}
+
+// Of `like`'s shape. Its rows begin on L2's lines, which TMA reads the fastest.
+Tensor scratch_matrix(Call& call, Tensor like, DType dtype) {
+  like.dtype = dtype;
+  const int64_t row_bytes = round_up(like.size(1) * size_of(dtype), kBlockBytes);
+  return packed_like(like, call.scratch<char>(like.size(0) * row_bytes),
+                     row_bytes / size_of(dtype));
+}
+
 Quantization quantization(const Tensor& x, const Tensor& values, const Scales& scales) {
   const int depth = static_cast<int>(x.size(1));
   return {.x = x.data,
@@ -45,120 +63,228 @@ Quantization quantization(const Tensor& x, const Tensor& values, const Scales& s
 }
 
 // Planning takes microseconds, and a model repeats a few shapes.
-const Plans& cached_plans(const Extents& extents, int multiprocessors) {
+const Plans& cached_plans(const Problem& problem, const Capacity& capacity) {
   struct Entry {
-    Extents extents;
-    int multiprocessors = 0;
+    Problem problem;
+    Capacity capacity{};
     Plans plans;
   };
-  constexpr int kSlotBits = 8;
+  constexpr int kSlotBits = 10;
   thread_local std::vector<Entry> entries(1 << kSlotBits);
-  uint64_t hash = (extents.block_scales ? 1 : extents.swappable ? 2 : 0) * (uint64_t{1} << 32);
-  for (const int size : {extents.rows, extents.channels, extents.depth}) {
-    hash = (hash + size) * 0x9e3779b97f4a7c15U;  // Fibonacci hashing
+  uint64_t hash = 0;
+  for (const int each :
+       {problem.rows, problem.channels, problem.depth, problem.block_channels,
+        problem.fp8 + 2 * problem.gated + 4 * problem.activated + 8 * problem.swappable}) {
+    hash = (hash + each) * 0x9e3779b97f4a7c15U;  // Fibonacci hashing
   }
   Entry& entry = entries[hash >> (64 - kSlotBits)];
-  if (entry.extents != extents || entry.multiprocessors != multiprocessors) {
-    entry = {extents, multiprocessors, plans_for(extents, multiprocessors)};
+  if (entry.problem != problem || entry.capacity != capacity) {
+    entry = {problem, capacity, plans_for(problem, capacity)};
   }
   return entry.plans;
 }
 
-// Whether the kernel quantizes this call's x itself.
-bool fuses(const Call& call, const LinearArgs& args, const Plans& plans) {
-  const LinearOptions& options = args.options;
-  if (size_of(args.x.dtype) != 2 || !options.input_scale) return false;
-  if (plans.fusing == Fusing::kNever || args.input_granularity == Granularity::kBlock) return false;
-  return plans.fusing == Fusing::kAlways || !gpu::is_capturing(call.stream());
+bool has_block_scales(const LinearArgs& args) {
+  return args.is_fp8() && args.weight_granularity == Granularity::kBlock;
 }
 
-// The kernels write whole groups of 8 channels, which only scratch has room for.
-bool needs_padding(const Tensor& out) { return out.size(-1) % 8 != 0; }
+int64_t count_channels(const LinearArgs& args) {
+  return args.value != nullptr ? 2 * round_up(args.out.size(-1), 8) : args.out.size(-1);
+}
 
-// Everything but x's scales and its quantization.
-Product product_of(Call& call, const LinearArgs& args, const Tensor& out) {
-  Product product{.x = call.aligned_matrix(args.x),
-                  .weight = call.aligned_matrix(args.main.weight),
-                  .out = call.aligned_matrix_output(out),
-                  .epilogue = {.activation = args.options.activation}};
-  if (const std::optional<Tensor>& bias = args.main.bias) {
-    product.epilogue.bias = bias->data;
-    product.epilogue.bias_stride = bias->stride(0);
-    product.epilogue.bias_dtype = bias->dtype;
+// Returns whether the value comes first. One TMA box holds both parts, so they are read where they
+// lie if it can step from one to the other.
+bool place_weights(Call& call, const LinearArgs& args, Product& product) {
+  const Tensor& gate = args.main.weight;
+  if (args.value == nullptr) {
+    product.weight = call.aligned_matrix(gate);
+    return false;
   }
-  const bool in_blocks = args.weight_granularity == Granularity::kBlock;
-  (in_blocks ? product.block_scales : product.epilogue.scales).weight =
-      scales_in(call, *args.main.scale, args.weight_granularity);
+  const Tensor& value = args.value->weight;
+  constexpr int64_t kMaxStride = int64_t{1} << 40;
+  const int64_t gap =
+      reinterpret_cast<intptr_t>(value.data) - reinterpret_cast<intptr_t>(gate.data);
+  if (has_aligned_rows(gate) && has_aligned_rows(value) && gate.stride(0) == value.stride(0) &&
+      gate.size(0) % 8 == 0 && gap != 0 && std::abs(gap) < kMaxStride) {
+    product.weight = gap < 0 ? value : gate;
+    product.gap = std::abs(gap);
+    return gap < 0;
+  }
+  Tensor both = gate;
+  both.shape[0] = count_channels(args);
+  product.weight = scratch_matrix(call, both, gate.dtype);
+  product.gap = both.size(0) / 2 * product.weight.stride(0) * size_of(gate.dtype);
+  product.weight.shape[0] = gate.size(0);
+  Tensor second = product.weight;
+  second.data = static_cast<char*>(second.data) + product.gap;
+  copy(call, product.weight, gate);
+  copy(call, second, value);
+  return false;
+}
+
+// `out` is where the kernels write: the caller's, or scratch with room for whole groups of
+// channels.
+void place_output(Call& call, const LinearArgs& args, const Tensor& out, Product& product) {
+  const LinearOptions& options = args.options;
+  product.out = call.aligned_matrix_output(out);
+  product.output = {.data = product.out.data,
+                    .stride = product.out.stride(0),
+                    .dtype = out.dtype,
+                    .activation = options.activation,
+                    .scaled = options.channel_scale || options.output_scale};
+  product.factors.channel_scale = vector_in(options.channel_scale);
+  if (options.output_scale) {
+    product.factors.output_scale = static_cast<const float*>(options.output_scale->data);
+  }
+  if (!options.residual) return;
+  const bool is_padded = out.data != args.out.data;
+  if (is_padded) copy(call, out, *options.residual);
+  product.residual = call.aligned_matrix(is_padded ? out : *options.residual);
+  product.output.residual = product.residual.data;
+  product.output.residual_stride = product.residual.stride(0);
+}
+
+// Everything but x's scales, its norm and its quantization.
+Product product_of(Call& call, const LinearArgs& args, const Tensor& out) {
+  Product product{.x = call.aligned_matrix(args.x)};
+  place_output(call, args, out, product);
+  const bool value_first = product.output.value_first = place_weights(call, args, product);
+  for (int part = 0; part < 2; ++part) {
+    const bool is_value = args.value != nullptr && (part == 0) == value_first;
+    const Channels& channels = is_value ? *args.value : args.main;
+    product.factors.biases[part] = vector_in(channels.bias);
+    if (!channels.scale) continue;
+    (has_block_scales(args) ? product.block_scales.weights : product.factors.weights)[part] =
+        scales_in(call, *channels.scale, args.weight_granularity);
+    product.block_scales.offsets[part] = channels.block_offset;
+  }
+  product.factors.width = static_cast<int>(out.size(-1));
+
+  Problem& problem = product.problem;
+  problem = {.rows = static_cast<int>(product.x.size(0)),
+             .channels = static_cast<int>(count_channels(args)),
+             .depth = static_cast<int>(product.x.size(1)),
+             .fp8 = args.is_fp8(),
+             .gated = args.value != nullptr,
+             .activated = args.options.activation != Activation::kNone};
+  if (!problem.fp8) return product;
+  problem.swappable = !has_block_scales(args) && args.input_granularity != Granularity::kBlock &&
+                      !product.output.needs_fine_sums();
+  if (has_block_scales(args)) {
+    problem.block_channels =
+        problem.gated ? 2 * std::gcd(kBlock, args.value->block_offset) : kBlock;
+  }
   return product;
 }
 
-void launch_product(Call& call, Product& product, const Plan& plan) {
-  if (may_overlap(product.x, product.out)) {
-    const Tensor original = product.x;
-    product.x = call.scratch_like(original);
-    copy(call, product.x, original);
-  }
-  if (plan.kernel == Kernel::kPersistent) {
-    launch_persistent(call, product, plan);
-  } else if (plan.kernel == Kernel::kSwapped) {
-    launch_swapped(call, product, plan);
-  } else if (product.x.dtype == DType::kBFloat16) {
-    launch_split_bf16(call, product, plan);
-  } else if (product.x.dtype == DType::kFloat16) {
-    launch_split_fp16(call, product, plan);
+// Whether the kernel quantizes or norms this call's x itself.
+bool fuses(const Call& call, const LinearArgs& args, const Plans& plans) {
+  const LinearOptions& options = args.options;
+  if (plans.fusing == Fusing::kNever || size_of(args.x.dtype) != 2) return false;
+  if (args.is_fp8()) {
+    if (!options.input_scale || options.norm || args.input_granularity == Granularity::kBlock)
+      return false;
   } else {
-    launch_split_fp8(call, product, plan);
+    const auto differs = [&](const auto& vector) {
+      return vector && vector->dtype != args.x.dtype;
+    };
+    if (!options.norm || differs(options.norm->weight) || differs(options.norm->bias)) return false;
   }
+  return plans.fusing == Fusing::kAlways || !gpu::is_capturing(call.stream());
+}
+
+// Makes x what the kernel multiplies by an FP8 weight, and returns the plan for it.
+Plan prepare_fp8(Call& call, const LinearArgs& args, const Plans& plans, Product& product) {
+  const LinearOptions& options = args.options;
+  const Granularity granularity = args.input_granularity;
+  const bool dynamic = !options.input_scale;
+  Tensor& x = product.x;
+  const Scales scales = dynamic ? scratch_scales(call, x, granularity)
+                                : scales_in(call, *options.input_scale, granularity);
+  (granularity == Granularity::kBlock ? product.block_scales.input : product.factors.input) =
+      scales;
+  if (x.dtype == DType::kFloat8E4M3) return plans.plain;
+  if (fuses(call, args, plans)) {
+    product.quantization = quantization(
+        x, options.input_fp8 ? call.aligned_matrix_output(*options.input_fp8) : x, scales);
+    if (!options.input_fp8) product.quantization.values = nullptr;
+    return plans.fused;
+  }
+
+  Tensor values = options.input_fp8 ? call.aligned_matrix_output(*options.input_fp8)
+                                    : scratch_matrix(call, x, DType::kFloat8E4M3);
+  Plan plan = plans.prepared;
+  if (options.norm && !(dynamic && granularity == Granularity::kTensor)) {
+    launch_norm(call, x, options.norm, values, scales, granularity, dynamic);
+  } else {
+    if (options.norm) {  // no row can be quantized until all are normed
+      const Tensor normed = scratch_matrix(call, x, DType::kFloat32);
+      launch_norm(call, std::exchange(x, normed), options.norm, normed);
+    }
+    const Prefetching prefetching = dynamic ? Prefetching{} : plans.quantizer;
+    launch_quantize(call, quantization(x, values, scales), x.dtype, granularity, dynamic,
+                    prefetch_of(product, prefetching));
+    if (prefetching.blocks > 0) plan.prefetching = {};
+  }
+  values.shape[0] = x.size(0);
+  x = values;
+  return plan;
+}
+
+// The same for a 16-bit weight.
+Plan prepare_16_bit(Call& call, const LinearArgs& args, const Plans& plans, Product& product) {
+  if (!args.options.norm && product.x.dtype == product.weight.dtype) return plans.plain;
+  if (args.options.norm && fuses(call, args, plans)) {
+    const InputNorm& norm = *args.options.norm;
+    const auto data = [&](const std::optional<Tensor>& vector) {
+      return vector ? static_cast<const uint16_t*>(call.contiguous(*vector).data) : nullptr;
+    };
+    const auto rows = static_cast<unsigned>(product.problem.rows);
+    product.norm = {.x = static_cast<const uint16_t*>(product.x.data),
+                    .x_stride = product.x.stride(0),
+                    .weight = data(norm.weight),
+                    .bias = data(norm.bias),
+                    .depth = product.problem.depth,
+                    .row_shift = std::countr_zero(128 / std::bit_ceil(rows)),
+                    .weight_offset = norm.weight ? norm.weight_offset : 1.0F,
+                    .epsilon = norm.epsilon,
+                    .centered = norm.centered};
+    return plans.fused;
+  }
+  const Tensor h = scratch_matrix(call, product.x, product.weight.dtype);
+  launch_norm(call, std::exchange(product.x, h), args.options.norm, h);
+  return plans.prepared;
 }
 
 }  // namespace
 
 std::string obstacle(sm90::Target /*target*/, const LinearArgs& args) {
-  const LinearOptions& options = args.options;
-  if (!args.is_fp8() || args.value != nullptr || options.norm || options.channel_scale ||
-      options.residual || options.output_scale) {
-    return "the kernels serve FP8 weights with a bias and an activation";
+  if (count_channels(args) > std::numeric_limits<int>::max() - 1023) {
+    return "the gate and the value together have too many rows";
   }
-  if (args.out.dtype != DType::kFloat32) return {};
-  return "fp8_linear's kernels write bfloat16 or float16, not float32";
+  if (args.value == nullptr || args.value->block_offset % 8 == 0) return {};
+  return "with block scales, the value must begin at a multiple of 8 rows of the weight";
 }
 
 void run(sm90::Target /*target*/, const Context& context, const LinearArgs& args) {
   Call call(context, args.x.device);
-  const LinearOptions& options = args.options;
-  const Tensor out = needs_padding(args.out) ? call.scratch_like(args.out) : args.out;
-  Product product = product_of(call, args, out);
-  const bool in_blocks = args.input_granularity == Granularity::kBlock;
-  Extents extents = extents_of(product);
-  extents.swappable = out.dtype == DType::kBFloat16 && !extents.block_scales && !in_blocks;
-  const Plans& plans = cached_plans(extents, call.multiprocessors());
-
-  const Scales scales = options.input_scale
-                            ? scales_in(call, *options.input_scale, args.input_granularity)
-                            : scratch_scales(call, product.x, args.input_granularity);
-  (in_blocks ? product.block_scales : product.epilogue.scales).input = scales;
-
-  const bool fused = fuses(call, args, plans);
-  Plan plan = fused ? plans.fused : plans.plain;
-  if (fused && options.input_fp8) {
-    const Tensor values = call.aligned_matrix_output(*options.input_fp8);
-    product.side_output = quantization(product.x, values, scales);
-  } else if (!fused && product.x.dtype != DType::kFloat8E4M3) {
-    Tensor like = product.x;
-    like.dtype = DType::kFloat8E4M3;
-    Tensor values = options.input_fp8 ? call.aligned_matrix_output(*options.input_fp8)
-                                      : call.scratch_like(like);
-    const Prefetching prefetching = options.input_scale ? plans.quantizer : Prefetching{};
-    launch_quantize(call, quantization(product.x, values, scales), product.x.dtype,
-                    args.input_granularity, !options.input_scale,
-                    prefetch_of(product, prefetching));
-    values.shape[0] = extents.rows;
-    product.x = values;
-    plan = plans.quantized;
-    if (prefetching.blocks > 0) plan.prefetching = {};
+  // The kernels write whole groups of 8 channels and 16 bytes, which only scratch has room for.
+  const bool needs_padding = args.out.size(-1) % (size_of(args.out.dtype) == 1 ? 16 : 8) != 0;
+  Tensor out = args.out;
+  if (needs_padding) {
+    out.shape[out.rank - 1] = round_up(out.size(-1), 16);
+    out = call.scratch_like(out);
+    out.shape[out.rank - 1] = args.out.size(-1);
   }
+  Product product = product_of(call, args, out);
+  const Plans& plans = cached_plans(product.problem, capacity_of(call));
+  if (may_overlap(product.x, product.out)) {
+    const Tensor original = std::exchange(product.x, call.scratch_like(product.x));
+    copy(call, product.x, original);
+  }
+  const Plan plan = (args.is_fp8() ? prepare_fp8 : prepare_16_bit)(call, args, plans, product);
   if (product.out.numel() > 0) launch_product(call, product, plan);
-  if (needs_padding(args.out)) copy(call, args.out, out);
+  if (needs_padding) copy(call, args.out, out);
   call.finish();
 }
 

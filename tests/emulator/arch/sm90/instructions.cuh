@@ -61,6 +61,10 @@ inline void store_to_block(int rank, void* place, Barrier& landed, uint4 value) 
                            sizeof(value));
 }
 
+inline void copy_to_block(int rank, void* place, Barrier& landed, int bytes) {
+  emulator::bulk_load(rank, emulator::shared_address(place), landed.address(), place, bytes);
+}
+
 inline void prefetch_map(const TensorMap&) {}
 
 template <class... Int>

@@ -1,0 +1,141 @@
+// A launch is a start, the steps of its busiest SM, and the epilogues that nothing hides. A step is
+// one block of K, and takes as long as the slowest of the units that it passes through.
+#include "ops/linear/sm90/costs.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace hopkern::gemm {
+namespace {
+
+// The longest of times that run side by side, and a little more if others come near it.
+template <class... Times>
+double slowest(Times... times) {
+  return std::sqrt(std::sqrt((... + (times * times * times * times))));
+}
+
+class Model {
+ public:
+  Model(const Problem& problem, const Plan& plan, const Capacity& capacity, const Costs& costs)
+      : problem_(problem),
+        plan_(plan),
+        costs_(costs),
+        blocks_(static_cast<double>(count_blocks(problem, plan))),
+        tiles_(std::ceil(blocks_ / sms_for(capacity, plan.cluster))),
+        busy_(blocks_ / tiles_ / capacity[0]),
+        resident_(is_split() && !plan.exclusive ? resident_blocks(plan.groups, plan.width) : 1),
+        waves_(std::ceil(tiles_ / resident_)),
+        steps_(ceil_div(problem.blocks(), plan.cluster.split)),
+        rows_(plan.fused ? 0 : std::min(plan.tile_rows, problem.rows)) {}
+
+  [[nodiscard]] double time() const {
+    const double units = tiles_ * slowest(products(), into_sm(), from_l2());
+    const double step = slowest(units, waves_ * loop(), waves_ * refill());
+    return start() + making_x() + slowest(steps_ * step, dram()) + ends();
+  }
+
+ private:
+  [[nodiscard]] bool is_split() const { return plan_.kernel == Kernel::kSplit; }
+
+  // ---- One step of one tile
+
+  [[nodiscard]] double products() const {
+    const double column = !problem_.fp8        ? costs_.column_16_bit
+                          : problem_.swappable ? costs_.column_fp8
+                                               : costs_.column_scaled;
+    return plan_.groups * (costs_.group + column * plan_.width) * (1 + costs_.throttling * busy_);
+  }
+
+  [[nodiscard]] double into_sm() const { return costs_.into_sm * (rows_ + plan_.tile_channels); }
+
+  // Neighbouring SMs share a path from L2, and the busy ones are not spread evenly.
+  [[nodiscard]] double from_l2() const {
+    const int64_t bytes = problem_.row_bytes();
+    const double request = bytes % 128 == 0  ? costs_.whole_line
+                           : bytes % 32 == 0 ? costs_.whole_sectors
+                                             : costs_.cut_sectors;
+    // `readers` clusters need these rows, and `sharers` blocks of each get them by one multicast.
+    const auto requests = [&](double rows, int readers, int sharers) {
+      const double first = bytes % 128 == 0 && sharers == 1 ? 1.0 / readers : 1.0;
+      return rows / sharers * (first + (1 - first) * costs_.merged);
+    };
+    const Cluster& cluster = plan_.cluster;
+    return (busy_ + (1 - busy_) * costs_.crowding) * request *
+           (requests(rows_, channel_clusters(problem_, plan_), cluster.channels) +
+            requests(plan_.tile_channels, row_clusters(problem_, plan_), cluster.rows));
+  }
+
+  // One warpgroup's pace, however idle the rest of the SM is.
+  [[nodiscard]] double loop() const {
+    const bool overlaps = !problem_.fp8 || promotes_under_products(problem_, plan_);
+    const double column = costs_.loop_column + (overlaps ? 0 : costs_.promotion);
+    return costs_.loop + column * plan_.width * (is_split() ? 1 : plan_.passes());
+  }
+
+  [[nodiscard]] double refill() const {
+    const int stages =
+        is_split() ? SplitLayout(problem_, plan_).stages : SharedLayout(plan_).stages;
+    const bool multicasts = !plan_.fused && plan_.cluster.tiles() > 1;
+    return (costs_.round_trip + (multicasts ? costs_.shared_trip : 0)) / (stages - 1);
+  }
+
+  // ---- The whole launch
+
+  [[nodiscard]] double dram() const {
+    const double bytes =
+        (1.0 * problem_.rows + problem_.channels) * static_cast<double>(problem_.row_bytes());
+    return bytes / costs_.dram * (1 + (1 - busy_) * costs_.idle_dram);
+  }
+
+  [[nodiscard]] double start() const {
+    const double late = (is_split() ? costs_.late_start : costs_.persistent_start) +
+                        (plan_.cluster.size() > 1 ? costs_.late_cluster : 0);
+    return costs_.launch + costs_.full_launch * busy_ + (tiles_ < resident_ ? 0 : late) +
+           (is_split() ? (waves_ - 1) * costs_.next_wave : 0);
+  }
+
+  [[nodiscard]] double making_x() const {
+    if (!plan_.fused) return 0;
+    const double own = 1.0 / plan_.cluster.channels;
+    const double row = own * costs_.quantize + (1 - own) * costs_.receive;
+    return tiles_ * steps_ * plan_.tile_rows * row + costs_.fused;
+  }
+
+  [[nodiscard]] double ends() const {
+    const int split = plan_.cluster.split;
+    const double own = 1.0 * plan_.width / split;  // columns
+    // A warp with no rows of the output does not store.
+    const double groups = is_split() ? ceil_div(plan_.tile_rows, 16) / 4.0 : plan_.groups;
+    const bool shares_slots = plan_.passes() > 1 && !plan_.ping_pong;
+    const double store = is_split()     ? costs_.direct_store
+                         : shares_slots ? costs_.shared_slot
+                                        : costs_.staged_store;
+    const double epilogue =
+        groups * own * (store + (problem_.activated ? costs_.activation : 0)) +
+        (is_split() ? own : plan_.width * plan_.passes()) * costs_.thread_column;
+    const double exchange = (split - 1) * own * (costs_.sent_column + groups * costs_.partial_sum);
+    // In ping-pong, all but the last run under the other warpgroup's products.
+    return (plan_.ping_pong ? 1 + (tiles_ - 1) * costs_.unhidden : tiles_) * (epilogue + exchange) +
+           (is_split() ? 0 : tiles_ * costs_.next_tile);
+  }
+
+  const Problem& problem_;
+  const Plan& plan_;
+  const Costs& costs_;
+  double blocks_;
+  double tiles_;     // that the busiest SM takes
+  double busy_;      // the share of the SMs' time in which they have a tile
+  double resident_;  // tiles that an SM runs at once
+  double waves_;
+  double steps_;
+  double rows_;  // of x in a stage
+};
+
+}  // namespace
+
+double estimate(const Problem& problem, const Plan& plan, const Capacity& capacity,
+                const Costs& costs) {
+  return Model(problem, plan, capacity, costs).time();
+}
+
+}  // namespace hopkern::gemm
