@@ -312,6 +312,44 @@ def test_bad_offsets_write_only_the_gradients(device, name):
             output.assert_bands_intact()
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("length", [300, 5000, -1])
+def test_keys_that_do_not_fit_spoil_only_their_sequence(device, length):
+    q, k, v = randn(3, 200, 1, 64, device=device)
+    starts, good, bad = (
+        torch.tensor(x, device=device) for x in ([0, 100], [100, 100], [length, 100])
+    )
+    call = {"incoming": incoming_for(q, v, False)}
+    expected, found = (
+        differentiate(with_rows(Rows(starts, good, starts, lengths)), q, k, v, **call)
+        for lengths in (good, bad)
+    )
+    assert found["q"][:100].isnan().all()
+    assert not found["k"][:100].any()
+    for name in "qkv":
+        assert torch.equal(found[name][100:], expected[name][100:])
+
+
+@pytest.mark.hopper
+def test_a_packed_mask_that_is_cut_short_gives_nan(device):
+    case = Ragged(device, [(9, 9), (5, 20)])
+    masks = case.random_masks()
+    masks["mask"] = masks["mask"][:-1]
+    incoming = incoming_for(case.q, case.v, False)
+    found = differentiate(hopkern.varlen_attention, *case.arguments(), incoming=incoming, **masks)
+    assert all(gradient.isnan().all() for gradient in found.values())
+
+
+@pytest.mark.parametrize("sizes", [(64, 64), (256, 256)], ids=size_id)
+def test_many_queries_on_one_key_sum_in_fp32(device, sizes):
+    """Each half of the sum is past fp16's range."""
+    q, k, v = dense(device, 2048, 1, heads=(1, 1), sizes=sizes, dtype=torch.float16)
+    grad_out = torch.full_like(q, 2048)
+    grad_out[:, 1024:] *= -1
+    found = differentiate(hopkern.attention, q, k * 0, v * 0, incoming=[grad_out])
+    assert not found["v"].any()
+
+
 def test_sequences_may_not_share_keys():
     case = Ragged("cpu", [(4, 5), (4, 5)])
     shared = {"k_starts": torch.tensor([0, 3]), "k_lengths": torch.tensor([5, 5])}

@@ -160,6 +160,18 @@ def test_threads_on_their_own_streams_get_the_same_bits(device, sizes):
         assert all(pool.map(work, [False, True, True]))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("sizes", [*HEAD_SIZES, (96, 96), (160, 160)], ids=size_id)
+def test_many_short_jobs_get_the_same_bits(device, sizes, dtype):
+    """Their tiles come from the L2 cache at once, so a stage that is released early shows."""
+    q, k, v = dense(device, 200, 200, batch=60, heads=(4, 4), sizes=sizes, dtype=dtype)
+    call = {"incoming": incoming_for(q, v, False), "causal": True}
+    expected = differentiate(hopkern.attention, q, k, v, **call)
+    for _ in range(200):
+        found = differentiate(hopkern.attention, q, k, v, **call)
+        assert [name for name in "qkv" if not torch.equal(found[name], expected[name])] == []
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_compiled_with_a_kernel_or_without(device, dtype):
     torch.compiler.reset()

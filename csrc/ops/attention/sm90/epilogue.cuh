@@ -47,17 +47,10 @@ HOPKERN_DEVICE void store_output(const Accumulator<kColumns>& out, float2 factor
     const int row = first_row + out.row(2 * half);
     const int columns = row < work.place.rows ? p.output.value_size - first_column : 0;
     const float factor = half ? factors.y : factors.x;
-    const auto pair = [&](int block) {  // this thread's two of the block's eight columns
-      return make_float2(out[4 * block + 2 * half] * factor,
-                         out[4 * block + 2 * half + 1] * factor);
-    };
     if (slot >= 0) {
-      float* to = p.partials.out + (slot * Storage::kC.rows() + row) * p.output.value_size +
-                  first_column + out.column(0);
-#pragma unroll
-      for (int block = 0; block < kColumns / 8; ++block) {
-        if (8 * block < columns) *reinterpret_cast<float2*>(to + 8 * block) = pair(block);
-      }
+      float* to =
+          p.partials.out + (slot * Storage::kC.rows() + row) * p.output.value_size + first_column;
+      store_row<float>(out, half, factor, reinterpret_cast<char*>(to), columns);
       continue;
     }
     char* to = Query(p.geometry.group, work.place, row).in(p.output.out, work.place);

@@ -1,15 +1,31 @@
 // From an accumulator straight to global memory.
 #pragma once
 
+#include <concepts>
+
 #include "arch/sm90/tile.cuh"
 
 namespace hopkern::attn {
 
 using namespace sm90;
 
-// The first `columns` of one of each thread's two rows, times `factor`. Neighbouring lanes swap
-// halves, so that four lanes write a whole sector of 32 bytes.
+// The first `columns` of one of each thread's two rows, times `factor`.
+template <std::same_as<float> T, int kColumns>
+HOPKERN_DEVICE void store_row(const Accumulator<kColumns>& tile, int half, float factor, char* row,
+                              int columns) {
+  float* to = reinterpret_cast<float*>(row) + tile.column(0);
+#pragma unroll
+  for (int block = 0; block < kColumns / 8; ++block) {
+    const int i = 4 * block + 2 * half;
+    if (8 * block < columns)
+      *reinterpret_cast<float2*>(to + 8 * block) = {tile[i] * factor, tile[i + 1] * factor};
+  }
+}
+
+// The same in 16 bits. Neighbouring lanes swap halves, so that four lanes write a whole sector of
+// 32 bytes.
 template <class T, int kColumns>
+  requires(sizeof(T) == 2)
 HOPKERN_DEVICE void store_row(const Accumulator<kColumns>& tile, int half, float factor, char* row,
                               int columns) {
   const auto pair = [&](int block) {  // this thread's two of the block's eight columns

@@ -32,9 +32,16 @@ template <class T, bool kIsValue, int kColumns>
 HOPKERN_DEVICE void store_kv_grad(const Accumulator<kColumns>& tile, const Params& p,
                                   const Step& step, int row = 0) {
   const Rows& to = kIsValue ? p.problem.v_grad : p.problem.k_grad;
-  store_tile<T>(tile, kIsValue ? 1 : p.scale * (1 / kLog2E),
-                to.row(step.batch, step.first_key + row, step.split_head), to.token_stride,
-                step.absent_keys - row, kIsValue ? p.problem.value_size : p.problem.key_size);
+  const auto store = [&]<class To>(To) {
+    store_tile<To>(tile, kIsValue ? 1 : p.scale * (1 / kLog2E),
+                   to.row(step.batch, step.first_key + row, step.split_head), to.token_stride,
+                   step.absent_keys - row, kIsValue ? p.problem.value_size : p.problem.key_size);
+  };
+  if (p.problem.splits.are_wide()) [[unlikely]] {
+    store(float{});
+  } else {
+    store(T{});
+  }
 }
 
 }  // namespace hopkern::attn::backward

@@ -21,7 +21,7 @@ struct SplitParams {
   int64_t rows;  // batch x keys x KV heads
   int keys;
   Divisor kv_heads;
-  int splits;
+  Splits splits;
 };
 
 // A thread for each vector of dK (blockIdx.y = 0) and dV.
@@ -37,15 +37,21 @@ __global__ void __launch_bounds__(kThreads) add_splits(const __grid_constant__ S
   const int head = p.kv_heads.remainder(static_cast<int>(row));
   const int token = p.kv_heads.quotient(static_cast<int>(row));
   float2 totals[4] = {};
+  const auto add = [&](int i, float2 pair) {
+    totals[i] = {totals[i].x + pair.x, totals[i].y + pair.y};
+  };
+  const char* from = sum.from.row(token / p.keys, token % p.keys, head * p.splits.count());
 #pragma unroll 4
-  for (int split = 0; split < p.splits; ++split) {
-    const char* from = sum.from.row(token / p.keys, token % p.keys, head * p.splits + split);
-    const uint4 bits = __ldcs(reinterpret_cast<const uint4*>(from) + vector);
-    const uint32_t pairs[] = {bits.x, bits.y, bits.z, bits.w};
+  for (int split = 0; split < p.splits.count(); ++split, from += sum.from.head_stride) {
+    if (p.splits.are_wide()) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      totals[i].x += unpack<T>(pairs[i]).x;
-      totals[i].y += unpack<T>(pairs[i]).y;
+      for (int i = 0; i < 4; ++i) add(i, reinterpret_cast<const float2*>(from)[4 * vector + i]);
+    } else {
+      const uint4 bits = __ldcs(reinterpret_cast<const uint4*>(from) + vector);
+      add(0, unpack<T>(bits.x));
+      add(1, unpack<T>(bits.y));
+      add(2, unpack<T>(bits.z));
+      add(3, unpack<T>(bits.w));
     }
   }
   const auto pair = [&](int i) { return pack<T>(totals[i].x, totals[i].y); };
@@ -100,7 +106,7 @@ void sum_splits(const Call& call, DType dtype, const Problem& problem, const Row
       .rows = int64_t{problem.sections ? 1 : geometry.batch} * keys * geometry.kv_heads.value,
       .keys = keys,
       .kv_heads = geometry.kv_heads,
-      .splits = problem.splits.count()};
+      .splits = problem.splits};
   const int64_t threads = p.rows * greater(p.sums[0].vectors, p.sums[1].vectors);
   const LaunchShape shape{
       .grid = {ceil_div(threads, kThreads), 2}, .threads = kThreads, .dependent_launch = true};

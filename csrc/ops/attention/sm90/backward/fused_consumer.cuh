@@ -199,6 +199,7 @@ class FusedConsumer {
         total[i + 2] += sum.z;
         total[i + 3] += sum.w;
       }
+      fence_async_shared();  // or the next sum could overtake these reads
     }
     used.arrive();
     store_q_grad<T>(total, p_, s_.step(addend.nth), piece_row(), piece_column());

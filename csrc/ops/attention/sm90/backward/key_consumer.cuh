@@ -121,13 +121,11 @@ class KeyConsumer {
     return row;
   }
 
-  // The other warpgroup gets them in fp32, times the cap's slopes. Those wait where the weights go.
+  // The other warpgroup gets them in fp32, times the cap's slopes.
   HOPKERN_DEVICE void find_weights(Fragment<T, kC.rows>& weights, Accumulator<kC.rows>& scores,
                                    const Row& lses, int flags) {
-    const float scale =
-        adjust_scores<true>(scores, p_, s_.step(nth_), flags, 0,
-                            [&](int i, float slope) { (&passed(i).x)[i % 4] = slope; });
-    const auto pass = [&](auto slopes_of) {
+    const float scale = adjust_scores<true>(scores, p_, s_.step(nth_), flags, 0, [](int, float) {});
+    const auto pass = [&](auto slope) {
 #pragma unroll
       for (int i = 0; i < scores.kSize; i += 4) {
         const RowPair pair{.lse = {lses.pairs[i / 4].x, lses.pairs[i / 4].y}};
@@ -135,15 +133,14 @@ class KeyConsumer {
         const float2 lower = weigh(scores, i + 2, scale, pair);
         weights.values[i / 2] = pack<T>(upper.x, upper.y);
         weights.values[i / 2 + 1] = pack<T>(lower.x, lower.y);
-        const float4 slopes = slopes_of(i);
-        passed(i) = {upper.x * slopes.x, upper.y * slopes.y, lower.x * slopes.z,
-                     lower.y * slopes.w};
+        passed(i) = {upper.x * slope(i), upper.y * slope(i + 1), lower.x * slope(i + 2),
+                     lower.y * slope(i + 3)};
       }
     };
     if (flags & Step::kCapped) [[unlikely]] {
-      pass([&](int i) { return passed(i); });
+      pass([&](int i) { return fmaxf(tanh_slope(scores[i]), 0); });  // a hidden score is -inf
     } else {
-      pass([](int) { return float4{1, 1, 1, 1}; });
+      pass([](int) { return 1.0F; });
     }
     stage(s_.weight_pipeline.full, nth_).arrive();
     pin_tile(weights);

@@ -23,7 +23,7 @@ struct TileCounts {
 // A sequence's packed mask has its entry for rows i of q and j of k at origin + i stride + j.
 struct MaskPlace {
   int64_t origin = 0;
-  int64_t stride = 0;  // none if the mask is not all there, which hides every key
+  int64_t stride = 0;
 };
 
 // A sequence, and its place in scratch memory.
@@ -32,6 +32,13 @@ struct Section {
   int batch;  // or its index in the table, since packed rows have no batch stride
   TileCounts before;
   MaskPlace mask;
+};
+
+// What the table of packed sequences found, from best to worst.
+enum class Offsets : int {
+  kGood,
+  kKeysOutside,  // some sequence's keys do not fit the tensor
+  kUnusable,     // sequences overlap by more than there is room for, or a packed mask is cut short
 };
 
 struct Problem {
@@ -51,7 +58,8 @@ struct Problem {
   Splits splits;
 
   // Scratch memory.
-  Section* sections = nullptr;   // [batch + 1] if packed, longest first. The last has the totals
+  Section* sections = nullptr;  // [batch + 1] if packed, longest first. The last has the totals
+  Offsets* offsets = nullptr;
   int* next_job = nullptr;       // [2], one for each launch
   RowPair* row_pairs = nullptr;  // [heads, capacity.queries, kPaddedRows / 2]
   // dQ in fp32, in pieces of 64 x 64 as a warpgroup holds them, and how many key tiles each has.
@@ -67,6 +75,7 @@ struct Params {
   sm90::TensorMap out_grad_map;
   Problem problem;
   Order order;
+  Divisor job_heads;  // the query heads of a key tile's job
 
   float scale = 1;    // times log2(e)
   float softcap = 0;  // times log2(e)

@@ -16,8 +16,20 @@ struct Workload {
   bool has_query_kernel;
 };
 
+inline bool is_causal(const Workload& workload) {
+  return workload.geometry.right < workload.typical.new_keys;
+}
+
+// A reversed job reads its rows some steps after the job before it did. More than two steps of all
+// blocks do not stay in the L2 cache.
+inline bool can_reverse(const Workload& workload, Splits splits) {
+  return workload.geometry.group.value / splits.heads * workload.shape.keys <=
+         2 * workload.shape.rows;
+}
+
 // In steps. Loading a job's keys and storing its gradients cost about one, and so does reading a
-// split's gradients again. Another launch costs about two.
+// split's 16-bit gradients again. Another launch costs about two. Causal jobs that are not reversed
+// wait for dQ for about a twelfth of their time.
 inline double forecast(const Workload& workload, Splits splits) {
   const auto& [geometry, sequence, shape, multiprocessors, has_query_kernel] = workload;
   const int tiles = ceil_div(sequence.new_keys, shape.keys);
@@ -38,14 +50,17 @@ inline double forecast(const Workload& workload, Splits splits) {
   const double products = has_query_kernel         ? std::max(1.75 * waves * mean, longest)
                           : 4 * mean > 3 * longest ? std::ceil(waves) * mean
                                                    : std::max(waves * mean, longest);
-  return splits.count() == 1 ? products : products + waves + 2;
+  const bool waits = !has_query_kernel && is_causal(workload) && !can_reverse(workload, splits);
+  const double sums = splits.count() == 1 ? 0 : (splits.are_wide() ? 2 : 1) * waves + 2;
+  return products + (waits ? products / 12 : 0) + sums;
 }
 
 inline Splits choose_splits(const Workload& workload) {
   const int group = workload.geometry.group.value;
   const int query_tiles = ceil_div(workload.typical.queries, workload.shape.rows);
   Splits best;
-  if (query_tiles == 0 || workload.typical.new_keys == 0) return best;
+  if (workload.geometry.batch == 0 || query_tiles == 0 || workload.typical.new_keys == 0)
+    return best;
   double best_steps = forecast(workload, best);
   const auto consider = [&](Splits splits) {
     const double steps = forecast(workload, splits);
@@ -67,13 +82,11 @@ inline Splits choose_splits(const Workload& workload) {
 // Q, dO and dQ then take 17 MB of the L2 cache, of which each half of the chip has 25. Where jobs
 // differ, the last band needs twice as many jobs as blocks to end evenly.
 inline Order choose_order(const Workload& workload, Splits splits) {
-  const Geometry& geometry = workload.geometry;
   const int blocks = workload.multiprocessors;
   if (workload.has_query_kernel) return {2 * blocks, 2 * blocks};
-  const bool is_causal = geometry.right < workload.typical.new_keys;
-  // A reversed job reads its rows this many steps after the job before it did.
-  const int lag = geometry.group.value / splits.heads * workload.shape.keys / workload.shape.rows;
-  return {blocks * workload.shape.rows / 64, is_causal ? 2 * blocks : 0, is_causal && lag <= 2};
+  const bool causal = is_causal(workload);
+  return {blocks * workload.shape.rows / 64, causal ? 2 * blocks : 0,
+          causal && can_reverse(workload, splits)};
 }
 
 }  // namespace hopkern::attn::backward

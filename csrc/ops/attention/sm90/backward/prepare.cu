@@ -17,6 +17,7 @@ struct TableStorage {
   Section sorted[kThreads];
 };
 
+// With no stride if the mask is not all there.
 HOPKERN_DEVICE MaskPlace find_mask(const Mask& mask, int index, const Sequence& sequence) {
   if (!mask.starts) return {};
   const int64_t start = mask.starts[index];
@@ -28,7 +29,7 @@ HOPKERN_DEVICE MaskPlace find_mask(const Mask& mask, int index, const Sequence& 
 }
 
 // By one warp, which carries the totals in `before`. Only offsets that overlap can need more tiles
-// than there is room for. The table then has no tile at all.
+// than there is room for.
 HOPKERN_DEVICE bool append_sections(const Problem& p, Section section, bool exists, int index,
                                     TileCounts& before) {
   const Sequence& sequence = section.sequence;
@@ -47,7 +48,8 @@ HOPKERN_DEVICE bool append_sections(const Problem& p, Section section, bool exis
          before.sums <= p.capacity.sums;
 }
 
-// One block. It sorts each kThreads sequences by falling length, so that the last jobs are short.
+// One block. With unusable offsets the table has no tile at all. It sorts each kThreads sequences
+// by falling length, so that the last jobs are short.
 __global__ void __launch_bounds__(kThreads) tabulate_sequences(const __grid_constant__ Problem p) {
   auto& shared = dynamic_shared<TableStorage>();
   const int thread = static_cast<int>(threadIdx.x);
@@ -55,6 +57,7 @@ __global__ void __launch_bounds__(kThreads) tabulate_sequences(const __grid_cons
   release_next_grid();
   TileCounts before;
   bool fits = true;
+  bool has_keys_outside = false;
   for (int first = 0; first < p.geometry.batch; first += kThreads) {
     const int count = lesser(kThreads, p.geometry.batch - first);
     const Sequence sequence = read_sequence(p, first + lesser(thread, count - 1));
@@ -70,33 +73,44 @@ __global__ void __launch_bounds__(kThreads) tabulate_sequences(const __grid_cons
                              .mask = find_mask(p.mask, first + thread, sequence)};
     __syncthreads();
     for (int i = thread; thread < kWarp && fits && i - thread < count; i += kWarp) {
-      fits = append_sections(p, shared.sorted[lesser(i, count - 1)], i < count, first + i, before);
+      const Section& section = shared.sorted[lesser(i, count - 1)];
+      const bool lacks_mask = p.mask.starts && section.mask.stride == 0 &&
+                              section.sequence.queries > 0 && section.sequence.new_keys > 0;
+      has_keys_outside |= __any_sync(kAllLanes, section.sequence.is_invalid());
+      fits = append_sections(p, section, i < count, first + i, before) &&
+             !__any_sync(kAllLanes, lacks_mask);
     }
   }
   if (thread >= kWarp) return;
   __syncwarp();
+  if (thread == 0)
+    *p.offsets = !fits              ? Offsets::kUnusable
+                 : has_keys_outside ? Offsets::kKeysOutside
+                                    : Offsets::kGood;
   for (int i = (fits ? p.geometry.batch : 0) + thread; i <= p.geometry.batch; i += kWarp) {
     p.sections[i] = {.before = fits ? before : TileCounts{}};
   }
 }
 
-// Rows of no sequence. A table with no tile of a kind leaves all of them.
+// Rows of no sequence. With bad offsets that may be any, and the jobs then write over the others.
 HOPKERN_DEVICE void clear_gaps(const Problem& p, int warp, int warps) {
+  const Offsets offsets = p.sections ? *p.offsets : Offsets::kGood;
+  const uint32_t bits = offsets == Offsets::kUnusable ? kNanBits : 0;
   const auto clear_query = [&](int token) {
     for (int head = 0; head < p.heads; ++head) {
-      fill_row(p.q_grad.row(0, token, head), p.key_size, lane_index(), kWarp);
+      fill_row(p.q_grad.row(0, token, head), p.key_size, lane_index(), kWarp, bits);
     }
   };
   const auto clear_key = [&](int key, int batch = 0) {
     for (int head = 0; head < p.geometry.kv_heads.value * p.splits.count(); ++head) {
-      clear_key_gradients(p, batch, key, head);
+      clear_key_gradients(p, batch, key, head, bits);
     }
   };
   const int batch = p.geometry.batch;
   if (p.sections) {
-    const TileCounts totals = p.sections[batch].before;
-    for_each_unused_row(p.q_extents, totals.queries > 0 ? batch : 0, warp, warps, clear_query);
-    for_each_unused_row(p.k_extents, totals.keys > 0 ? batch : 0, warp, warps, clear_key);
+    for_each_unused_row(p.q_extents, offsets != Offsets::kUnusable ? batch : 0, warp, warps,
+                        clear_query);
+    for_each_unused_row(p.k_extents, offsets == Offsets::kGood ? batch : 0, warp, warps, clear_key);
     return;
   }
   for (int64_t row = warp; row < int64_t{batch} * p.k_extents.limit; row += warps) {
@@ -190,7 +204,7 @@ __global__ void __launch_bounds__(kThreads, 3)
     // No job may come to a query that sees no key.
     const bool is_nan = isnan(__shfl_sync(kAllLanes, lse, row, kLanes));
     if (exists(row) && key_tiles(p.geometry, sequence, padded_row + row, {1, 1}).count() == 0) {
-      fill_row(at(p.q_grad, row), p.key_size, lane, kLanes, is_nan ? ~0U : 0);
+      fill_row(at(p.q_grad, row), p.key_size, lane, kLanes, is_nan ? kNanBits : 0);
     }
   }
   if (lane >= kRows) return;

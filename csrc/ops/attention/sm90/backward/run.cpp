@@ -69,6 +69,7 @@ void allocate_scratch(Problem& p, bool packed, gpu::Call& call) {
     take(p.added, pieces);
     take(p.row_pairs, int64_t{p.heads} * p.capacity.queries * kPaddedRows / 2);
     take(p.sections, packed ? p.geometry.batch + 1 : 0);
+    take(p.offsets, 1);
     take(p.next_job, 2);
     return bytes;
   };
@@ -79,6 +80,7 @@ void allocate_scratch(Problem& p, bool packed, gpu::Call& call) {
 Rows split_rows(gpu::Call& call, Tensor total, Splits splits) {
   if (splits.count() == 1) return rows_of(total);
   total.shape[total.rank - 2] *= splits.count();
+  if (splits.are_wide()) total.dtype = DType::kFloat32;
   return rows_of(call.scratch_like(total));
 }
 
@@ -132,6 +134,7 @@ void differentiate(const Context& context, const AttentionArgs& args,
   p.mask = mask_of(call, args);
   const Workload workload = workload_of(p, is_packed(args), variant, call.multiprocessors());
   p.splits = choose_splits(workload);
+  params.job_heads = Divisor(p.geometry.group.value / p.splits.heads);
   params.order = choose_order(workload, p.splits);
   const Operands operands{call.aligned(args.q), call.aligned(*args.k), call.aligned(*args.v),
                           call.aligned(gradients.out)};

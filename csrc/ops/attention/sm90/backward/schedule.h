@@ -59,6 +59,9 @@ struct Splits {
   int rows = 1;
 
   [[nodiscard]] HOPKERN_HOST_DEVICE int count() const { return heads * rows; }
+
+  // The plain formula rounds each head's gradients too, but nothing less. So rows' are in fp32.
+  [[nodiscard]] HOPKERN_HOST_DEVICE bool are_wide() const { return rows > 1; }
 };
 
 struct Job {

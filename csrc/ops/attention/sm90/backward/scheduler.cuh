@@ -57,27 +57,30 @@ class Scheduler {
   HOPKERN_DEVICE void post_key_job(const Section& section, Job job) {
     const Sequence& sequence = section.sequence;
     if (job.tile * kC.keys >= sequence.new_keys) return;
-    const int heads = p_.geometry.group.value / p_.splits.heads;
-    const int first_head = job.unit / p_.splits.rows * heads;
+    const Divisor& heads = params_.job_heads;
+    const int first_head = job.unit / p_.splits.rows * heads.value;
     const int split_tiles =
         ceil_div((padding(sequence) + sequence.queries) / kC.rows, p_.splits.rows);
     const int split_begin = job.unit % p_.splits.rows * split_tiles;
     Range tiles = query_tiles(p_.geometry, sequence, job.tile, kC.shape());
     tiles = {greater(tiles.begin, split_begin), lesser(tiles.end, split_begin + split_tiles)};
     if (tiles.count() == 0) {
-      for (int key = job.tile * kC.keys; key < lesser((job.tile + 1) * kC.keys, sequence.new_keys);
-           ++key) {
-        clear_key_gradients(p_, section.batch, sequence.k_start + key, job.unit);
+      const int end = sequence.k_start + lesser((job.tile + 1) * kC.keys, sequence.new_keys);
+#pragma unroll 1
+      for (int key = sequence.k_start + job.tile * kC.keys; key < end; ++key) {
+        clear_key_gradients(p_, section.batch, key, job.unit);
       }
       return;
     }
-    const int steps = tiles.count() * heads;
+    const int steps = tiles.count() * heads.value;
 #pragma unroll 1
     for (int i = 0; i < steps; ++i) {
-      const int tile = job.is_reversed ? tiles.begin + i / heads : tiles.end - 1 - i / heads;
-      Step step = make_step(section, first_head + i % heads, tile, job.tile, job.is_reversed);
+      const int tile =
+          job.is_reversed ? tiles.begin + heads.quotient(i) : tiles.end - 1 - heads.quotient(i);
+      Step step =
+          make_step(section, first_head + heads.remainder(i), tile, job.tile, job.is_reversed);
       step.split_head = job.unit;
-      post_in_job(step, i, steps);
+      post_in_job(step, i == 0, i == steps - 1);
     }
   }
 
@@ -87,7 +90,8 @@ class Scheduler {
     const Range tiles = key_tiles(p_.geometry, section.sequence, tile, kC.shape());
 #pragma unroll 1
     for (int i = 0; i < tiles.count(); ++i) {
-      post_in_job(make_step(section, job.unit, tile, tiles.begin + i), i, tiles.count());
+      post_in_job(make_step(section, job.unit, tile, tiles.begin + i), i == 0,
+                  i == tiles.count() - 1);
     }
   }
 
@@ -114,7 +118,7 @@ class Scheduler {
     step.first_pair =
         (int64_t{head} * p_.capacity.queries + section.before.queries) * (kPaddedRows / 2) +
         query_tile * (kC.rows / 2);
-    if constexpr (kC.keeps_keys()) {
+    if constexpr (Storage::kFused) {
       const Range addends = key_tiles(geometry, sequence, query_tile, kC.shape());
       step.addend = is_reversed ? addends.end - 1 - key_tile : key_tile - addends.begin;
       if (step.addend == 0) step.flags |= Step::kFirstAddend;
@@ -125,9 +129,9 @@ class Scheduler {
     return step;
   }
 
-  HOPKERN_DEVICE void post_in_job(Step step, int index, int steps) {
-    if (index == 0) step.flags |= Step::kFirst;
-    if (index == steps - 1) {
+  HOPKERN_DEVICE void post_in_job(Step step, bool is_first, bool is_last) {
+    if (is_first) step.flags |= Step::kFirst;
+    if (is_last) {
       step.flags |= Step::kLast;
       ++jobs_;
     }
@@ -148,7 +152,7 @@ class Scheduler {
   // Two stages hide a load from the L2 cache, but not from DRAM.
   HOPKERN_DEVICE void prefetch(const Step& step) {
     const bool first = step.flags & Step::kFirst;
-    if (kC.keeps_keys() ? step.addend == 0 : first) {
+    if (kC.keeps_keys() ? step.flags & Step::kFirstAddend : first) {
       prefetch_rows<kC.key_size>(params_.q_map, query_box(p_, step));
       prefetch_rows<kC.value_size>(params_.out_grad_map, query_box(p_, step));
     }

@@ -22,10 +22,7 @@ HOPKERN_DEVICE uint32_t visible_scores(const Params& p, const Step& step, int ro
   if (!mask.data) return wanted;
 
   MaskPlace place{step.batch * mask.batch_stride + step.head * mask.head_stride, mask.token_stride};
-  if (mask.starts) {
-    place = p.problem.sections[step.batch].mask;
-    if (place.stride == 0) return 0;
-  }
+  if (mask.starts) place = p.problem.sections[step.batch].mask;
   const uint8_t* entries = mask.data + place.origin +
                            (step.first_query + (kTransposed ? 0 : row)) * place.stride +
                            (step.first_key + (kTransposed ? row : 0)) * mask.key_stride;
@@ -41,6 +38,8 @@ HOPKERN_DEVICE uint32_t visible_scores(const Params& p, const Step& step, int ro
   return shown;
 }
 
+HOPKERN_DEVICE float tanh_slope(float tanh) { return fmaf(-tanh, tanh, 1); }
+
 // Applies the cap and the masks. Afterwards `scores` times the result is in base 2.
 // Calls on_cap(i, slope) with the derivative of each capped score.
 template <bool kTransposed, int kColumns, class OnCap>
@@ -54,7 +53,7 @@ HOPKERN_DEVICE float adjust_scores(Accumulator<kColumns>& scores, const Params& 
 #pragma unroll
     for (int i = 0; i < scores.kSize; ++i) {
       scores[i] = fast_tanh(scores[i] * inner);
-      on_cap(i, fmaf(-scores[i], scores[i], 1));
+      on_cap(i, tanh_slope(scores[i]));
     }
     scale = p.softcap;
   }

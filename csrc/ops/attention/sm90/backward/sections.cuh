@@ -9,14 +9,14 @@ namespace hopkern::attn::backward {
 
 using namespace gpu;
 
-// Keys that do not fit are clamped too. Their sequence's LSE is NaN, and so are its gradients.
+// As in the forward pass, a sequence whose keys do not fit has none. Its LSE is NaN, and so is dQ.
 HOPKERN_DEVICE Sequence read_sequence(const Problem& p, int batch) {
-  const auto span = [&](const Extents& extents) {
-    return clamped_span(extents, read_index(extents.starts, batch),
-                        read_index(extents.ends, batch, extents.limit));
+  const auto span = [&](const Extents& extents, auto make) {
+    return make(extents, read_index(extents.starts, batch),
+                read_index(extents.ends, batch, extents.limit));
   };
-  const Span queries = span(p.q_extents);
-  const Span keys = span(p.k_extents);
+  const Span queries = span(p.q_extents, clamped_span);
+  const Span keys = span(p.k_extents, checked_span);
   return {.q_start = queries.start,
           .queries = queries.length,
           .k_start = keys.start,
@@ -43,7 +43,9 @@ HOPKERN_DEVICE const Section* find_section(const Problem& p, int TileCounts::* k
   return p.sections + first;
 }
 
-// By `lanes` lanes, of which this is the `lane`-th.
+inline constexpr uint32_t kNanBits = ~0U;  // in every floating-point type
+
+// `size` values of 16 bits, by `lanes` lanes, of which this is the `lane`-th.
 HOPKERN_DEVICE void fill_row(char* row, int size, int lane, int lanes, uint32_t bits = 0) {
 #pragma unroll 1
   for (int i = lane; i < size / 8; i += lanes) {
@@ -51,9 +53,11 @@ HOPKERN_DEVICE void fill_row(char* row, int size, int lane, int lanes, uint32_t 
   }
 }
 
-HOPKERN_DEVICE void clear_key_gradients(const Problem& p, int batch, int key, int head) {
-  fill_row(p.k_grad.row(batch, key, head), p.key_size, lane_index(), kWarp);
-  fill_row(p.v_grad.row(batch, key, head), p.value_size, lane_index(), kWarp);
+HOPKERN_DEVICE void clear_key_gradients(const Problem& p, int batch, int key, int head,
+                                        uint32_t bits = 0) {
+  const int width = p.splits.are_wide() ? 2 : 1;
+  fill_row(p.k_grad.row(batch, key, head), width * p.key_size, lane_index(), kWarp, bits);
+  fill_row(p.v_grad.row(batch, key, head), width * p.value_size, lane_index(), kWarp, bits);
 }
 
 }  // namespace hopkern::attn::backward

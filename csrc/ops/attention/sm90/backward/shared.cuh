@@ -104,9 +104,12 @@ struct Shared {
   Tile<kC.rows, kC.value_size> out_grad[kC.out_grad_stages];
   Tile<kC.keys, kC.key_size> k[kC.k_stages];
   Tile<kC.keys, kC.value_size> v[kC.v_stages];
-  Optional<kFused, SharedTile<T, kC.keys, kC.rows>[2]> score_grads;  // dSᵀ, by the step's parity
+  [[no_unique_address]] Optional<kFused, SharedTile<T, kC.keys, kC.rows>[2]>
+      score_grads;                             // dSᵀ, by the step's parity
   Optional<kC.keeps_keys(), Piece[2]> pieces;  // each warpgroup's dQ, or two steps' weights
-  Optional<kC.keeps_keys(), RowPair[kC.q_stages][kC.rows / 2]> row_pairs;  // arrive with q
+  // These arrive with Q. Where tiles trade places, a stage is released before its pairs have been
+  // used, and TMA can overtake a read that has only been issued. So there are twice as many.
+  Optional<kC.keeps_keys(), RowPair[kC.q_stages * (kTradesPlaces ? 2 : 1)][kC.rows / 2]> row_pairs;
   Step steps[kStepSlots];
 
   Pipeline<kStepSlots> step_pipeline;
