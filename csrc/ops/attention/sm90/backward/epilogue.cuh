@@ -14,7 +14,8 @@ HOPKERN_DEVICE void store_tile(const Accumulator<kColumns>& tile, float factor, 
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = tile.row(2 * half);
-    store_row<T>(tile, half, factor, first + row * stride, row < absent ? 0 : columns);
+    store_row<T, /*kStreams=*/true>(tile, half, factor, first + row * stride,
+                                    row < absent ? 0 : columns);
   }
 }
 

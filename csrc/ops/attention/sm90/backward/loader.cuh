@@ -30,12 +30,13 @@ HOPKERN_DEVICE void prefetch_rows(const TensorMap& map, Box box) {
 }
 
 template <class Tile>
-HOPKERN_DEVICE void load_rows(Tile& tile, Barrier& full, const TensorMap& map, Box box) {
+HOPKERN_DEVICE void load_rows(Tile& tile, Barrier& full, const TensorMap& map, Box box,
+                              Eviction eviction = Eviction::kNormal) {
   full.arrive_expecting(Tile::kBytes);
 #pragma unroll
   for (int panel = 0; panel < Tile::kPanels; ++panel) {
-    tma_load(tile.panel(panel), full, map, panel * Tile::kPanelColumns, -box.absent, box.head,
-             box.first_row + box.absent, box.batch);
+    tma_load(eviction, tile.panel(panel), full, map, panel * Tile::kPanelColumns, -box.absent,
+             box.head, box.first_row + box.absent, box.batch);
   }
 }
 
@@ -54,6 +55,8 @@ HOPKERN_DEVICE Barrier& acquire(Own& own, Other& other, Nth nth) {
 template <class Storage>
 HOPKERN_DEVICE void load_tiles(const Params& p, Storage& s) {
   constexpr bool kTrades = Storage::kTradesPlaces;
+  [[maybe_unused]] constexpr Eviction kOnce =
+      Eviction::kFirst;  // leaves the L2 cache to Q, dO and dQ
 #pragma unroll 1
   for (Nth nth{0};; nth = nth + 1) {
     const Step step = s.wait_step(nth);
@@ -71,10 +74,10 @@ HOPKERN_DEVICE void load_tiles(const Params& p, Storage& s) {
       full.expect(sizeof(pairs));
       bulk_load(pairs, full, p.problem.row_pairs + step.first_pair, sizeof(pairs));
       load_rows(for_scores, full, p.q_map, queries);
-      if (first) load_rows(stage(s.k, job), s.k_pipeline.acquire(job), p.k_map, keys);
+      if (first) load_rows(stage(s.k, job), s.k_pipeline.acquire(job), p.k_map, keys, kOnce);
       load_rows(other, acquire<kTrades>(s.out_grad_pipeline, s.q_pipeline, nth), p.out_grad_map,
                 queries);
-      if (first) load_rows(stage(s.v, job), s.v_pipeline.acquire(job), p.v_map, keys);
+      if (first) load_rows(stage(s.v, job), s.v_pipeline.acquire(job), p.v_map, keys, kOnce);
     } else {
       load_rows(for_scores, acquire<kTrades>(s.k_pipeline, s.v_pipeline, nth), p.k_map, keys);
       if (first) load_rows(stage(s.q, job), s.q_pipeline.acquire(job), p.q_map, queries);
