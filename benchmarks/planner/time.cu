@@ -93,6 +93,7 @@ class Timer {
       mark(2 * i);
       launch_cold(product, plans[i], launches);
       mark(2 * i + 1);
+      launch_cold(product, plans[i], 1);  // so that the last timed one shares DRAM as the others do
       cudaGraph_t graph = nullptr;
       check(cudaStreamEndCapture(stream_, &graph));
       check(cudaGraphInstantiate(&graphs[i], graph));

@@ -100,6 +100,11 @@ TEST(LinearPlan, RowsThatBeginInsideASectorAreMulticast) {
   EXPECT_GT(plans_for({100, 12288, 8192 + 16}, kH100).plain.cluster.tiles(), 1);
 }
 
+TEST(LinearPlan, ALargeWeightGivesEachSmTwoBlocks) {
+  const Problem problem{4, 10240, 8192};
+  EXPECT_GT(count_blocks(problem, plans_for(problem, kH100).plain), kH100[0] * 3 / 2);
+}
+
 TEST(LinearPlan, AnActivationAfterAShortSumHidesInPingPong) {
   const Problem problem{16384, 4096, 768, false, false, true};
   EXPECT_TRUE(plans_for(problem, kH100).plain.ping_pong);

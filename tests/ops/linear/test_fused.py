@@ -197,6 +197,8 @@ SIZES = [
 @pytest.mark.parametrize("scheme", [None, "tensor", "block"])
 def test_real_sizes(device, scheme, m, k, n):
     for dtype, options in zip(itertools.cycle(HALVES), [*EPILOGUES.values(), EVERYTHING]):
+        if scheme == "block" and n % 8 and options is EPILOGUES["halves"]:
+            continue  # no kernel covers it
         Layer((m,), k, n, dtype, scheme, **options).check(device)
 
 

@@ -176,8 +176,7 @@ HOPKERN_DEVICE void accumulate_in_turn(sm90::Accumulator<kN>& sum, Reader& reade
   }
 }
 
-// The same bits as without kFine. A warp stalls at each wgmma until the one before has begun, so
-// a block is promoted between the steps of the next one's product.
+// The same bits as without kFine. Each product runs while the one before is promoted.
 template <int kN, class Reader>
 HOPKERN_DEVICE void accumulate_overlapped(sm90::Accumulator<kN>& sum, Reader& reader) {
   struct InFlight {
@@ -186,17 +185,10 @@ HOPKERN_DEVICE void accumulate_overlapped(sm90::Accumulator<kN>& sum, Reader& re
   };
   const auto follow = [&](InFlight& previous, InFlight& next) {
     next.block = reader.fetch();
-    start_product<kSteps / 2>(next.part, next.block);  // P = A Bᵀ    [64, kN]
+    start_product<kSteps>(next.part, next.block);  // P = A Bᵀ    [64, kN]
     sm90::finish_products<1>(previous.part);
     reader.release();
     promote(sum, previous.part, previous.block.scale);  // S += bx bw P
-#pragma unroll
-    for (int step = kSteps / 2; step < kSteps; ++step) {
-      sm90::wgmma<gpu::Float8, kN, false, false>(next.part.values,
-                                                 next.block.first.descriptor(step),
-                                                 next.block.second.descriptor(step), true);
-    }
-    sm90::wgmma_commit();
   };
   const auto finish = [&](InFlight& last) {
     reader.near_end();

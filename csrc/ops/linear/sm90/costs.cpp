@@ -43,7 +43,13 @@ class Model {
     const double column = !problem_.fp8        ? costs_.column_16_bit
                           : problem_.swappable ? costs_.column_fp8
                                                : costs_.column_scaled;
-    return plan_.groups * (costs_.group + column * plan_.width) * (1 + costs_.throttling * busy_);
+    const double bare = plan_.groups * (costs_.group + column * plan_.width);
+    // A long launch meets the power limit, where each request's energy slows the products too.
+    const double work = 1.0 * problem_.rows * problem_.channels * problem_.blocks();
+    const double heat = work / (work + costs_.heating * 1e9);
+    const double requests =
+        rows_ / plan_.cluster.channels + 1.0 * plan_.tile_channels / plan_.cluster.rows;
+    return bare * (1 + costs_.throttling * busy_) + heat * costs_.request_energy * requests;
   }
 
   [[nodiscard]] double into_sm() const { return costs_.into_sm * (rows_ + plan_.tile_channels); }
@@ -67,9 +73,10 @@ class Model {
 
   // One warpgroup's pace, however idle the rest of the SM is.
   [[nodiscard]] double loop() const {
-    const bool overlaps = !problem_.fp8 || promotes_under_products(problem_, plan_);
-    const double column = costs_.loop_column + (overlaps ? 0 : costs_.promotion);
-    return costs_.loop + column * plan_.width * (is_split() ? 1 : plan_.passes());
+    const int columns = plan_.width * (is_split() ? 1 : plan_.passes());
+    if (!problem_.fp8) return costs_.loop + costs_.loop_column * columns;
+    const bool overlaps = promotes_under_products(problem_, plan_);
+    return costs_.fp8_loop + (overlaps ? costs_.hidden_promotion : costs_.promotion) * columns;
   }
 
   [[nodiscard]] double refill() const {

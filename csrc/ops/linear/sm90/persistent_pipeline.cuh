@@ -137,10 +137,19 @@ HOPKERN_DEVICE void produce(const Params& params, Shared<C>& own, int bytes, Loa
 template <class C>
 HOPKERN_DEVICE void produce_weight(const Params& params, Shared<C>& shared) {
   const Cluster& cluster = params.tiling.cluster;
+  const Operands& operands = params.operands;
+  const int bytes = params.tiling.tile_channels * kBlockBytes;
+  if (cluster.rows == 1 && !operands.gated) {  // a loop with no choices keeps up with small tiles
+    return produce(params, shared, bytes,
+                   [&](unsigned char* stage, Barrier& full, const Tile& tile, int block) {
+                     tma_load(operands.eviction, stage, full, operands.weight,
+                              block * operands.block_columns, tile.channel);
+                   });
+  }
   const Multicast multicast = Member(cluster).sharing_weight(cluster);
-  produce(params, shared, params.tiling.tile_channels * kBlockBytes,
+  produce(params, shared, bytes,
           [&](unsigned char* stage, Barrier& full, const Tile& tile, int block) {
-            load_weight(params.operands, multicast, stage, full, tile.channel, block);
+            load_weight(operands, multicast, stage, full, tile.channel, block);
           });
 }
 

@@ -32,30 +32,30 @@ double weight_bytes(const Problem& problem) {
 // One that L2 holds beside the previous launch's.
 bool has_small_weight(const Problem& problem) { return weight_bytes(problem) < 8 * kMegabyte; }
 
+// One so much larger than L2's room for the next launch's that fetching far ahead only thrashes.
+bool has_large_weight(const Problem& problem) { return weight_bytes(problem) > 40 * kMegabyte; }
+
 bool fits_block_scales(const Problem& problem, int tile_channels) {
   return problem.block_channels % tile_channels == 0;
 }
 
-// A block that has its SM to itself starts too late to gain, and a long launch keeps DRAM busy
-// anyway.
+// A block that has its SM to itself starts too late to gain.
 Prefetching prefetching_for(const Problem& problem, const Plan& plan) {
-  if (resident_blocks(plan.groups, plan.width) == 1 || weight_bytes(problem) > 48 * kMegabyte)
-    return {};
+  if (resident_blocks(plan.groups, plan.width) == 1) return {};
   const int blocks = ceil_div(problem.blocks(), plan.cluster.split);
   if (weight_bytes(problem) <= 5 * kMegabyte && problem.rows <= 2 * kGroupRows) {
     return {std::min(blocks, 32)};
   }
-  const double room = 24 * kMegabyte / kBlockBytes / problem.channels / plan.cluster.split;
+  const double room = (has_large_weight(problem) ? 8 : 24) * kMegabyte / kBlockBytes /
+                      problem.channels / plan.cluster.split;
   const int pause = weight_bytes(problem) <= 10 * kMegabyte ? 400 : 600;
   return {static_cast<int>(std::min<double>(blocks, room)), pause};
 }
 
 // The quantizer starts a whole product earlier than the product that it serves.
-Prefetching quantizer_prefetching(const Problem& problem, const Plan& plan) {
-  const bool fetched_in_time =
-      plan.prefetching.blocks > 0 && weight_bytes(problem) <= 3 * kMegabyte;
-  if (fetched_in_time || !has_small_weight(problem)) return {};
-  return {problem.blocks(), 450};
+Prefetching quantizer_prefetching(const Problem& problem) {
+  if (weight_bytes(problem) >= 16 * kMegabyte) return {};
+  return {problem.blocks(), 350};
 }
 
 class Candidates {
@@ -86,6 +86,14 @@ class Candidates {
            int64_t{problem_.blocks()} * (plan.tile_rows + plan.tile_channels) < kLongLaunch;
   }
 
+  // With two blocks on each SM, the next launch's start one by one as these end, and their
+  // prefetches keep DRAM busy in between. With one, DRAM idles from launch to launch.
+  [[nodiscard]] bool leaves_dram_idle(const Plan& plan) const {
+    const int64_t blocks = count_blocks(problem_, plan);
+    return problem_.rows <= kGroupRows && has_large_weight(problem_) && blocks <= capacity_[0] &&
+           blocks > capacity_[0] / 2;
+  }
+
   // Once for each cluster that the tiles can fill. Few rows of x are not worth sharing.
   void add(Plan plan) {
     for (const auto& [rows, channels] : kSharings) {
@@ -98,6 +106,7 @@ class Candidates {
       if (plan.fused ? rows > 1 || (channels > 1 && !problem_.fp8) : channels == 8) continue;
       // Clusters of 8 that share their SMs land unevenly.
       if (plan.cluster.size() == 8 && count_blocks(problem_, plan) > capacity_[3]) continue;
+      if (leaves_dram_idle(plan)) continue;
       plan.overlaps = plan.kernel == Kernel::kSplit || gains_by_overlap(plan);
       plans.push_back(plan);
     }
@@ -262,7 +271,7 @@ Plans plans_for(const Problem& problem, const Capacity& capacity) {
     return count_blocks(problem, plan) <= sms_for(capacity, plan.cluster);
   };
   plans.prepared.exclusive = has_sms_enough(plans.plain);
-  plans.quantizer = quantizer_prefetching(problem, plans.prepared);
+  plans.quantizer = quantizer_prefetching(problem);
   if (plans.fusing == Fusing::kOutsideGraphs) {
     // An eager launch may come while only some SMs are free, and put two blocks on those.
     plans.fused.exclusive = plans.fused.exclusive || has_sms_enough(plans.fused);

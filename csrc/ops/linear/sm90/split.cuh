@@ -62,11 +62,6 @@ HOPKERN_DEVICE void start(const Params& params, const Work& work, typename C::Sh
                                                       work.row, work.channel,
                                                       static_cast<int>(threadIdx.x));
   entry.prefetch(params.factors);
-  if (C::kResident > 1 && params.prefetch.pause > 0 && warp_index() == C::kConsumers / kWarp - 1) {
-    prefetch_slowly(params.prefetch, work.channel, work.channels, work.block, work.row_tile,
-                    params.row_tiles, shared.started);
-    __syncwarp();
-  }
   const auto fill_tables = [&] { entry.fill(shared.tables, params.factors, params.output); };
   if constexpr (C::kFuses) {
     if (params.fused) {
@@ -132,9 +127,19 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
   constexpr int kConsumerWarps = C::kConsumers / kWarp;
   // Setting up must take less time than the previous launch, so three warps share it. Lanes cannot:
   // each one's init would come with a fence of its own.
-  if (threadIdx.x == 0) {
+  if (threadIdx.x < kWarp) {
+    if (threadIdx.x == 0) {
 #pragma unroll
-    for (Barrier& full : shared.pipeline.full) full.init(params.fused ? 1 : 2);
+      for (Barrier& full : shared.pipeline.full) full.init(1);
+    }
+    __syncwarp();
+    if (lane_index() < SplitLayout::kMaxStages) {
+      Barrier& full = shared.pipeline.full[lane_index()];
+      // The stages ahead of the first skip a phase, so that the consumers' parity flips at the
+      // wrap.
+      if (lane_index() < work.stage) full.arrive();
+      full.arrive_expecting(params.stage_bytes);
+    }
     fence_barrier_init();
   } else if (threadIdx.x == kWarp) {
     const int releases =
@@ -147,7 +152,6 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
     const int values = round_up(greater(work.rows, 0), 16) * params.split.quotient(C::kWidth);
     shared.gathered.init(1);
     shared.gathered.arrive_expecting((cluster.split - 1) * values * sizeof(float));
-    shared.started.init(1);
     if (C::kFuses && C::kFp8) shared.quantized.init(1);
     fence_barrier_init();
   }
@@ -164,14 +168,11 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
     return;
   }
   if constexpr (C::kMovesRegisters) shrink_registers<32>();
-  if (warp <= kConsumerWarps + 1 && lane_index() < SplitLayout::kMaxStages) {
-    Barrier& full = shared.pipeline.full[lane_index()];
-    if (warp > kConsumerWarps) full.arrive_expecting(params.stage_bytes);
-    if (warp == kConsumerWarps && !params.fused) full.arrive();
+  if (warp == kConsumerWarps && work.blocks > 0 && elect_one()) produce(params, work, shared);
+  if (warp == kConsumerWarps + 1 && params.prefetch.pause > 0) {
+    prefetch_slowly(params.prefetch, work.channel, work.channels, work.block, work.row_tile,
+                    params.row_tiles, shared.pipeline.full[work.stage]);
   }
-  __syncwarp();
-  if (warp == kConsumerWarps && !params.fused && elect_one()) produce_x(params, work, shared);
-  if (warp == kConsumerWarps + 1 && elect_one()) produce_weight(params, work, shared);
   __syncwarp();
   if (params.meets) cluster_arrive_relaxed();
   if (params.meets) cluster_wait();
@@ -203,9 +204,10 @@ void launch_tiles(const Call& call, const Product& product, const Plan& plan) {
                       .tile_rows = {Divisor(plan.tile_rows),
                                     Divisor((product.problem.rows - 1) % plan.tile_rows + 1)},
                       .norm = product.norm};
+  const bool needs_last_warp = C::kMovesRegisters || params.prefetch.pause > 0;
   const LaunchShape shape{
       .grid = {count_blocks(product.problem, plan)},
-      .threads = C::kThreads,
+      .threads = C::kThreads - (needs_last_warp ? 0 : kWarp),
       .shared_bytes =
           C::kHeaderBytes + SplitLayout::pool_bytes(plan.groups, plan.width, plan.exclusive),
       .cluster = plan.cluster.size(),

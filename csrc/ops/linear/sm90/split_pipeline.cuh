@@ -53,7 +53,6 @@ struct Config {
 
     EpilogueTables<kRows, kWidth, kFp8> tables;
     Pipeline<SplitLayout::kMaxStages> pipeline;
-    Barrier started;    // the previous grid has ended
     Barrier gathered;   // the other blocks' partial sums, which overwrite all stages but the last
     Barrier quantized;  // the other blocks' shares of x
     float partials[2][kWarpgroup / kWarp];  // of the norm's two sums
@@ -88,57 +87,53 @@ struct Work {
   int stage;  // the first block's
 };
 
-// One thread loads one operand, whose place in a stage is `first`. Every stage expects its first
-// bytes from the start, so that the loop which fills the pipeline does nothing but load. After
-// that, both threads arrive, even out of their turn in a multicast, or one could fall a phase
-// behind.
-template <bool kIsWeight, class Shared, class Load>
-HOPKERN_DEVICE void produce(const Params& params, const Work& work, Shared& shared, Load load) {
+// Every stage expects its first bytes from the start, so that the loop which fills the pipeline
+// does nothing but load.
+template <class Shared, class Load>
+HOPKERN_DEVICE void fill_stages(const Params& params, const Work& work, Shared& shared, Load load) {
   const SplitLayout& layout = params.layout;
-  unsigned char* first = shared.pool(kIsWeight ? layout.first_weight : 0);
   const int filled = work.block + lesser(work.blocks, layout.stages);
   int block = work.block;
   int stage = work.stage;
-  if (work.blocks > 0) prefetch_map(kIsWeight ? params.operands.weight : params.operands.x);
   wait_for_previous_grid();
-  if (kIsWeight) shared.started.arrive();
 #pragma unroll 1
-  for (; block < filled; ++block) {
-    load(first + stage * layout.stage_bytes, shared.pipeline.full[stage], block);
+  do {
+    load(shared.pool(stage * layout.stage_bytes), shared.pipeline.full[stage], block);
     if (++stage == layout.stages) stage = 0;
-  }
+  } while (++block < filled);
 #pragma unroll 1
   for (int parity = 0; block < work.block + work.blocks; ++block) {
     shared.pipeline.empty[stage].wait(parity);
-    shared.pipeline.full[stage].arrive_expecting(kIsWeight ? params.stage_bytes : 0);
-    load(first + stage * layout.stage_bytes, shared.pipeline.full[stage], block);
+    shared.pipeline.full[stage].arrive_expecting(params.stage_bytes);
+    load(shared.pool(stage * layout.stage_bytes), shared.pipeline.full[stage], block);
     if (++stage == layout.stages) stage = 0;
     parity ^= stage == work.stage;
   }
 }
 
-// Each has a loop with no turns to take, since the thread's pace bounds a narrow tile's.
+// By one thread, whose pace bounds a narrow tile's. So the usual case has a loop with no choices.
 template <class Shared>
-HOPKERN_DEVICE void produce_weight(const Params& params, const Work& work, Shared& shared) {
-  const auto with = [&](const Multicast& multicast) {
-    produce<true>(params, work, shared, [&](void* to, Barrier& full, int block) {
-      load_weight(params.operands, multicast, to, full, work.channel, block);
+HOPKERN_DEVICE void produce(const Params& params, const Work& work, Shared& shared) {
+  const Operands& operands = params.operands;
+  const int first_weight = params.layout.first_weight;
+  prefetch_map(operands.weight);
+  if (!params.fused) prefetch_map(operands.x);
+  if (!params.multicasts && !params.fused && !operands.gated) {
+    return fill_stages(params, work, shared, [&](unsigned char* stage, Barrier& full, int block) {
+      const int column = block * operands.block_columns;
+      tma_load(operands.eviction, stage + first_weight, full, operands.weight, column,
+               work.channel);
+      tma_load(stage, full, operands.x, column, work.row);
     });
-  };
-  const Cluster& cluster = params.tiling.cluster;
-  cluster.rows == 1 ? with({0, 0, 1, 1}) : with(work.member.sharing_weight(cluster));
-}
-
-template <class Shared>
-HOPKERN_DEVICE void produce_x(const Params& params, const Work& work, Shared& shared) {
-  const auto with = [&](const Multicast& multicast) {
-    produce<false>(params, work, shared, [&](void* to, Barrier& full, int block) {
-      multicast.load(block, Eviction::kNormal, to, full, params.operands.x,
-                     block * params.operands.block_columns, work.row);
-    });
-  };
-  const Cluster& cluster = params.tiling.cluster;
-  cluster.channels == 1 ? with({0, 0, 1, 1}) : with(work.member.sharing_x(cluster));
+  }
+  const Multicast weight = work.member.sharing_weight(params.tiling.cluster);
+  const Multicast x = work.member.sharing_x(params.tiling.cluster);
+  fill_stages(params, work, shared, [&](unsigned char* stage, Barrier& full, int block) {
+    load_weight(operands, weight, stage + first_weight, full, work.channel, block);
+    if (params.fused) return;
+    x.load(block, Eviction::kNormal, stage, full, operands.x, block * operands.block_columns,
+           work.row);
+  });
 }
 
 // A consumer's end of the pipeline, as accumulate.cuh describes it.
@@ -148,7 +143,6 @@ class Reader {
   HOPKERN_DEVICE Reader(const Params& params, const Work& work, typename C::Shared& shared)
       : params_(params),
         shared_(shared),
-        first_stage_(work.stage),
         left_(work.blocks),
         peer_(params.multicasts ? work.member.peer_of_lane(params.tiling.cluster) : -1),
         shared_releases_(peer_ >= 0 ? work.blocks - params.layout.stages : 0),
@@ -174,9 +168,9 @@ class Reader {
     x_.address += layout.x_pitch >> 4;
     if (++fetched_ == layout.stages) {
       fetched_ = 0;
+      parity_ ^= 1;
       x_.address -= params_.x_wrap;
     }
-    parity_ ^= fetched_ == first_stage_;
     return block;
   }
 
@@ -190,7 +184,6 @@ class Reader {
  private:
   const Params& params_;
   typename C::Shared& shared_;
-  int first_stage_;
   int left_;
   int peer_;
   int shared_releases_;  // yet to come. A block that will not fill a stage again may have exited
