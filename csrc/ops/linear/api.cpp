@@ -102,7 +102,9 @@ Granularity check_input(const Tensor& x, int64_t rows, DType weight_dtype,
   if (!options.input_scale) {
     HOPKERN_REQUIRE(x.dtype != kFloat8E4M3, "input_scale must be given when x is ", x.dtype,
                     ", got none");
-    return weight_granularity;
+    // One block is a whole token, and is scaled as quantize_fp8's [M, 1] would be.
+    const bool is_token = weight_granularity == Granularity::kBlock && x.size(-1) <= gemm::kBlock;
+    return is_token ? Granularity::kToken : weight_granularity;
   }
   check_operand("input_scale", *options.input_scale, x, {kFloat32});
   return gemm::input_granularity(x, *options.input_scale);

@@ -1,10 +1,11 @@
-"""Every main loop and kind of cluster, with small shapes on a GPU of few SMs."""
+"""The Hopper kernels' corners. On the emulator, few SMs let small shapes reach every tile."""
 
 import itertools
 
 import pytest
 import torch
 
+import hopkern
 from ops.linear.layer import Layer
 
 pytestmark = pytest.mark.hopper
@@ -51,3 +52,21 @@ def test_a_block_norms_few_rows_itself(device, m, k, norm):
     if norm == "layer":
         tensors["norm_bias"] = tensors["norm_bias"].to(layer.dtype)
     layer.check(device, tensors)
+
+
+@pytest.mark.parametrize("m", [3, 150])
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu"])
+def test_an_activation_keeps_infinity_and_nan(device, activation, m):
+    x = torch.zeros(m, 16, dtype=torch.bfloat16, device=device)
+    bias = x.new_tensor([torch.inf, torch.nan] * 4)
+    result = hopkern.linear(x, x.new_zeros(8, 16), bias, activation=activation)
+    torch.testing.assert_close(result, bias.expand(m, 8), equal_nan=True)
+
+
+def test_one_block_of_k_gives_the_same_bits_from_fp8_input(device):
+    tensors = Layer((64,), 128, 256, scheme="block").tensors(device)
+    x, operands = tensors["x"], (tensors["weight"], tensors["scale"])
+    values, scale = hopkern.quantize_fp8(x, granularity="block")
+    direct = hopkern.fp8_linear(x, *operands, out_dtype=torch.float32)
+    given = hopkern.fp8_linear(values, *operands, input_scale=scale, out_dtype=torch.float32)
+    assert torch.equal(direct, given)

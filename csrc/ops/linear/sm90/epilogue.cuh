@@ -114,7 +114,8 @@ HOPKERN_DEVICE float gelu(float y) {
   float exponent = -1.29801295e-06F;
 #pragma unroll
   for (const float term : kTerms) exponent = fmaf(exponent, t, term);
-  return fmaf(-t, gpu::fast_exp2(exponent), fmaxf(y, 0.0F));
+  // Φ is 0 long before 100, and an infinite t must not make that NaN.
+  return fmaf(-fminf(t, 100.0F), gpu::fast_exp2(exponent), fmaxf(y, 0.0F));
 }
 
 inline constexpr float kLog2E = 1.44269504F;
@@ -145,7 +146,7 @@ HOPKERN_DEVICE void activate(sm90::Accumulator<kColumns>& sum, int count, const 
     constexpr float kSlope = 2 * 0.79788456F * kLog2E;  // 2 sqrt(2 / pi), for powers of two
     const bool silu = output.activation == Activation::kSilu;
     const float linear = silu ? kLog2E : kSlope;
-    const float cubic = silu ? 0.0F : kSlope * 0.044715F;
+    const float cubic = silu ? 1e-30F : kSlope * 0.044715F;  // 0 would make NaN of infinity
     for_each_register<kSize, 1, kBatch>(count, [&](int i) {
       sum[i] = times_sigmoid(sum[i], sum[i] * fmaf(cubic * sum[i], sum[i], linear));
     });

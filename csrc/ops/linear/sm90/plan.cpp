@@ -90,8 +90,9 @@ class Candidates {
   // prefetches keep DRAM busy in between. With one, DRAM idles from launch to launch.
   [[nodiscard]] bool leaves_dram_idle(const Plan& plan) const {
     const int64_t blocks = count_blocks(problem_, plan);
-    return problem_.rows <= kGroupRows && has_large_weight(problem_) && blocks <= capacity_[0] &&
-           blocks > capacity_[0] / 2;
+    // The narrowest tile always stays.
+    return plan.tile_channels > 16 && problem_.rows <= kGroupRows && has_large_weight(problem_) &&
+           blocks <= capacity_[0] && blocks > capacity_[0] / 2;
   }
 
   // Once for each cluster that the tiles can fill. Few rows of x are not worth sharing.
