@@ -106,7 +106,7 @@ void multiply(const gpu::Call& call, Params& p, const Operands& operands, const 
   kernel.launch(call, operands.q.dtype, p, blocks);
 }
 
-Problem problem_of(const AttentionArgs& args, const Variant& variant) {
+Problem problem_of(const AttentionArgs& args, int64_t keys, const Variant& variant) {
   const TileShape shape = variant.keys.shape;
   Problem p{.geometry = geometry_of(args),
             .heads = static_cast<int>(args.q.size(-2)),
@@ -114,7 +114,7 @@ Problem problem_of(const AttentionArgs& args, const Variant& variant) {
             .value_size = static_cast<int>(args.out.size(-1)),
             .q_extents =
                 extents_of(args.q_rows, "query tokens", args.q.numel() > 0 ? args.q.size(-3) : 0),
-            .k_extents = extents_of(args.k_rows, "new keys", args.k->size(-3)),
+            .k_extents = extents_of(args.k_rows, "new keys", keys),
             .tile_keys = shape.keys,
             .pieces = variant.queries.launch ? 0 : 2 * kPaddedRows / shape.rows};
   p.capacity = capacity_of(p, is_packed(args));
@@ -124,10 +124,10 @@ Problem problem_of(const AttentionArgs& args, const Variant& variant) {
 void differentiate(const Context& context, const AttentionArgs& args,
                    const AttentionGradients& gradients) {
   const DType dtype = args.q.dtype;
-  if (args.k->size(-2) == 0) return;
+  if (!args.k || !args.v || !args.lse || args.k->size(-2) == 0) return;
   gpu::Call call(context, args.q.device);
   const Variant& variant = *variant_for(args);
-  Params params{.problem = problem_of(args, variant),
+  Params params{.problem = problem_of(args, args.k->size(-3), variant),
                 .scale = base_2_scale(args),
                 .softcap = base_2_cap(args)};
   Problem& p = params.problem;
@@ -154,7 +154,7 @@ void differentiate(const Context& context, const AttentionArgs& args,
     multiply(call, params, operands, variant.queries, int64_t{p.capacity.queries} * p.heads);
   }
   if (p.splits.count() > 1) sum_splits(call, dtype, p, rows_of(k_grad), rows_of(v_grad));
-  if (gradients.sinks) {
+  if (args.sinks && gradients.sinks) {
     sum_sink_gradients(call, p, call.contiguous(*args.sinks),
                        call.contiguous_output(*gradients.sinks));
   }
