@@ -9,6 +9,7 @@ import torch
 
 import hopkern
 from hopkern._runtime import library
+from hopkern.ops.attention.operators import attention
 from stress.operators import OPERATORS
 from stress.placement import Placed
 
@@ -17,7 +18,15 @@ def unreached_kernels(device):
     return [kernel.name for kernel in library.kernels(device) if not kernel.is_used]
 
 
+def zero_attention_outputs():
+    """The backward pass reads them, and initcheck does not see that TMA has written them."""
+    allocate = attention.allocate
+    attention.allocate = lambda args: {name: x.zero_() for name, x in allocate(args).items()}
+
+
 def main(names):
+    if "attention_backward" in names:
+        zero_attention_outputs()
     emulated = library.build().cuda == "emulated"
     device = torch.device("cpu" if emulated else "cuda:0")
     with hopkern.backend("hopper"):

@@ -1,5 +1,6 @@
 """The backward pass at full size, on other streams and in CUDA graphs."""
 
+import gc
 import math
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -97,6 +98,7 @@ def test_memory_is_linear_in_the_length(device, sizes):
     def peak(tokens):
         q, k, v = dense(device, tokens, tokens, heads=(4, 2), sizes=sizes)
         call = {"incoming": incoming_for(q, v, True), "sinks": sinks_for(q), "softcap": 30.0}
+        gc.collect()  # or earlier tests' tensors may be freed during the call
         return peak_bytes(lambda: differentiate(hopkern.attention, q, k, v, **call), device)
 
     forward_scratch = 35e6

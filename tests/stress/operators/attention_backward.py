@@ -103,6 +103,12 @@ OPERATORS = {
                 (33, 130, (2, 1), {"mask": [False, True, True, True], **_GENERAL}),
                 (67, 129, (1, 1), {"causal": True, "with_lse": False}),
             ]
+        ]
+        # Few keys, which are split by row or by head.
+        + [
+            {"shape": {"queries": queries, "keys": 20, "heads": heads, "dtype": dtype}}
+            for dtype in HALVES
+            for queries, heads in [(1100, (1, 1)), (100, (8, 1))]
         ],
         full=[
             {"shape": {"queries": 1369, "keys": 1369, "heads": (16, 16), "dtype": torch.float16}},

@@ -138,7 +138,17 @@ void place_output(Call& call, const LinearArgs& args, const Tensor& out, Product
   }
   if (!options.residual) return;
   const bool is_padded = out.data != args.out.data;
-  if (is_padded) copy(call, out, *options.residual);
+  if (is_padded) {
+    // The kernels read whole groups too, so the padding repeats a column.
+    Tensor padding = out;
+    Tensor column = *options.residual;
+    const int last = out.rank - 1;
+    padding.data = static_cast<char*>(out.data) + out.size(-1) * size_of(out.dtype);
+    padding.shape[last] = column.shape[last] = round_up(out.size(-1), 16) - out.size(-1);
+    column.strides[last] = 0;
+    copy(call, padding, column);
+    copy(call, out, *options.residual);
+  }
   product.residual = call.aligned_matrix(is_padded ? out : *options.residual);
   product.output.residual = product.residual.data;
   product.output.residual_stride = product.residual.stride(0);

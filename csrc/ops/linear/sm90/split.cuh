@@ -137,7 +137,10 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
       Barrier& full = shared.pipeline.full[lane_index()];
       // The stages ahead of the first skip a phase, so that the consumers' parity flips at the
       // wrap.
-      if (lane_index() < work.stage) full.arrive();
+      if (lane_index() < work.stage) {
+        full.arrive();
+        full.wait(0);  // every phase must be seen to end before the next one's arrival
+      }
       full.arrive_expecting(params.stage_bytes);
     }
     fence_barrier_init();
