@@ -79,7 +79,6 @@ HOPKERN_DEVICE void start(const Params& params, const Work& work, typename C::Sh
 
 template <class C>
 HOPKERN_DEVICE void consume(const Params& params, const Work& work, typename C::Shared& shared) {
-  constexpr int kWarps = C::kConsumers / kWarp;
   const Output& output = params.output;
   const int split = params.split.value;
   const int row = static_cast<int>(threadIdx.x / kWarp) * 16 + lane_index() / 4;
@@ -87,8 +86,6 @@ HOPKERN_DEVICE void consume(const Params& params, const Work& work, typename C::
   const int channel = work.member.part * share;
   const Destination to(output, work.row + row, work.channel + channel, work.rows - row,
                        lesser(work.channels - channel, share));
-  prefetch_at_once(params.prefetch, work.channel, work.channels, work.block, work.blocks,
-                   work.row_tile * kWarps + warp_index(), params.row_tiles * kWarps);
   if constexpr (C::kFp8) {
     prefetch_block_scales(params.block_scales, output.gated(), work.channel, work.channels,
                           work.block, work.blocks);
@@ -122,9 +119,15 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
     linear_split(const __grid_constant__ Params params) {
   auto& shared = dynamic_shared<typename C::Shared>();
   Work work(params);
+  constexpr int kConsumerWarps = C::kConsumers / kWarp;
+  // First of all, since DRAM needs the whole of the previous launch's time.
+  if (threadIdx.x < C::kConsumers) {
+    prefetch_at_once(params.prefetch, work.channel, work.channels, work.block, work.blocks,
+                     work.row_tile * kConsumerWarps + threadIdx.x / kWarp,
+                     params.row_tiles * kConsumerWarps);
+  }
   work.member.rank = uniform(work.member.rank);  // or it is found again at the end
   const Cluster& cluster = params.tiling.cluster;
-  constexpr int kConsumerWarps = C::kConsumers / kWarp;
   // Setting up must take less time than the previous launch, so three warps share it. Lanes cannot:
   // each one's init would come with a fence of its own.
   if (threadIdx.x < kWarp) {
