@@ -123,7 +123,7 @@ class Model {
     const double exchange = (split - 1) * own * (costs_.sent_column + groups * costs_.partial_sum);
     // In ping-pong, all but the last run under the other warpgroup's products.
     return (plan_.ping_pong ? 1 + (tiles_ - 1) * costs_.unhidden : tiles_) * (epilogue + exchange) +
-           (is_split() ? 0 : tiles_ * costs_.next_tile);
+           (is_split() ? 0 : tiles_ * costs_.next_tile) + (split > 1 ? costs_.meeting : 0);
   }
 
   const Problem& problem_;
