@@ -117,7 +117,7 @@ def test_info_says_what_serves_each_operator(hopkern):
     assert code == 0
     assert "cannot run, because" in output
     assert f"CPU kernels {library.cpu_isa()}" in " ".join(output.split())
-    assert output.split().count("cpu") == 8
+    assert output.split().count("cpu") == 9
 
 
 @pytest.mark.gpu

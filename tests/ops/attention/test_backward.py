@@ -340,6 +340,7 @@ def test_a_packed_mask_that_is_cut_short_gives_nan(device):
     assert all(gradient.isnan().all() for gradient in found.values())
 
 
+@pytest.mark.native
 @pytest.mark.parametrize("sizes", [(64, 64), (256, 256)], ids=size_id)
 def test_many_queries_on_one_key_sum_in_fp32(device, sizes):
     """Each half of the sum is past fp16's range."""
