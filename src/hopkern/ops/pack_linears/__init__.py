@@ -8,6 +8,25 @@ from hopkern._runtime import Outputs, operator
 from hopkern.ops.tensors import widen
 
 
+class FourBits(NamedTuple):
+    """How 4-bit codes are read. With `scale_levels`, their scales are 8-bit codes too."""
+
+    levels: Tensor  # [16]
+    block: int  # values that share a scale
+    scale_levels: Tensor | None = None  # [256]
+    scale_scale: Tensor | None = None
+    scale_block: int = 0
+    scale_offset: Tensor | None = None
+
+
+class Weight(NamedTuple):
+    """An `[N, K]` matrix as it is stored."""
+
+    values: Tensor  # in 16 or 32 bits; FP8; or uint8 `[N, K / 2]`, the high four bits first
+    scale: Tensor | None = None  # of FP8 values, as `fp8_linear` takes it, or of 4-bit codes
+    four_bits: FourBits | None = None
+
+
 class AdaptedLinear(NamedTuple):
     """A linear layer whose matrix is `weight + scale * b @ a`."""
 
