@@ -60,7 +60,7 @@ glob_per_operator(kernels "csrc/ops/<op>/*.cu")
 take(sources bindings "/binding.cpp$")
 take(sources cpu_kernels "/cpu/[^/]+$")
 take(sources gpu_host "/ops/[^/]+/(gpu|sm90)/(.+/)?run.cpp$")  # the rest, plans too, needs no CUDA
-list(APPEND kernels ${PROJECT_SOURCE_DIR}/csrc/gpu/copy.cu)
+list(APPEND kernels ${PROJECT_SOURCE_DIR}/csrc/gpu/copy.cu ${PROJECT_SOURCE_DIR}/csrc/gpu/sums.cu)
 add_library(hopkern_objects OBJECT ${core} ${sources} csrc/gpu/device.cpp)
 target_include_directories(hopkern_objects PUBLIC include csrc)
 target_compile_definitions(hopkern_objects PUBLIC

@@ -50,21 +50,30 @@ HOPKERN_DEVICE Channels load(const T* from) {
   return widen<T>(load_bits(from));
 }
 
+HOPKERN_DEVICE Channels load(const float* from) {
+  const float4 a = reinterpret_cast<const float4*>(from)[0];
+  const float4 b = reinterpret_cast<const float4*>(from)[1];
+  return {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+}
+
 template <class T>
 HOPKERN_DEVICE Channels load(const Parameter& parameter, int64_t channel, float absent = 0) {
   if (parameter.data == nullptr) {
     return {absent, absent, absent, absent, absent, absent, absent, absent};
   }
   if (!parameter.is_fp32) return load(static_cast<const T*>(parameter.data) + channel);
-  const auto* from = static_cast<const float4*>(parameter.data) + channel / 4;
-  const float4 a = from[0], b = from[1];
-  return {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+  return load(static_cast<const float*>(parameter.data) + channel);
 }
 
 template <class T>
 HOPKERN_DEVICE void store(T* to, const Channels& x) {
   *reinterpret_cast<uint4*>(to) = {pack<T>(x.at[0], x.at[1]), pack<T>(x.at[2], x.at[3]),
                                    pack<T>(x.at[4], x.at[5]), pack<T>(x.at[6], x.at[7])};
+}
+
+HOPKERN_DEVICE void store(float* to, const Channels& x) {
+  reinterpret_cast<float4*>(to)[0] = {x.at[0], x.at[1], x.at[2], x.at[3]};
+  reinterpret_cast<float4*>(to)[1] = {x.at[4], x.at[5], x.at[6], x.at[7]};
 }
 
 HOPKERN_DEVICE float exponential(float x) { return fast_exp2(x * std::numbers::log2e_v<float>); }

@@ -14,6 +14,7 @@ from hopkern.integrations import sdpa as _sdpa
 from hopkern.integrations.sdpa import use_for_sdpa
 from hopkern.integrations.transformers import register_on_import as _register_on_import
 from hopkern.models import patch, unpatch
+from hopkern.models._log_probs import token_log_probs
 from hopkern.nn._quantize import quantize
 from hopkern.ops.attention import attention, extend_attention, merge_attention, varlen_attention
 from hopkern.ops.delta_rule import gated_delta_rule
@@ -38,6 +39,7 @@ __all__ = [
     "patch",
     "quantize",
     "quantize_fp8",
+    "token_log_probs",
     "unpatch",
     "use_for_sdpa",
     "varlen_attention",

@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 import torch
+from peft import IA3Config, get_peft_model
 from torch import nn
 from torch.autograd import forward_ad
 from torch.nn.modules.module import register_module_forward_hook
@@ -25,6 +26,7 @@ def double(module, inputs, out):
     return 2 * out
 
 
+IA3 = {"target_modules": ["up_proj"], "feedforward_modules": []}
 CHANGES = {
     "mlp.act_fn is a Tanh": lambda layer: setattr(layer.mlp, "act_fn", nn.Tanh()),
     "mlp.act_fn has hooks": lambda layer: layer.mlp.act_fn.register_forward_hook(double),
@@ -61,9 +63,8 @@ def test_a_change_keeps_its_effect_and_is_named_once(cause):
     found, messages = fallbacks(lambda: [step(ours, input_ids=ids, labels=ids) for _ in range(2)])
     assert_same(found[0], step(model, input_ids=ids, labels=ids))
     (message,) = messages
-    assert (
-        f"fused LoRA layer of base_model.model.model.layers.0 is not in use, because {cause}"
-        in (message)
+    assert f"fused layer of base_model.model.model.layers.0 is not in use, because {cause}" in (
+        message
     )
 
 
@@ -86,8 +87,8 @@ def test_a_model_that_fuses_and_generates_warns_of_nothing():
     assert not messages
     assert str(report).splitlines() == [
         "fused loss: 1 module",
-        "packed documents: 1 module",
-        "fused LoRA layer: 3 modules",
+        "attention and packed documents: 1 module",
+        "fused layer: 3 modules",
         "gated delta rule: 2 modules",
     ]
 
@@ -96,9 +97,8 @@ def test_a_model_that_fuses_and_generates_warns_of_nothing():
     ("build", "cause", "count"),
     [
         (lambda: trainable(), "the model is not bf16 or fp16", 4),
-        (lambda: qwen().bfloat16(), "mlp.gate_proj is trained", 3),
-        (lambda: trainable(torch.bfloat16, lora_dropout=0.1).eval(), "has LoRA dropout", 3),
-        (lambda: trainable(torch.bfloat16, use_dora=True), "has DoRA", 3),
+        (lambda: trainable(torch.bfloat16, use_dora=True).requires_grad_(), "has DoRA beside", 3),
+        (lambda: get_peft_model(qwen().bfloat16(), IA3Config(**IA3)), "up_proj is a Linear", 3),
         (lambda: trainable(torch.bfloat16, {"attn_implementation": "eager"}), 'is "eager"', 1),
         (lambda: trainable(torch.bfloat16, {"head_dim": 32}), "has a rotary part", 1),
     ],
@@ -109,14 +109,14 @@ def test_the_report_and_the_warning_agree(fused, build, cause, count):
     assert [cause in each for each in report.fallbacks.values()] == [True] * count
     (message,) = fallbacks(lambda: step(model.train(), input_ids=ids, labels=ids))[1]
     assert cause in message
-    assert list(report.changes.values()).count("fused LoRA layer") == fused.count("Mlp")
+    assert list(report.changes.values()).count("fused layer") == fused.count("Mlp")
 
 
 def test_the_warning_as_an_error_is_raised_every_time():
-    model, ids = patched_copy(trainable(torch.bfloat16, lora_dropout=0.1)), tokens(1, 4)
+    model, ids = patched_copy(trainable()), tokens(1, 4)
     with warnings.catch_warnings(action="error", category=hopkern.FallbackWarning):
         for _ in range(2):
-            with pytest.raises(hopkern.FallbackWarning, match="LoRA dropout"):
+            with pytest.raises(hopkern.FallbackWarning, match="is not bf16 or fp16"):
                 model(ids, labels=ids)
 
 
@@ -176,16 +176,15 @@ def test_tangents_are_right_or_refused(dual):
 
 
 @pytest.mark.parametrize("patches_first", [False, True])
-def test_a_quantized_model(patches_first):
+def test_a_quantized_model_infers_in_fp8(fused, patches_first):
     model, ids = qwen().bfloat16(), tokens(1, 12)
     ours = patched_copy(model) if patches_first else copy.deepcopy(model)
     for each in (model, ours):
         hopkern.quantize(each)
-    report = hopkern.patch(ours)
-    assert "fused LoRA layer" not in report.changes.values()
+    assert not hopkern.patch(ours).fallbacks
     with torch.no_grad():
         logits, messages = fallbacks(lambda: ours(ids, use_cache=False).logits)
         assert_accurate(logits, model(ids).logits, floor=0.1)  # A rounding may move an FP8 code.
-    assert ["FP8Linear" in message for message in messages] == [True]
+    assert not messages
+    assert not fused
     assert ours.generate(ids, max_new_tokens=2).shape == (1, 14)
-    assert "FP8Linear" in hopkern.unpatch(ours).fallbacks["model.layers.0"]

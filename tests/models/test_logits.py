@@ -10,6 +10,7 @@ from accelerate.utils import convert_to_fp32
 
 from checks import assert_accurate
 from hopkern.blocks import linear_cross_entropy
+from hopkern.blocks.head import Head
 from models.compare import LargestTensor
 from models.tiny_qwen import assert_same, padded_batch, patched_copy, qwen, tokens, trainable
 
@@ -163,9 +164,8 @@ def test_an_fp16_loss_keeps_small_probabilities(device):
     labels, weights = torch.arange(4, device=device), (weight.half(), weight.double())
     for each in weights:
         each.requires_grad_()
-    (
-        linear_cross_entropy.linear_cross_entropy(x.half(), weights[0], labels, -100) * 16384
-    ).backward()
+    head = Head(x.half(), weights[0].detach(), weights[:1])
+    (linear_cross_entropy.linear_cross_entropy(head, labels, -100) * 16384).backward()
     loss = torch.nn.functional.cross_entropy(x.double() @ weights[1].T, labels, reduction="sum")
     (loss * 16384).backward()
     assert_accurate(weights[0].grad[4:], weights[1].grad[4:], floor=2**-9)

@@ -5,7 +5,6 @@ import pickle
 
 import pytest
 import torch
-from peft import LoraConfig
 from transformers import (
     AutoModelForCausalLM,
 )
@@ -99,18 +98,29 @@ def test_a_checkpoint_saves_only_its_input():
 
 
 @pytest.mark.usefixtures("_fuse_fp32")
-@pytest.mark.parametrize("cause", ["hook", "option", "dropout"])
+@pytest.mark.parametrize("cause", ["option", "dropout"])
 def test_pytorchs_checkpoint_stays_where_it_does_more(fused, cause):
     model = trainable(config={"attention_dropout": 0.3 if cause == "dropout" else 0.0})
-    inputs, seen = padded_batch(20), []
-    ours = patched_copy(model)
+    ours, inputs = patched_copy(model), padded_batch(20)
     options = {"preserve_rng_state": False} if cause == "option" else {}
     ours.gradient_checkpointing_enable({"use_reentrant": False, **options})
-    if cause == "hook":
-        ours.get_base_model().model.layers[1].register_forward_hook(lambda *_: seen.append(1))
     assert_same(step(ours, **inputs), step(model, **inputs))
     assert fused.count("BeforeAttention") == 2
-    assert bool(seen) == (cause == "hook")
+
+
+@pytest.mark.usefixtures("_fuse_fp32")
+@pytest.mark.parametrize("fuses", [True, False])
+def test_a_layers_hooks_run_around_its_checkpoint(fused, fuses):
+    model, inputs, calls = trainable(), padded_batch(20), []
+    ours = patched_copy(model)
+    ours.gradient_checkpointing_enable()
+    for each in (model, ours):
+        layer = each.get_base_model().model.layers[1]
+        layer.register_forward_hook(lambda module, inputs, out: 2 * out)
+    if not fuses:
+        layer.input_layernorm.register_forward_hook(lambda *_: calls.append(1))
+    assert_same(step(ours, **inputs), step(model, **inputs))
+    assert (fused, len(calls)) == ((CHECKPOINTS, 0) if fuses else (CHECKPOINTS[1:], 2))
 
 
 @pytest.mark.usefixtures("_fuse_fp32")
@@ -154,46 +164,6 @@ def test_tokens_past_the_last_offset_get_no_gradient(device):
     assert all(p.grad.isfinite().all() for p in model.parameters() if p.requires_grad)
     assert embeddings.grad[0, :29].any(dim=1).all()
     assert not embeddings.grad[0, 29:].any()
-
-
-def add_second_adapter(model):
-    model.add_adapter("second", LoraConfig(target_modules="all-linear", init_lora_weights=False))
-    model.base_model.set_adapter(["default", "second"])
-
-
-def hook_each_mlp(model):
-    for layer in model.get_base_model().model.layers:
-        layer.mlp.up_proj.register_forward_hook(lambda module, inputs, out: 2 * out)
-
-
-def train_norms(model):
-    for layer in model.get_base_model().model.layers:
-        layer.input_layernorm.requires_grad_()
-
-
-@pytest.mark.usefixtures("_fuse_fp32")
-@pytest.mark.parametrize(
-    ("lora", "change", "blocks"),
-    [
-        ({"lora_dropout": 0.3, "target_modules": ["up_proj"]}, None, []),
-        ({"use_dora": True}, None, []),
-        ({}, add_second_adapter, []),
-        ({}, hook_each_mlp, []),
-        ({}, train_norms, []),
-        ({}, lambda model: model.requires_grad_(), []),
-        ({"target_modules": ["v_proj", "in_proj_z", "lm_head"]}, None, ALL_BLOCKS),
-        ({"modules_to_save": ["lm_head"]}, None, ALL_BLOCKS),
-    ],
-    ids=["dropout", "DoRA", "two", "hooks", "norms", "everything", "some layers", "saved head"],
-)
-def test_other_kinds_of_training(fused, lora, change, blocks):
-    model, inputs = trainable(**lora), padded_batch(16)
-    ours = patched_copy(model)
-    for each in (model, ours) if change else ():
-        torch.manual_seed(0)
-        change(each)
-    assert_same(step(ours, **inputs), step(model, **inputs))
-    assert fused == blocks
 
 
 @pytest.mark.usefixtures("_fuse_fp32")

@@ -16,7 +16,7 @@ from transformers import (
 
 import hopkern
 from checks import assert_accurate
-from hopkern.blocks import layers
+from hopkern.blocks import node
 
 CONFIG = {
     "vocab_size": 97,
@@ -85,14 +85,14 @@ def packing(kind, lengths, batch):
 @contextmanager
 def recording_blocks():
     """Gives the names of the fused blocks that run, but for those of the trial in `patch`."""
-    names, run = [], layers.run
+    names, run = [], node.run
 
     def record(block, *inputs, **options):
         if not threading.current_thread().name.startswith("hopkern-trial"):
             names.append(type(block).__name__)
         return run(block, *inputs, **options)
 
-    with mock.patch.object(layers, "run", record):
+    with mock.patch.object(node, "run", record):
         yield names
 
 

@@ -6,6 +6,7 @@ import torch
 from checks import Guarded, assert_accurate
 from hopkern.ops import conv, norm, rope
 from hopkern.ops import cross_entropy as loss
+from hopkern.ops import dropout as dropping
 from hopkern.ops import glu as gated
 from hopkern.ops import pack_linears as packing
 
@@ -37,14 +38,23 @@ def given(**tensors):
 
 
 def rms_norm(x, layer, out, gate=None, rotation=(None, None)):
-    norm.rms_norm(norm.NormArgs(x, layer, gate, *rotation), given(out=out))
+    norm.rms_norm(norm.NormArgs(x, layer, gate, *rotation, out.dtype), given(out=out))
 
 
 def rms_norm_backward(
-    x, layer, grad, grad_x, gate=None, grad_gate=None, rotation=(None, None), grad_residual=None
+    x,
+    layer,
+    grad,
+    grad_x,
+    gate=None,
+    grad_gate=None,
+    rotation=(None, None),
+    grad_residual=None,
+    grad_weight=None,
 ):
-    args = norm.NormBackwardArgs(norm.NormArgs(x, layer, gate, *rotation), grad, grad_residual)
-    norm.rms_norm_backward(args, given(x=grad_x, gate=grad_gate))
+    forward = norm.NormArgs(x, layer, gate, *rotation)
+    args = norm.NormBackwardArgs(forward, grad, grad_residual, grad_weight is not None)
+    norm.rms_norm_backward(args, given(x=grad_x, gate=grad_gate, weight=grad_weight))
 
 
 def glu(x, gate, out, is_silu):
@@ -60,9 +70,11 @@ def causal_conv(x, weight, length, positions, out):
     conv.causal_conv(conv.ConvArgs(x, weight, length, positions), given(out=out))
 
 
-def causal_conv_backward(x, weight, length, positions, grad, grad_x):
-    args = conv.ConvBackwardArgs(conv.ConvArgs(x, weight, length, positions), grad)
-    conv.causal_conv_backward(args, given(x=grad_x))
+def causal_conv_backward(x, weight, length, positions, grad, grad_x, grad_weight=None):
+    args = conv.ConvBackwardArgs(
+        conv.ConvArgs(x, weight, length, positions), grad, grad_weight is not None
+    )
+    conv.causal_conv_backward(args, given(x=grad_x, weight=grad_weight))
 
 
 def causal_conv_step(x, weight, history, out):
@@ -75,8 +87,12 @@ def cross_entropy(logits, labels, ignored, losses, gradient_scale=1.0):
 
 
 def pack_linears(linears, out):
-    margin = out.shape[1] - linears[0].weight.shape[1]
-    packing.pack_linears(packing.PackArgs(margin, *linears), given(out=out))
+    margin = out.shape[1] - linears[0].weight.shape()[1]
+    packing.pack_linears(packing.PackArgs(out.dtype, margin, *linears), given(out=out))
+
+
+def dropout(x, seed, stream, probability, out, addend=None):
+    dropping.dropout(dropping.DropoutArgs(x, seed, stream, probability, addend), given(out=out))
 
 
 def qk_norm_rope(*arguments):

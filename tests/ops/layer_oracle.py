@@ -47,3 +47,24 @@ def convolved(x, weight, lengths):
     windows = [torch.cat([start, part]).unfold(0, 4, 1) for part in x.split(lengths)]
     y = (torch.cat(windows) * weight.double()).sum(-1)
     return y * y.sigmoid()
+
+
+def philox(key, counter):
+    """Philox4x32-10, on Python's integers."""
+    (x0, x1, x2, x3), low, high = counter, key % 2**32, key // 2**32 % 2**32
+    for _ in range(10):
+        (a_high, a_low), (b_high, b_low) = (
+            divmod(x0 * 0xD2511F53, 2**32),
+            divmod(x2 * 0xCD9E8D57, 2**32),
+        )
+        x0, x1, x2, x3 = b_high ^ x1 ^ low, b_low, a_high ^ x3 ^ high, a_low
+        low, high = (low + 0x9E3779B9) % 2**32, (high + 0xBB67AE85) % 2**32
+    return x0, x1, x2, x3
+
+
+def kept(rows, size, seed, stream, probability):
+    """Dropout's mask."""
+    counters = ((row, lane, stream, 0) for row in range(rows) for lane in range(size // 8))
+    words = (word for counter in counters for word in philox(seed, counter))
+    bits = [half for word in words for half in (word % 2**16, word // 2**16)]
+    return torch.tensor(bits, dtype=torch.float64).view(rows, size) >= probability * 2**16

@@ -5,7 +5,7 @@ import torch
 
 from checks import assert_accurate
 from hopkern.ops.norm import Norm
-from hopkern.ops.pack_linears import AdaptedLinear
+from hopkern.ops.pack_linears import AdaptedLinear, Weight
 from ops import layer_calls as calls
 from ops.layer_calls import random
 
@@ -45,5 +45,5 @@ def test_bad_arguments():
     with pytest.raises(ValueError, match="labels must be -100 or from 0 to 15, got 16"):
         calls.cross_entropy(out, labels, -100, torch.ones(4))
     with pytest.raises(ValueError, match=r"out must have shape \[6, 18\]"):
-        calls.pack_linears([AdaptedLinear(x, torch.ones(2, 16), torch.ones(4, 2))], out)
+        calls.pack_linears([AdaptedLinear(Weight(x), torch.ones(2, 16), torch.ones(4, 2))], out)
     assert (out == 1).all()

@@ -20,7 +20,11 @@ void causal_conv(const Context& context, const CausalConvArgs& args) {
   check_tensor("positions", args.positions, kIndices, {x.size(0)}, x.device);
   check_like("out", args.out, x);
   if (args.grad_out) check_like("grad_out", *args.grad_out, x);
-  check_writable({{"out", args.out}}, {x, args.weight, args.grad_out});
+  HOPKERN_REQUIRE(args.grad_out || !args.grad_weight, "grad_weight must come with grad_out");
+  check_tensor("grad_weight", args.grad_weight, {DType::kFloat32}, {x.size(1), args.weight.size(1)},
+               x.device);
+  check_writable({{"out", args.out}, {"grad_weight", args.grad_weight}},
+                 {x, args.weight, args.grad_out});
   dispatch(context, x, args);
 }
 

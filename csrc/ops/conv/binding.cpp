@@ -22,6 +22,7 @@ HOPKERN_OPERATOR(causal_conv) {
 HOPKERN_OPERATOR(causal_conv_backward) {
   CausalConvArgs args = read_layer(in.record("layer"), call.output("x"));
   args.grad_out = in.tensor("grad_out");
+  args.grad_weight = call.out.optional_tensor("weight");
   call.run(args.x.device, causal_conv, args);
 }
 

@@ -1,7 +1,7 @@
 // The short causal convolution before the delta rule.
 // Only Python calls it, so it is not among the installed headers.
 //
-// With `grad_out` it runs backward, and writes x's gradient to `out`. Its weight gets no gradient.
+// With `grad_out` it runs backward, and writes x's gradient to `out`.
 // Tensors without a shape beside them have x's.
 #pragma once
 
@@ -23,6 +23,7 @@ struct CausalConvArgs {
   std::optional<Tensor> positions;  // [tokens]: each token's place in its sequence
   Tensor out;
   std::optional<Tensor> grad_out;
+  std::optional<Tensor> grad_weight;  // [D, taps], fp32, written
 };
 
 // The same for one new token of each sequence, which also enters its history.

@@ -5,15 +5,18 @@ namespace hopkern::binding {
 namespace {
 
 RmsNormArgs read_layer(const Record& in, const Tensor& out) {
-  const Record norm = in.record("norm");
-  return {.x = in.tensor("x"),
-          .weight = norm.tensor("weight"),
-          .offset = norm.real("offset"),
-          .eps = norm.real("eps"),
-          .gate = in.optional_tensor("gate"),
-          .cos = in.optional_tensor("cos"),
-          .sin = in.optional_tensor("sin"),
-          .out = out};
+  RmsNormArgs args{.x = in.tensor("x"),
+                   .gate = in.optional_tensor("gate"),
+                   .cos = in.optional_tensor("cos"),
+                   .sin = in.optional_tensor("sin"),
+                   .out = out};
+  if (in.has("norm")) {
+    const Record norm = in.record("norm");
+    args.weight = norm.tensor("weight");
+    args.offset = norm.real("offset");
+    args.eps = norm.real("eps");
+  }
+  return args;
 }
 
 }  // namespace
@@ -28,6 +31,7 @@ HOPKERN_OPERATOR(rms_norm_backward) {
   args.grad_out = in.tensor("grad_out");
   args.grad_residual = in.optional_tensor("grad_residual");
   args.grad_gate = call.out.optional_tensor("gate");
+  args.grad_weight = call.out.optional_tensor("weight");
   call.run(args.x.device, rms_norm, args);
 }
 

@@ -1,8 +1,9 @@
 // The RMS norm.
 // Only Python calls it, so it is not among the installed headers.
 //
-// With `grad_out` it runs backward, and writes x's gradient to `out`. Its weight gets no gradient.
-// Tensors without a shape beside them have x's.
+// With `grad_out` it runs backward, and writes x's gradient to `out`.
+// Tensors without a shape beside them have x's. All but the weight have the result's dtype, except
+// that x may be fp32, as a model's residual stream is under autocast. Then so are its gradients.
 #pragma once
 
 #include <optional>
@@ -17,8 +18,8 @@ namespace hopkern {
 
 // x / sqrt(mean(x^2) + eps) * (offset + weight), and then a gate or a rotation, or neither.
 struct RmsNormArgs {
-  Tensor x;       // [rows, D] or [rows, heads, D]
-  Tensor weight;  // [D]
+  Tensor x;                      // [rows, D] or [rows, heads, D]
+  std::optional<Tensor> weight;  // [D]. Without it, x is only gated or turned
   double offset = 0;
   double eps = 0;
   std::optional<Tensor> gate;  // multiplies by silu(gate)
@@ -28,6 +29,10 @@ struct RmsNormArgs {
   std::optional<Tensor> grad_out;
   std::optional<Tensor> grad_gate;      // written
   std::optional<Tensor> grad_residual;  // added to x's gradient
+  std::optional<Tensor> grad_weight;    // [D], fp32, written
+
+  // A tensor of the result's dtype.
+  [[nodiscard]] const Tensor& result() const { return grad_out ? *grad_out : out; }
 };
 
 HOPKERN_API void rms_norm(const Context& context, const RmsNormArgs& args);

@@ -1,10 +1,61 @@
 #include <algorithm>
+#include <bit>
 
+#include "core/arithmetic.h"
 #include "core/check.h"
 #include "core/dispatch.h"
 #include "ops/pack_linears/entries.h"
 
 namespace hopkern {
+namespace {
+
+using enum DType;
+
+void check_four_bits(const StoredWeight& weight, const FourBits& format, const Tensor& out) {
+  const auto blocks = [](const char* name, int64_t count, int64_t block) {
+    HOPKERN_REQUIRE(block >= 8 && std::has_single_bit(static_cast<uint64_t>(block)), name,
+                    " must be a power of two from 8 on, got ", block);
+    return ceil_div(count, block);
+  };
+  check_tensor("levels", format.levels, {kFloat32}, {16}, out.device);
+  const int64_t scales = blocks("block", 2 * weight.values.numel(), format.block);
+  check_tensor("scale", weight.scale, {format.scale_levels ? kUInt8 : kFloat32}, {scales},
+               out.device);
+  check_writable({{"out", out}},
+                 {format.levels, format.scale_levels, format.scale_scale, format.scale_offset});
+  if (!format.scale_levels) return;
+  HOPKERN_REQUIRE(format.scale_scale && format.scale_offset,
+                  "scale_scale and scale_offset must come with scale_levels");
+  check_tensor("scale_levels", format.scale_levels, {kFloat32}, {256}, out.device);
+  check_tensor("scale_scale", format.scale_scale, {kFloat32},
+               {blocks("scale_block", scales, format.scale_block)}, out.device);
+  check_tensor("scale_offset", format.scale_offset, {kFloat32}, {}, out.device);
+}
+
+void check_fp8_scale(const Tensor& scale, const Tensor& values) {
+  check_dtype("scale", scale, {kFloat32});
+  check_device("scale", scale, values.device);
+  const int64_t rows = values.size(0);
+  if (scale.numel() == 1 || (scale.numel() == rows && scale.size(0) == rows)) return;
+  check_shape("scale", scale, {ceil_div(rows, kFp8Block), ceil_div(values.size(1), kFp8Block)});
+}
+
+void check_weight(const StoredWeight& weight, int64_t width, const Tensor& out) {
+  const auto& [values, scale, four_bits] = weight;
+  if (four_bits) {
+    HOPKERN_REQUIRE(scale && width % 2 == 0, "4-bit codes must have a scale and an even width");
+    check_tensor("weight", values, {kUInt8}, {kAnySize, width / 2}, out.device);
+    check_four_bits(weight, *four_bits, out);
+  } else if (scale) {
+    check_tensor("weight", values, {kFloat8E4M3}, {kAnySize, width}, out.device);
+    check_fp8_scale(*scale, values);
+  } else {
+    check_tensor("weight", values, {out.dtype, kFloat32}, {kAnySize, width}, out.device);
+  }
+  check_writable({{"out", out}}, {values, scale});
+}
+
+}  // namespace
 
 void pack_linears(const Context& context, const PackLinearsArgs& args) {
   const Tensor& out = args.out;
@@ -12,17 +63,17 @@ void pack_linears(const Context& context, const PackLinearsArgs& args) {
   check_rank("out", out, 2);
   HOPKERN_REQUIRE(!args.linears.empty() && args.linears.size() <= kMostPackedLinears,
                   "linears must number 1 to ", kMostPackedLinears, ", got ", args.linears.size());
-  check_rank("weight", args.linears[0].weight, 2);
-  const int64_t width = args.linears[0].weight.size(1);
+  check_rank("weight", args.linears[0].weight.values, 2);
+  const int64_t width = args.linears[0].weight.width();
   int64_t rows = 0, ranks = 0;
   for (const auto& [weight, a, b, scale] : args.linears) {
-    check_tensor("weight", weight, {out.dtype}, {kAnySize, width}, out.device);
+    check_weight(weight, width, out);
     HOPKERN_REQUIRE(a.has_value() == b.has_value(), "a and b must come together");
-    check_writable({{"out", out}}, {weight, a, b});
-    rows += weight.size(0);
+    check_writable({{"out", out}}, {a, b});
+    rows += weight.values.size(0);
     if (!a) continue;
     check_tensor("a", a, kFloating, {kAnySize, width}, out.device);
-    check_tensor("b", b, kFloating, {weight.size(0), a->size(0)}, out.device);
+    check_tensor("b", b, kFloating, {weight.values.size(0), a->size(0)}, out.device);
     ranks += a->size(0);
   }
   const int64_t margin = std::max(ranks, out.size(1) - width);

@@ -14,8 +14,13 @@ from hopkern.blocks.bounded_attention import attend_within
 class DocumentMask:
     """As `attn_mask`, turns the call into attention within each document."""
 
-    def __init__(self, boundaries: Boundaries, causal: bool) -> None:
-        self.boundaries, self.causal = boundaries, causal
+    def __init__(
+        self,
+        boundaries: Boundaries,
+        causal: bool,
+        window: tuple[int | None, int | None] = (None, None),
+    ) -> None:
+        self.boundaries, self.causal, self.window = boundaries, causal, window
 
     @classmethod
     def __torch_function__(
@@ -34,7 +39,7 @@ class DocumentMask:
             )
             runs = found.runs and Runs(*(x.to(q.device) for x in found.runs))
             found = replace(found, device=q.device, offsets=offsets, keep=keep, runs=runs, memo={})
-        return attend_within(q, k, v, found, causal=self.causal, **options)
+        return attend_within(q, k, v, found, causal=self.causal, window=self.window, **options)
 
 
 def _as_sdpa(

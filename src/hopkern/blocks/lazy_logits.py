@@ -13,16 +13,17 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from hopkern.blocks.guards import Unchanged
+from hopkern.blocks.head import Head
 from hopkern.blocks.linear_cross_entropy import linear_cross_entropy
 
 
 def loss_and_logits(
-    x: Tensor, weight: Tensor, labels: Tensor, ignored: int
+    head: Head, labels: Tensor, ignored: int, rows: Tensor | None
 ) -> tuple[Tensor, "LazyLogits"]:
-    """The summed loss of the logits `x @ weight.T`, and those. `labels` is flat."""
-    product = _Product(x, weight)
-    logits = _Logits.apply(x, weight, product)  # type: ignore[no-untyped-call]
-    loss = linear_cross_entropy(x.flatten(0, -2), weight, labels, ignored)
+    """`linear_cross_entropy`, and the logits."""
+    product = _Product(head.x, head.weight)
+    logits = _Logits.apply(product, head.columns(), head.weight, head.x, *head.parts)  # type: ignore[no-untyped-call]
+    loss = linear_cross_entropy(head, labels, ignored, rows)
     return _LossOfLogits.apply(loss, logits, labels, ignored), logits  # type: ignore[no-untyped-call]
 
 
@@ -144,10 +145,12 @@ class _Logits(torch.autograd.Function):
     """Unless a loss has read the logits, its backward pass gets None."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, product: _Product) -> Any:
+    def forward(
+        ctx: Any, product: _Product, columns: list[slice], weight: Tensor, x: Tensor, *parts: Tensor
+    ) -> Any:
         ctx.save_for_backward(x, weight)
         ctx.set_materialize_grads(False)
-        ctx.product = product
+        ctx.product, ctx.columns = product, columns
         return LazyLogits(product, x.dtype)
 
     @staticmethod
@@ -155,10 +158,13 @@ class _Logits(torch.autograd.Function):
         x, weight = ctx.saved_tensors  # This raises if either has changed.
         ctx.product.close()
         if grad is None:
-            return None, None, None
-        grad_x = grad @ weight if ctx.needs_input_grad[0] else None
-        grad_weight = grad.flatten(0, -2).T @ x.flatten(0, -2) if ctx.needs_input_grad[1] else None
-        return grad_x, grad_weight, None
+            return (None,) * len(ctx.needs_input_grad)
+        wants_x, *wants_parts = ctx.needs_input_grad[3:]
+        grad_parts = (
+            grad.flatten(0, -2).T @ x.flatten(0, -2)[:, columns] if is_wanted else None
+            for columns, is_wanted in zip(ctx.columns, wants_parts, strict=True)
+        )
+        return None, None, None, grad @ weight if wants_x else None, *grad_parts
 
 
 class _Copy(torch.autograd.Function):

@@ -1,12 +1,15 @@
 """A language model's last layer and its loss, a few rows of logits at a time."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hopkern._runtime.backend import backend, current
 from hopkern.blocks.guards import refuse_second_derivative
-from hopkern.blocks.projection import wide_product
+from hopkern.blocks.head import Head
+from hopkern.blocks.products import wide_product
 from hopkern.ops.cross_entropy import CrossEntropyArgs, cross_entropy
 
 # Each chunk reads the whole weight twice, so smaller ones leave the tensor cores waiting.
@@ -16,41 +19,102 @@ _CHUNK_ROWS = 1024
 _FP16_SCALE = 2.0**15
 
 
-def linear_cross_entropy(x: Tensor, weight: Tensor, labels: Tensor, ignored: int) -> Tensor:
-    """The summed loss of the logits `x @ weight.T`, over the rows whose label is not `ignored`."""
+def linear_cross_entropy(
+    head: Head, labels: Tensor, ignored: int, rows: Tensor | None = None, *, summed: bool = True
+) -> Tensor:
+    """The loss of each token, which is 0 where its label is `ignored`, or their sum.
+
+    `labels` is flat. `rows`, if given, are the only tokens whose label is not ignored.
+    """
+    x = head.x.flatten(0, -2)
     if labels.shape != x.shape[:1]:
         raise ValueError(f"labels must number {x.shape[0]}, one a token, got {labels.numel()}")
-    loss: Tensor = _Loss.apply(x, weight, labels, ignored)  # type: ignore[no-untyped-call]
-    return loss
+    x, chosen = (x, labels) if rows is None else (x.index_select(0, rows), labels[rows])
+    wanted = [torch.is_grad_enabled() and each.requires_grad for each in (x, *head.parts)]
+    function = _Sum if summed else _Each
+    loss: Tensor = function.apply(head.weight, chosen, ignored, wanted, x, *head.parts)  # type: ignore[no-untyped-call]
+    return loss if summed or rows is None else loss.new_zeros(len(labels)).index_copy(0, rows, loss)
 
 
-class _Loss(torch.autograd.Function):
+def _scale(x: Tensor) -> float:
+    return _FP16_SCALE if x.dtype == torch.float16 else 1.0
+
+
+def _sweep(
+    head: Head, labels: Tensor, ignored: int, wanted: Sequence[bool], factors: Tensor | None = None
+) -> tuple[Tensor, list[Tensor | None]]:
+    """Each row's loss, and those that are `wanted` of the gradients of x and the parts.
+
+    They are the gradients of the sum of the losses times `factors`, times `_scale`, in fp32.
+    """
+    x, weight, parts = head
+    grad_x, *grad_parts = (
+        torch.zeros_like(each, dtype=torch.float32) if is_wanted else None
+        for each, is_wanted in zip((x, *parts), wanted, strict=True)
+    )
+    losses, classes = x.new_empty(x.shape[0], dtype=torch.float32), weight.shape[0]
+    buffer = x.new_empty(min(x.shape[0], _CHUNK_ROWS), classes + -classes % 8)  # aligned rows
+    for first in range(0, x.shape[0], _CHUNK_ROWS):
+        rows = slice(first, first + _CHUNK_ROWS)
+        chunk = x[rows]
+        logits = torch.mm(chunk, weight.T, out=buffer[: chunk.shape[0], :classes])
+        args = CrossEntropyArgs(logits, labels[rows], ignored, gradient_scale=_scale(x))
+        cross_entropy(args, {"losses": losses[rows]})
+        if factors is not None:
+            logits *= factors[rows, None]
+        if grad_x is not None:
+            grad_x[rows] = wide_product(logits, weight)
+        for grad, columns in zip(grad_parts, head.columns(), strict=True):
+            if grad is not None:
+                grad += wide_product(logits.T, chunk[:, columns])
+    return losses, [grad_x, *grad_parts]
+
+
+class _Sum(torch.autograd.Function):
     """Takes the gradients while it has the logits. The backward pass only scales them."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, labels: Tensor, ignored: int) -> Tensor:
-        grad_x, grad_weight = (
-            torch.zeros_like(each, dtype=torch.float32) if is_needed else None
-            for each, is_needed in zip((x, weight), ctx.needs_input_grad, strict=False)
-        )
-        ctx.scale = _FP16_SCALE if x.dtype == torch.float16 else 1.0
-        losses = x.new_empty(x.shape[0], dtype=torch.float32)
-        buffer = x.new_empty(min(x.shape[0], _CHUNK_ROWS), weight.shape[0])
-        for first in range(0, x.shape[0], _CHUNK_ROWS):
-            rows = slice(first, first + _CHUNK_ROWS)
-            chunk = x[rows]
-            logits = torch.mm(chunk, weight.T, out=buffer[: chunk.shape[0]])
-            args = CrossEntropyArgs(logits, labels[rows], ignored, gradient_scale=ctx.scale)
-            cross_entropy(args, {"losses": losses[rows]})
-            if grad_x is not None:
-                grad_x[rows] = wide_product(logits, weight)
-            if grad_weight is not None:
-                grad_weight += wide_product(logits.T, chunk)
-        ctx.save_for_backward(grad_x, grad_weight)
+    def forward(
+        ctx: Any, weight: Tensor, labels: Tensor, ignored: int, wanted: list[bool], *leaves: Tensor
+    ) -> Tensor:
+        losses, gradients = _sweep(Head(leaves[0], weight, leaves[1:]), labels, ignored, wanted)
+        ctx.save_for_backward(*gradients)
+        ctx.scale = _scale(weight)
         return losses.sum()
 
     @staticmethod
     def backward(ctx: Any, grad_loss: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
         factor = grad_loss / ctx.scale
-        return *(None if x is None else x * factor for x in ctx.saved_tensors), None, None
+        return None, None, None, None, *(x if x is None else x * factor for x in ctx.saved_tensors)
+
+
+class _Each(torch.autograd.Function):
+    """A row of x's gradient is known but for its factor. The parts' need the logits again."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, weight: Tensor, labels: Tensor, ignored: int, wanted: list[bool], *leaves: Tensor
+    ) -> Tensor:
+        head, now = Head(leaves[0], weight, leaves[1:]), [wanted[0]] + [False] * len(wanted[1:])
+        losses, (grad_x, *_) = _sweep(head, labels, ignored, now)
+        ctx.save_for_backward(grad_x, *((weight, labels, *leaves) if any(wanted[1:]) else ()))
+        ctx.scale, ctx.ignored, ctx.later = _scale(weight), ignored, [False, *wanted[1:]]
+        ctx.backend = current()
+        return losses
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
+        grad_x, *rest = ctx.saved_tensors
+        found = [None if grad_x is None else grad_x * (grad[:, None] / ctx.scale)]
+        if not rest:
+            return None, None, None, None, *found, *[None] * len(ctx.later[1:])
+        weight, labels, x, *parts = rest
+        # The factors multiply 16-bit values, so the largest of them is taken out.
+        unit = torch.nn.functional.pad(grad.abs(), (0, 1), value=torch.finfo(grad.dtype).tiny).max()
+        with backend(ctx.backend):
+            head = Head(x, weight, tuple(parts))
+            _, (_, *grad_parts) = _sweep(head, labels, ctx.ignored, ctx.later, grad / unit)
+        found += [each if each is None else each.mul_(unit / ctx.scale) for each in grad_parts]
+        return None, None, None, None, *found

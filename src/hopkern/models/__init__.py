@@ -19,12 +19,17 @@ __all__ = ["PatchReport", "patch", "unpatch"]
 _FAMILIES = {
     "transformers.models.dinov2.": "_dinov2",
     "transformers.models.vit.": "_vit",
+    "transformers.models.llama.": "_llama",
+    "transformers.models.qwen3.": "_qwen3",
     "transformers.models.qwen3_5.": "_qwen3_5",
+    "transformers.models.qwen3_5_moe.": "_qwen3_5_moe",
+    "transformers.models.qwen3_next.": "_qwen3_next",
     "timm.layers.attention": "_timm",
     "depth_anything_3.model.dinov2.": "_depth_anything",
 }
 _SUPPORTED = (
-    "transformers' DINOv2, ViT and Qwen3.5, timm's vision transformers and Depth Anything 3"
+    "transformers' DINOv2, ViT, Llama, Qwen3, Qwen3-Next and Qwen3.5, "
+    "timm's vision transformers and Depth Anything 3"
 )
 _VERSIONS = {"transformers": "5.17 to 5.27", "timm": "1.0.32", "depth_anything_3": "0.1.1"}
 _OVERRIDDEN = "other code has already replaced its forward pass"

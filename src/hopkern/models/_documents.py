@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import (
     create_bidirectional_mask,
+    create_bidirectional_sliding_window_mask,
     create_causal_mask,
+    create_sliding_window_causal_mask,
     packed_sequence_mask_function,
 )
 
@@ -17,6 +19,8 @@ from hopkern.models._transformers import cache_in
 # The keywords under which a model hands its recurrent layers the documents' offsets, and each
 # token's place in its document.
 OFFSETS, PLACES = "hopkern_document_offsets", "hopkern_document_places"
+# And its attention's mask, where the stock model would not let that through.
+RELAYED_MASK = "hopkern_attention_mask"
 _VARLEN_KEYWORDS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 _NO_CACHE = "packed documents cannot share a cache: pass use_cache=False and no past_key_values"
@@ -101,12 +105,15 @@ def layer_documents(x: Tensor, kwargs: dict[str, Any]) -> tuple[Tensor | None, T
 
 
 def attention_inputs(
-    config: Any, documents: Boundaries, causal: bool, dtype: torch.dtype
+    config: Any, documents: Boundaries, causal: bool, dtype: torch.dtype, slides: bool = False
 ) -> tuple[Any, dict[str, Any]]:
     """The mask and the keywords that keep the model's attention within the documents."""
     name = config._attn_implementation or "eager"
     if name in ("sdpa", "hopkern"):
-        return DocumentMask(documents, causal), {}
+        if not slides:
+            return DocumentMask(documents, causal), {}
+        size = config.sliding_window
+        return DocumentMask(documents, causal, (size - 1, None) if causal else (size, size)), {}
     if "flash" in name:
         offsets, tokens = _around_padding(documents).int(), documents.tokens
         return None, dict(zip(_VARLEN_KEYWORDS, (offsets, offsets, tokens, tokens), strict=True))
@@ -114,8 +121,10 @@ def attention_inputs(
     like = torch.empty(*shape, 0, dtype=dtype, device=documents.device)
     within = packed_sequence_mask_function(documents.documents().view(shape))
     if causal:
-        return create_causal_mask(config, like, documents.keep, None, and_mask_function=within), {}
-    return create_bidirectional_mask(config, like, documents.keep, and_mask_function=within), {}
+        create = create_sliding_window_causal_mask if slides else create_causal_mask
+        return create(config, like, documents.keep, None, and_mask_function=within), {}
+    both_ways = create_bidirectional_sliding_window_mask if slides else create_bidirectional_mask
+    return both_ways(config, like, documents.keep, and_mask_function=within), {}
 
 
 def _around_padding(documents: Boundaries) -> Tensor:

@@ -46,3 +46,18 @@ def test_nan_stays_in_its_sequence(device):
         each[:5] = each[10:] = torch.nan
     for result in convolve(x, random(device, 16, 4), grad, 5, None):
         assert result.tensor[5:10].isfinite().all()
+
+
+@each_dtype
+@pytest.mark.parametrize("lengths", [[0], [70, 1, 2, 66]], ids=str)
+def test_the_weights_gradient(device, dtype, lengths):
+    x, grad = (draw(device, dtype, sum(lengths), 24) for _ in range(2))
+    weight, positions = random(device, 24, 4), torch.cat([*map(torch.arange, lengths)]).to(device)
+    written = [*outputs(1, x), *outputs(1, weight)]
+    calls.causal_conv_backward(x, weight, 1, positions, grad, *(each.tensor for each in written))
+    if not sum(lengths):
+        assert not written[1].tensor.any()
+        return
+    assert_written(
+        written, exact(lambda *leaves: convolved(*leaves, lengths), [x, weight], grad)[1:]
+    )

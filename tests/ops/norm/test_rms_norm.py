@@ -1,6 +1,7 @@
 """The RMS norm and its gradient, against their definitions in float64."""
 
 import pytest
+import torch
 
 from hopkern.ops.norm import Norm
 from ops import layer_calls as calls
@@ -44,3 +45,27 @@ def test_norm_and_rotation(device, dtype, size, pairs):
     calls.rms_norm(x, norm, out.tensor, rotation=rotation)
     calls.rms_norm_backward(x, norm, grad, grad_x.tensor, rotation=rotation)
     assert_written([out, grad_x], exact(lambda x: rotated(normed(x, norm), *rotation), [x], grad))
+
+
+@each_dtype
+def test_rotation_alone(device, dtype):
+    x, grad, cos, sin = (draw(device, dtype, *size) for size in [(11, 3, 64)] * 2 + [(11, 32)] * 2)
+    out, grad_x = outputs(2, x)
+    calls.rms_norm(x, None, out.tensor, rotation=(cos, sin))
+    calls.rms_norm_backward(x, None, grad, grad_x.tensor, rotation=(cos, sin))
+    assert_written([out, grad_x], exact(lambda x: rotated(x, cos, sin), [x], grad))
+
+
+@each_dtype
+@pytest.mark.parametrize("rows", [0, 37])
+def test_an_fp32_stream_and_a_trained_weight(device, dtype, rows):
+    x, residual = (draw(device, torch.float32, rows, 72) for _ in range(2))
+    grad, weight = draw(device, dtype, rows, 72), random(device, 72)
+    written = [*outputs(1, grad), *outputs(1, x), *outputs(1, weight)]
+    out, grad_x, grad_weight = (each.tensor for each in written)
+    calls.rms_norm(x, Norm(weight, 1.0, 0.1), out)
+    calls.rms_norm_backward(
+        x, Norm(weight, 1.0, 0.1), grad, grad_x, grad_residual=residual, grad_weight=grad_weight
+    )
+    expected = exact(lambda x, weight: normed(x, Norm(weight, 1.0, 0.1)), [x, weight], grad)
+    assert_written(written, [expected[0], expected[1] + residual, expected[2]])

@@ -4,7 +4,7 @@ import torch
 
 from checks import assert_accurate
 from hopkern.ops.norm import Norm
-from hopkern.ops.pack_linears import AdaptedLinear
+from hopkern.ops.pack_linears import AdaptedLinear, FourBits, Weight
 from hopkern.ops.rope import HeadNorm
 from ops import layer_calls as calls
 from ops import layer_oracle as oracle
@@ -23,15 +23,17 @@ def assert_all_accurate(results, expected):
             raise AssertionError(f"{name}: {error}") from None
 
 
-def into_buffers(inputs, outputs, call, expected):
-    """`call` fills the `outputs`, which are like x, with `expected()`."""
+def into_buffers(inputs, likes, call, expected):
+    """`call` fills its outputs, which are like `likes`, with `expected()`."""
 
     def forward(**tensors):
         call(**tensors)
-        return {name: tensors[name] for name in outputs}
+        return {name: tensors[name] for name in likes}
 
-    buffers = {name: poison(inputs["x"].shape, inputs["x"].dtype) for name in outputs}
-    return Problem(inputs | buffers, forward, lambda x: assert_all_accurate(x, expected()), outputs)
+    buffers = {name: poison(x.shape, x.dtype) for name, x in likes.items()}
+    return Problem(
+        inputs | buffers, forward, lambda x: assert_all_accurate(x, expected()), [*likes]
+    )
 
 
 def qk_norm_rope(shape, dtype=torch.float16, norm=torch.float32, positions=torch.int64):
@@ -56,28 +58,40 @@ def qk_norm_rope(shape, dtype=torch.float16, norm=torch.float32, positions=torch
     return Problem(inputs, forward, check)
 
 
-def rms_norm(shape, dtype=torch.bfloat16, kept=torch.float32, gated=False, pairs=0, residual=False):
-    inputs = {"x": randn(dtype, *shape), "weight": randn(kept, shape[-1])}
-    inputs["grad"] = randn(dtype, *shape)
-    for name, is_given in (("gate", gated), ("grad_residual", residual)):
-        inputs[name] = randn(dtype, *shape) if is_given else None
+def rms_norm(
+    shape,
+    dtype=torch.bfloat16,
+    kept=torch.float32,
+    gated=False,
+    pairs=0,
+    residual=False,
+    wide=False,
+):
+    """`kept` is the weight's dtype, or None for no norm. With `wide`, x is fp32."""
+    stream = torch.float32 if wide else dtype
+    inputs = {"x": randn(stream, *shape), "weight": kept and randn(kept, shape[-1])}
+    inputs |= {"grad": randn(dtype, *shape), "gate": randn(dtype, *shape) if gated else None}
+    inputs["grad_residual"] = randn(stream, *shape) if residual else None
     inputs |= {name: randn(dtype, shape[0], pairs) for name in ("cos", "sin") if pairs}
+    leaves = {name: inputs[name] for name in ("x", "gate", "weight") if inputs[name] is not None}
 
-    def call(x, weight, grad, out, grad_x, gate=None, cos=None, sin=None, **gradients):
-        norm, options = Norm(weight, 1.0, 1e-6), {"gate": gate, "rotation": (cos, sin)}
+    def call(x, grad, out, grad_x, weight=None, gate=None, cos=None, sin=None, **gradients):
+        norm, options = kept and Norm(weight, 1.0, 1e-6), {"gate": gate, "rotation": (cos, sin)}
         calls.rms_norm(x, norm, out, **options)
         calls.rms_norm_backward(x, norm, grad, grad_x, **options, **gradients)
 
-    def formula(x, gate=None):
-        y = oracle.normed(x, Norm(inputs["weight"], 1.0, 1e-6))
+    def formula(x, *rest):
+        y = oracle.normed(x, Norm(rest[-1], 1.0, 1e-6)) if kept else x
         y = oracle.rotated(y, inputs["cos"], inputs["sin"]) if pairs else y
-        return y * gate * gate.sigmoid() if gated else y
+        return y * rest[0] * rest[0].sigmoid() if gated else y
 
     def expected():
-        found = oracle.exact(formula, [inputs["x"], inputs["gate"]][: 1 + gated], inputs["grad"])
+        found = oracle.exact(formula, leaves.values(), inputs["grad"])
         return [found[0], found[1] + (inputs["grad_residual"] if residual else 0), *found[2:]]
 
-    return into_buffers(inputs, ["out", "grad_x", "grad_gate"][: 2 + gated], call, expected)
+    likes = {"out": inputs["grad"]} | {f"grad_{name}": x for name, x in leaves.items()}
+    likes |= {"grad_weight": leaves["weight"].float()} if kept else {}
+    return into_buffers(inputs, likes, call, expected)
 
 
 def glu(shape, dtype=torch.bfloat16, is_silu=True):
@@ -91,7 +105,9 @@ def glu(shape, dtype=torch.bfloat16, is_silu=True):
         *leaves, grad = inputs.values()
         return oracle.exact(lambda x, z: x * z.sigmoid() * (z if is_silu else 1), leaves, grad)
 
-    return into_buffers(inputs, ["out", "grad_x", "grad_gate"], call, expected)
+    return into_buffers(
+        inputs, dict.fromkeys(["out", "grad_x", "grad_gate"], inputs["x"]), call, expected
+    )
 
 
 def causal_conv(lengths, size, dtype=torch.bfloat16, kept=torch.float32, index_dtype=torch.int64):
@@ -100,14 +116,17 @@ def causal_conv(lengths, size, dtype=torch.bfloat16, kept=torch.float32, index_d
     if len(set(lengths)) > 1:
         inputs["positions"] = torch.cat([torch.arange(n, dtype=index_dtype) for n in lengths])
 
-    def call(x, weight, grad, out, grad_x, positions=None):
+    def call(x, weight, grad, out, grad_x, grad_weight, positions=None):
         calls.causal_conv(x, weight, max(lengths), positions, out)
-        calls.causal_conv_backward(x, weight, max(lengths), positions, grad, grad_x)
+        calls.causal_conv_backward(x, weight, max(lengths), positions, grad, grad_x, grad_weight)
 
     def expected():
-        return oracle.exact(lambda x: oracle.convolved(x, inputs["weight"], lengths), [x], grad)
+        return oracle.exact(
+            lambda *leaves: oracle.convolved(*leaves, lengths), [x, inputs["weight"]], grad
+        )
 
-    return into_buffers(inputs, ["out", "grad_x"], call, expected)
+    likes = {"out": x, "grad_x": x, "grad_weight": inputs["weight"].float()}
+    return into_buffers(inputs, likes, call, expected)
 
 
 def causal_conv_step(rows, size, dtype=torch.bfloat16, kept=torch.float32):
@@ -145,19 +164,55 @@ def cross_entropy(rows, classes, dtype=torch.bfloat16, index_dtype=torch.int64):
     return Problem(inputs, forward, check, written=["logits", "losses"])
 
 
+def stored_weight(form, dtype, rows, width):
+    """The tensors of a `Weight`, by name, and the matrix that they stand for."""
+    if form in ("plain", "fp32"):
+        values = randn(dtype if form == "plain" else torch.float32, rows, width)
+        return {"values": values}, values
+    if form in ("tensor", "channel", "block"):
+        values = randn(torch.float8_e4m3fn, rows, width)
+        down, across = {"tensor": (rows, width), "channel": (1, width), "block": (128, 128)}[form]
+        scale = torch.rand(-(-rows // down), -(-width // across))
+        places = torch.arange(rows)[:, None] // down, torch.arange(width) // across
+        return {"values": values, "scale": scale}, values.float() * scale[places]
+    codes, blocks = torch.randint(16, (rows, width)), torch.arange(rows * width) // 32
+    found = {"values": (16 * codes[:, ::2] + codes[:, 1::2]).byte(), "levels": torch.randn(16)}
+    scale = found["scale"] = torch.rand(int(blocks[-1]) + 1)
+    if form == "nested":  # Few bits each, so that a fused multiply-add changes none.
+        groups = torch.arange(len(scale)) // 8
+        found["scale"] = torch.randint(256, scale.shape, dtype=torch.uint8)
+        sizes = {"scale_levels": [256], "scale_scale": [int(groups[-1]) + 1], "scale_offset": []}
+        found |= {name: torch.randint(1, 64, size) / 32 for name, size in sizes.items()}
+        scale = found["scale_levels"][found["scale"].long()] * found["scale_scale"][groups]
+        scale += found["scale_offset"]
+    return found, found["levels"][codes] * scale[blocks].view(rows, width)
+
+
+def as_weight(values, scale=None, levels=None, **nested):
+    return Weight(
+        values, scale, None if levels is None else FourBits(levels, 32, scale_block=8, **nested)
+    )
+
+
 def pack_linears(layers, width, dtype=torch.bfloat16, kept=torch.float32):
-    """Each of the `layers` is (output channels, rank)."""
-    inputs, margin = {}, -(-sum(rank for _, rank in layers) // 64) * 64
-    for i, (size, rank) in enumerate(layers):
-        inputs[f"weight{i}"] = randn(dtype, size, width)
-        inputs[f"a{i}"], inputs[f"b{i}"] = randn(kept, rank, width), randn(kept, size, rank)
-    weights, tops, sides = (list(inputs.values())[first::3] for first in range(3))
+    """Each of the `layers` is (output channels, rank, the weight's form)."""
+    inputs, weights, margin = {}, [], -(-sum(rank for _, rank, _ in layers) // 64) * 64
+    for i, (size, rank, form) in enumerate(layers):
+        tensors, weight = stored_weight(form, dtype, size, width)
+        tensors |= {"a": randn(kept, rank, width), "b": randn(kept, size, rank)}
+        inputs |= {f"{name}{i}": x for name, x in tensors.items()}
+        weights.append(weight)
+    tops, sides = ([inputs[f"{name}{i}"] for i in range(len(layers))] for name in "ab")
     inputs = {name: x for name, x in inputs.items() if x.numel()}
-    inputs["out"] = poison([sum(size for size, _ in layers) + margin, width + margin], dtype)
+    inputs["out"] = poison([sum(map(len, weights)) + margin, width + margin], dtype)
 
     def forward(out, **tensors):
-        parts = [[tensors.get(f"{x}{i}") for x in ("weight", "a", "b")] for i in range(len(layers))]
-        calls.pack_linears([AdaptedLinear(*each, 0.5) for each in parts], out)
+        linears = []
+        for i in range(len(layers)):
+            own = {name[:-1]: x for name, x in tensors.items() if name.endswith(str(i))}
+            a, b = own.pop("a", None), own.pop("b", None)
+            linears.append(AdaptedLinear(as_weight(**own), a, b, 0.5))
+        calls.pack_linears(linears, out)
         return {"out": out}
 
     def check(results):
@@ -169,6 +224,21 @@ def pack_linears(layers, width, dtype=torch.bfloat16, kept=torch.float32):
         assert torch.equal(results["out"], exact.to(dtype)), "the matrix is wrong"
 
     return Problem(inputs, forward, check, written=["out"])
+
+
+def dropout(rows, size, probability, dtype=torch.bfloat16, adds=False):
+    inputs = {"x": randn(dtype, rows, size), "seed": torch.randint(-(2**63), 2**63 - 1, (1,))}
+    inputs["addend"] = randn(dtype, rows, size) if adds else None
+
+    def call(x, seed, out, addend=None):
+        calls.dropout(x, seed, 7, probability, out, addend)
+
+    def expected():
+        mask = oracle.kept(rows, size, inputs["seed"].item(), 7, probability)
+        y = inputs["x"].double() * mask / (1 - probability or 1)
+        return [y + inputs["addend"] if adds else y]
+
+    return into_buffers(inputs, {"out": inputs["x"]}, call, expected)
 
 
 def draw_dtypes(rng):
@@ -195,6 +265,7 @@ def draw_rms_norm(rng, on_cpu):
     shape, gated = draw_rows(rng), rng.random() < 0.3
     pairs = 8 * rng.randint(0, shape[-1] // 16) if len(shape) == 3 and not gated else 0
     options = {"gated": gated, "pairs": pairs, "residual": rng.random() < 0.4}
+    options |= {"kept": None} if pairs and rng.random() < 0.4 else {"wide": rng.random() < 0.3}
     return {"shape": shape, **draw_dtypes(rng), **options}
 
 
@@ -218,8 +289,19 @@ def draw_cross_entropy(rng, on_cpu):
 
 
 def draw_pack_linears(rng, on_cpu):
-    layers = [(length(rng, 70, 1), length(rng, 40)) for _ in range(rng.randint(1, 4))]
+    forms = ["plain", "fp32", "tensor", "channel", "block", "four bits", "nested"]
+    layers = [
+        (length(rng, 150, 1), length(rng, 40), rng.choice(forms)) for _ in range(rng.randint(1, 4))
+    ]
     return {"layers": layers, "width": 8 * length(rng, 40, 1), **draw_dtypes(rng)}
+
+
+def draw_dropout(rng, on_cpu):
+    sizes = {"rows": length(rng, 40), "size": 8 * length(rng, 40, 1), "adds": rng.random() < 0.5}
+    return sizes | {
+        "probability": rng.choice([0.0, 1.0, rng.random()]),
+        "dtype": rng.choice(HALVES),
+    }
 
 
 def decoder_layer(build, draw, edges, full):
@@ -243,6 +325,8 @@ OPERATORS = {
             {"shape": [5, 2568], "residual": True},
             {"shape": [5, 3, 128], "gated": True},
             {"shape": [5, 3, 72], "pairs": 8},
+            {"shape": [5, 3, 64], "pairs": 32, "kept": None},
+            {"shape": [1100, 24], "residual": True, "wide": True},
         ],
         full=[{"shape": [2048, 1024], "residual": True}],
     ),
@@ -255,7 +339,7 @@ OPERATORS = {
     "causal_conv": decoder_layer(
         causal_conv,
         draw_causal_conv,
-        edges=[{"lengths": lengths, "size": 200} for lengths in ([8, 1, 2, 30], [19] * 3)],
+        edges=[{"lengths": lengths, "size": 200} for lengths in ([8, 1, 2, 130], [19] * 3)],
         full=[{"lengths": [300, 1, 211], "size": 6144}],
     ),
     "causal_conv_step": decoder_layer(
@@ -273,7 +357,26 @@ OPERATORS = {
     "pack_linears": decoder_layer(
         pack_linears,
         draw_pack_linears,
-        edges=[{"layers": [(40, 3), (3, 0), (5, 70)], "width": 72}],
+        edges=[
+            {"layers": [(40, 3, "plain"), (3, 0, "fp32"), (5, 70, "tensor")], "width": 72},
+            {
+                "layers": [
+                    (3, 0, "channel"),
+                    (130, 1, "block"),
+                    (3, 2, "four bits"),
+                    (9, 0, "nested"),
+                ],
+                "width": 136,
+            },
+        ],
         full=[],
+    ),
+    "dropout": decoder_layer(
+        dropout,
+        draw_dropout,
+        edges=[
+            {"rows": 9, "size": 264, "probability": 0.3, "adds": adds} for adds in (False, True)
+        ],
+        full=[{"rows": 128, "size": 1024, "probability": 0.05}],
     ),
 }

@@ -2,6 +2,7 @@
 // The backward pass recomputes the convolution, for its own tokens and for the three after them.
 #include "core/indices.h"
 #include "gpu/channels.cuh"
+#include "gpu/sums.h"
 #include "ops/conv/entries.h"
 
 namespace hopkern {
@@ -13,10 +14,13 @@ constexpr int kThreads = 128;
 constexpr int kTaps = 4;
 constexpr int kHalo = kTaps - 1;
 constexpr int kRun = 8;  // tokens: the backward pass's loads must fit in registers
+// Runs that a thread sums for the weight's gradient. The sums then take an eighth of x's bytes.
+constexpr int kRuns = 8;
 
 struct Params {
   Rows x, out, grad_out;
   Parameter weight;
+  float* partial;  // [spans of kRuns runs, D, taps]: the weight's gradient over each
   Indices positions;
   Divisor length;
   Divisor lanes;  // threads across a token
@@ -80,6 +84,17 @@ struct Run {
     return sum;
   }
 
+  // The gradient of that sum.
+  template <int kCount>
+  HOPKERN_DEVICE Channels gradient(const uint4 (&x)[kCount], int t, int reach,
+                                   const uint4& grad_out) const {
+    const Channels sum = convolve(x, t, reach);
+    Channels result = widen<T>(grad_out);
+#pragma unroll
+    for (int i = 0; i < kChannels; ++i) result.at[i] *= silu_slope(sum.at[i]);
+    return result;
+  }
+
   HOPKERN_DEVICE void write(int t, const Channels& values) const {
     if (first + t < p.tokens) store(p.out.at<T>(first + t, 0, channel), values);
   }
@@ -117,10 +132,7 @@ __global__ void __launch_bounds__(kThreads)
   Channels grad_x[kRun]{};
 #pragma unroll
   for (int t = 0; t < kRun + kHalo; ++t) {
-    const Channels sum = run.convolve(x, t, reach[t]);
-    Channels grad_sum = widen<T>(grad_out[t]);
-#pragma unroll
-    for (int i = 0; i < kChannels; ++i) grad_sum.at[i] *= silu_slope(sum.at[i]);
+    const Channels grad_sum = run.gradient(x, t, reach[t], grad_out[t]);
 #pragma unroll
     for (int source = 0; source < kRun; ++source) {
       const int back = t - source;
@@ -129,6 +141,52 @@ __global__ void __launch_bounds__(kThreads)
       if (back == kHalo) run.write(source, grad_x[source]);
     }
   }
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    causal_conv_weight_kernel(const __grid_constant__ Params p) {
+  const int thread = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);
+  if (thread >= p.threads) return;
+  Run<T> run(p, thread);
+  run.first *= kRuns;
+  Channels sums[kTaps]{};  // as they lie in memory: channel by channel, the oldest tap first
+#pragma unroll 1
+  for (int left = kRuns; left > 0 && run.first < p.tokens; --left, run.first += kRun) {
+    uint4 x[kHalo + kRun], grad_out[kRun];
+    int reach[kRun];
+    run.read(x, p.x, -kHalo);
+    run.read(grad_out, p.grad_out, 0);
+    run.find_reach(reach);
+#pragma unroll
+    for (int t = 0; t < kRun; ++t) {
+      const Channels grad_sum = run.gradient(x, t, reach[t], grad_out[t]);
+#pragma unroll
+      for (int back = 0; back < kTaps; ++back) {
+        if (back > reach[t]) continue;
+        const Channels earlier = widen<T>(x[kHalo + t - back]);
+#pragma unroll
+        for (int i = 0; i < kChannels; ++i) {
+          const int place = i * kTaps + kHalo - back;
+          sums[place / kChannels].at[place % kChannels] += grad_sum.at[i] * earlier.at[i];
+        }
+      }
+    }
+  }
+#pragma unroll
+  for (int part = 0; part < kTaps; ++part) {
+    store(p.partial + (int64_t{thread} * kTaps + part) * kChannels, sums[part]);
+  }
+}
+
+void launch_weight_gradient(Call& call, const CausalConvArgs& args, const Tensor& out, Params p) {
+  const int spans = ceil_div(p.tokens, kRuns * kRun);
+  p.threads = spans * p.lanes.value;
+  p.partial = call.scratch<float>(spans * out.numel());
+  const LaunchShape shape{.grid = {ceil_div(int64_t{p.threads}, kThreads)}, .threads = kThreads};
+  with_half(args.x.dtype,
+            [&]<class T>(T) { launch<causal_conv_weight_kernel<T>>(call, shape, p); });
+  sum_rows(call, out, p.partial, spans);
 }
 
 // In a step of generation, a thread takes two channels, whose taps are 16 bytes of the history.
@@ -178,8 +236,11 @@ std::string obstacle(gpu::Target /*target*/, const CausalConvArgs& args) {
 
 void run(gpu::Target /*target*/, const Context& context, const CausalConvArgs& args) {
   const Tensor& x = args.x;
-  if (x.numel() == 0) return;
   Call call(context, x.device);
+  if (x.numel() == 0) {
+    if (args.grad_weight) sum_rows(call, *args.grad_weight, nullptr, 0);
+    return call.finish();
+  }
   const int tokens = static_cast<int>(x.size(0)), lanes = static_cast<int>(x.size(1) / kChannels);
   const Params p{.x = input_rows(call, x),
                  .out = output_rows(call, args.out),
@@ -191,6 +252,7 @@ void run(gpu::Target /*target*/, const Context& context, const CausalConvArgs& a
                  .tokens = tokens,
                  .threads = ceil_div(tokens, kRun) * lanes};
   const int64_t blocks = ceil_div(int64_t{p.threads}, kThreads);
+  if (args.grad_weight) launch_weight_gradient(call, args, *args.grad_weight, p);
   if (args.grad_out) {
     launch_last<causal_conv_backward_kernel<Half>, causal_conv_backward_kernel<BFloat16>>(
         call, x.dtype, blocks, kThreads, p);

@@ -2,6 +2,7 @@
 #include <bit>
 
 #include "gpu/channels.cuh"
+#include "gpu/sums.h"
 #include "ops/norm/entries.h"
 
 namespace hopkern {
@@ -10,10 +11,14 @@ namespace {
 using namespace gpu;
 
 constexpr int kThreads = 128;
+// Heads that a thread sums for the weight's gradient. The sums then take an eighth of x's bytes.
+constexpr int kRun = 16;
 
 struct Params {
   Rows x, gate, cos, sin, out, grad_out, grad_gate, grad_residual;
-  Parameter weight;
+  Parameter weight;  // null if there is no norm
+  float* scales;     // [count], for the weight's gradient: each head's 1 / rms
+  float* partial;    // [runs, size]: that gradient over each run of heads
   float offset, eps;
   Divisor heads;
   int count;  // of heads, in all rows
@@ -22,7 +27,8 @@ struct Params {
   int lanes_log2;
 };
 
-template <class T>
+// T is the result's type, and X is x's.
+template <class T, class X>
 struct Head {
   const Params& p;
   int row, head;
@@ -32,19 +38,34 @@ struct Head {
   HOPKERN_DEVICE explicit Head(const Params& params) : p(params) {
     const int64_t own = (int64_t{blockIdx.x} * kThreads + threadIdx.x) >> p.lanes_log2;
     const int index = static_cast<int>(lesser<int64_t>(own, p.count - 1));
-    row = p.heads.quotient(index);
-    head = p.heads.remainder(index);
+    move_to(index);
     step = kChannels << p.lanes_log2;
     first = (static_cast<int>(threadIdx.x) * kChannels) & (step - 1);
     is_real = own == index;
   }
 
-  HOPKERN_DEVICE Channels read(const Rows& from, int channel) const {
-    return load(from.at<T>(row, head, channel));
+  HOPKERN_DEVICE void move_to(int index) {
+    row = p.heads.quotient(index);
+    head = p.heads.remainder(index);
   }
 
+  template <class Element = T>
+  HOPKERN_DEVICE Channels read(const Rows& from, int channel) const {
+    return load(from.at<Element>(row, head, channel));
+  }
+
+  template <class Element = T>
   HOPKERN_DEVICE void write(const Rows& to, int channel, const Channels& values) const {
-    store(to.at<T>(row, head, channel), values);
+    store(to.at<Element>(row, head, channel), values);
+  }
+
+  HOPKERN_DEVICE Channels x(int channel) const { return read<X>(p.x, channel); }
+
+  // The channels that the norm's sums run over.
+  HOPKERN_DEVICE int summed() const { return p.weight.data == nullptr ? 0 : p.size; }
+
+  HOPKERN_DEVICE float scale(float squares) const {
+    return summed() == 0 ? 1 : fast_rsqrt(mean(squares) + p.eps);
   }
 
   HOPKERN_DEVICE float mean(float sum) const {
@@ -55,7 +76,7 @@ struct Head {
   }
 
   HOPKERN_DEVICE Channels weighted(Channels x, int channel) const {
-    const Channels weight = load<T>(p.weight, channel);
+    const Channels weight = load<T>(p.weight, channel, 1);
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) x.at[i] *= p.offset + weight.at[i];
     return x;
@@ -86,10 +107,15 @@ struct Head {
     return x;
   }
 
-  // The gradient of the normalised x, before its weight.
-  HOPKERN_DEVICE Channels gradient(int channel) const {
+  // The gradient of the normalised x times its weight.
+  HOPKERN_DEVICE Channels weighted_gradient(int channel) const {
     const auto grad_out = [&](int at) { return read(p.grad_out, at); };
-    return weighted(gated(turned(grad_out, channel, -1), channel), channel);
+    return gated(turned(grad_out, channel, -1), channel);
+  }
+
+  // And of the normalised x.
+  HOPKERN_DEVICE Channels gradient(int channel) const {
+    return weighted(weighted_gradient(channel), channel);
   }
 };
 
@@ -100,18 +126,18 @@ HOPKERN_DEVICE float dot(const Channels& a, const Channels& b) {
   return sum;
 }
 
-template <class T>
+template <class T, class X>
 __global__ void __launch_bounds__(kThreads) rms_norm_kernel(const __grid_constant__ Params p) {
-  const Head<T> head(p);
+  const Head<T, X> head(p);
   float squares = 0;
-  for (int channel = head.first; channel < p.size; channel += head.step) {
-    const Channels x = head.read(p.x, channel);
+  for (int channel = head.first; channel < head.summed(); channel += head.step) {
+    const Channels x = head.x(channel);
     squares += dot(x, x);
   }
-  const float scale = fast_rsqrt(head.mean(squares) + p.eps);
+  const float scale = head.scale(squares);
   if (!head.is_real) return;
 
-  const auto weighted = [&](int at) { return head.weighted(head.read(p.x, at), at); };
+  const auto weighted = [&](int at) { return head.weighted(head.x(at), at); };
   for (int channel = head.first; channel < p.size; channel += head.step) {
     Channels y = head.gated(head.turned(weighted, channel, 1), channel);
 #pragma unroll
@@ -120,24 +146,26 @@ __global__ void __launch_bounds__(kThreads) rms_norm_kernel(const __grid_constan
   }
 }
 
-template <class T>
+template <class T, class X>
 __global__ void __launch_bounds__(kThreads)
     rms_norm_backward_kernel(const __grid_constant__ Params p) {
-  const Head<T> head(p);
+  const Head<T, X> head(p);
   float squares = 0, products = 0;
-  for (int channel = head.first; channel < p.size; channel += head.step) {
-    const Channels x = head.read(p.x, channel);
+  for (int channel = head.first; channel < head.summed(); channel += head.step) {
+    const Channels x = head.x(channel);
     squares += dot(x, x);
     products += dot(x, head.gradient(channel));
   }
-  const float scale = fast_rsqrt(head.mean(squares) + p.eps);
+  const float scale = head.scale(squares);
   const float along_x = head.mean(products) * scale * scale;
   if (!head.is_real) return;
+  if (p.scales != nullptr && head.first == 0)
+    p.scales[head.row * p.heads.value + head.head] = scale;
 
   for (int channel = head.first; channel < p.size; channel += head.step) {
-    const Channels x = head.read(p.x, channel), gradient = head.gradient(channel);
+    const Channels x = head.x(channel), gradient = head.gradient(channel);
     Channels grad_x{};
-    if (p.grad_residual.data != nullptr) grad_x = head.read(p.grad_residual, channel);
+    if (p.grad_residual.data != nullptr) grad_x = head.template read<X>(p.grad_residual, channel);
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) {
       grad_x.at[i] += (gradient.at[i] - x.at[i] * along_x) * scale;
@@ -151,22 +179,60 @@ __global__ void __launch_bounds__(kThreads)
       }
       head.write(p.grad_gate, channel, grad_gate);
     }
-    head.write(p.out, channel, grad_x);
+    head.template write<X>(p.out, channel, grad_x);
   }
+}
+
+// A thread takes eight channels of a run of heads.
+template <class T, class X>
+__global__ void __launch_bounds__(kThreads)
+    rms_norm_weight_kernel(const __grid_constant__ Params p) {
+  const int64_t thread = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  const int lanes = p.size / kChannels, channel = static_cast<int>(thread % lanes) * kChannels;
+  const int64_t first = thread / lanes * kRun;
+  if (first >= p.count) return;
+  Head<T, X> head(p);
+  Channels sum{};
+  const int end = static_cast<int>(lesser<int64_t>(first + kRun, p.count));
+#pragma unroll 4
+  for (int index = static_cast<int>(first); index < end; ++index) {
+    head.move_to(index);
+    const Channels x = head.x(channel), gradient = head.weighted_gradient(channel);
+#pragma unroll
+    for (int i = 0; i < kChannels; ++i) sum.at[i] += x.at[i] * p.scales[index] * gradient.at[i];
+  }
+  store(p.partial + thread * kChannels, sum);
+}
+
+template <class T, class X>
+void launch_all(const Call& call, const Params& p) {
+  const auto shape = [](int64_t threads) {
+    return LaunchShape{.grid = {ceil_div(threads, kThreads)}, .threads = kThreads};
+  };
+  const LaunchShape heads = shape(int64_t{p.count} << p.lanes_log2);
+  if (p.grad_out.data == nullptr) return launch<rms_norm_kernel<T, X>>(call, heads, p);
+  launch<rms_norm_backward_kernel<T, X>>(call, heads, p);
+  if (p.partial == nullptr) return;
+  launch<rms_norm_weight_kernel<T, X>>(
+      call, shape(ceil_div(int64_t{p.count}, kRun) * (p.size / kChannels)), p);
 }
 
 }  // namespace
 
 std::string obstacle(gpu::Target /*target*/, const RmsNormArgs& args) {
-  const std::string reason = channels_obstacle(args.x, {args.weight});
+  const std::string reason = channels_obstacle(args.result(), {args.weight});
   return reason.empty() && args.cos ? channels_obstacle(*args.cos) : reason;
 }
 
 void run(gpu::Target /*target*/, const Context& context, const RmsNormArgs& args) {
   const Tensor& x = args.x;
-  if (x.numel() == 0) return;
   Call call(context, x.device);
+  if (x.numel() == 0) {
+    if (args.grad_weight) sum_rows(call, *args.grad_weight, nullptr, 0);
+    return call.finish();
+  }
   const int size = static_cast<int>(x.size(-1));
+  const int64_t count = x.numel() / size, runs = ceil_div(count, kRun);
   const unsigned lanes = std::bit_floor(static_cast<unsigned>(lesser(size / kChannels, kWarp)));
   const Params p{.x = input_rows(call, x),
                  .gate = input_rows(call, args.gate),
@@ -176,22 +242,21 @@ void run(gpu::Target /*target*/, const Context& context, const RmsNormArgs& args
                  .grad_out = input_rows(call, args.grad_out),
                  .grad_gate = output_rows(call, args.grad_gate),
                  .grad_residual = input_rows(call, args.grad_residual),
-                 .weight = parameter_of(call, args.weight),
+                 .weight = args.weight ? parameter_of(call, *args.weight) : Parameter{},
+                 .scales = args.grad_weight ? call.scratch<float>(count) : nullptr,
+                 .partial = args.grad_weight ? call.scratch<float>(runs * size) : nullptr,
                  .offset = static_cast<float>(args.offset),
                  .eps = static_cast<float>(args.eps),
                  .heads = Divisor(heads_of(x)),
-                 .count = static_cast<int>(x.numel() / size),
+                 .count = static_cast<int>(count),
                  .size = size,
                  .pairs = args.cos ? static_cast<int>(args.cos->size(1)) : 0,
                  .lanes_log2 = std::countr_zero(lanes)};
-  const int64_t blocks = ceil_div(int64_t{p.count} * lanes, kThreads);
-  if (args.grad_out) {
-    launch_last<rms_norm_backward_kernel<Half>, rms_norm_backward_kernel<BFloat16>>(
-        call, x.dtype, blocks, kThreads, p);
-  } else {
-    launch_last<rms_norm_kernel<Half>, rms_norm_kernel<BFloat16>>(call, x.dtype, blocks, kThreads,
-                                                                  p);
-  }
+  with_half(args.result().dtype, [&]<class T>(T) {
+    x.dtype == DType::kFloat32 ? launch_all<T, float>(call, p) : launch_all<T, T>(call, p);
+  });
+  if (args.grad_weight) sum_rows(call, *args.grad_weight, p.partial, runs);
+  call.finish();
 }
 
 }  // namespace hopkern

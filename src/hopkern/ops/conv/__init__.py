@@ -21,6 +21,7 @@ class ConvArgs(NamedTuple):
 class ConvBackwardArgs(NamedTuple):
     layer: ConvArgs
     grad_out: Tensor
+    with_weight: bool = False
 
 
 class ConvStepArgs(NamedTuple):
@@ -44,7 +45,9 @@ def _forward(args: ConvArgs) -> Outputs:
 
 
 def _backward(args: ConvBackwardArgs) -> Outputs:
-    return pull_back(_forward, args.layer, ("x",), {"out": args.grad_out})
+    layer = args.layer._replace(weight=widen(args.layer.weight))
+    names = ("x", "weight") if args.with_weight else ("x",)
+    return pull_back(_forward, layer, names, {"out": args.grad_out})
 
 
 def _step(args: ConvStepArgs) -> Outputs:
@@ -58,9 +61,12 @@ def causal_conv(args: ConvArgs) -> Outputs:
     return {"out": contiguous_like(args.x)}
 
 
-@operator(reference=_backward, outputs=("x",))
+@operator(reference=_backward, outputs=("x", "weight"))
 def causal_conv_backward(args: ConvBackwardArgs) -> Outputs:
-    return {"x": contiguous_like(args.layer.x)}
+    outputs, weight = {"x": contiguous_like(args.layer.x)}, args.layer.weight
+    if args.with_weight:
+        outputs["weight"] = weight.new_empty(weight.shape, dtype=torch.float32)
+    return outputs
 
 
 @operator(reference=_step, mutates="history")

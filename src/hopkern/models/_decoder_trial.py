@@ -1,17 +1,17 @@
-"""transformers' Qwen3.5: the tiny model and inputs that tell whether a version fits."""
+"""A family of transformers' decoders, with the tiny model that tells whether a version fits."""
 
 import inspect
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
-from transformers.models.qwen3_5 import modeling_qwen3_5 as stock
-from transformers.models.qwen3_5.configuration_qwen3_5 import Qwen3_5TextConfig
 
+from hopkern.models._family import Family
 from hopkern.models._replacement import Replacement
 from hopkern.models._transformers import CACHE, tiny_config
 
@@ -21,13 +21,22 @@ _SIZES = {
     "hidden_size": 32,
     "intermediate_size": 32,
     "num_hidden_layers": 2,
-    "layer_types": ["linear_attention", "full_attention"],
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
+}
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 16,
+}
+EXPERTS = {
+    "num_experts": 2,
+    "num_experts_per_tok": 2,  # With no choice to make, a rounding cannot change it.
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+    "_experts_implementation": "eager",
 }
 # transformers binds these to fla and causal-conv1d, which need a GPU, if those are installed.
 _KERNELS = (
@@ -36,18 +45,26 @@ _KERNELS = (
 )
 
 
-def on_cpu() -> AbstractContextManager[Any]:
-    plain = {name: inspect.unwrap(getattr(stock, name)) for name in _KERNELS}
+def decoder_family(
+    causal_lm: Any, config: type, *replacements: type[Replacement], **sizes: Any
+) -> Family:
+    """`causal_lm` and `config` are the stock classes, and `sizes` make the rest of it tiny."""
+
+    def build(modules: Sequence[Any]) -> nn.Module:
+        configs = (getattr(part, "config", None) for each in modules for part in each.modules())
+        given = next((each for each in configs if isinstance(each, config)), None)
+        model: nn.Module = causal_lm(tiny_config(given or config(), **_SIZES | sizes))
+        return model
+
+    return Family(replacements, build, _run, partial(_on_cpu, inspect.getmodule(causal_lm)))
+
+
+def _on_cpu(stock: Any) -> AbstractContextManager[Any]:
+    plain = {name: inspect.unwrap(x) for name, x in vars(stock).items() if name in _KERNELS}
     return mock.patch.dict(vars(stock), plain)
 
 
-def build(modules: Sequence[Any]) -> nn.Module:
-    configs = (getattr(part, "config", None) for each in modules for part in each.modules())
-    config = next((each for each in configs if isinstance(each, Qwen3_5TextConfig)), None)
-    return stock.Qwen3_5ForCausalLM(tiny_config(config or Qwen3_5TextConfig(), **_SIZES))
-
-
-def run(model: Any) -> list[Tensor]:
+def _run(model: Any) -> list[Tensor]:
     ids, positions = torch.randint(32, (2, 6)), torch.arange(6).expand(2, 6)
     model.training = True  # The loss is fused in training alone. The layers' dropout stays off.
     padded = model(ids, attention_mask=positions > 0, labels=ids.where(positions > 1, -100))
@@ -65,7 +82,8 @@ def _generate(model: Any, ids: Tensor) -> list[Tensor]:
     first = model(ids[:, :2], use_cache=True)
     cache = first[CACHE]
     outputs = [first.logits, model(ids[:, 2:3], **{CACHE: cache}).logits]
-    rolls_back = hasattr(cache, "get_recurrent_states_to_keep")  # from 5.25 on
+    is_recurrent = "linear_attention" in (getattr(model.config, "layer_types", None) or ())
+    rolls_back = is_recurrent and hasattr(cache, "get_recurrent_states_to_keep")  # from 5.25 on
     if rolls_back:
         cache.activate_past_recording(recurrent_states_to_keep=2)
     outputs.append(model(ids[:, 3:], **{CACHE: cache}).logits)

@@ -1,0 +1,126 @@
+"""A transformers decoder's stack of layers: its documents, its masks and whether it has a cache."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from hopkern.blocks.boundaries import Boundaries
+from hopkern.blocks.document_mask import DocumentMask
+from hopkern.models import _documents
+from hopkern.models._decoder_layer import DecoderLayer
+from hopkern.models._replacement import Replacement
+from hopkern.models._transformers import CACHE, cache_in
+
+_ARGUMENTS = ("input_ids", "attention_mask", "position_ids", CACHE, "inputs_embeds", "use_cache")
+
+
+class CacheNotKept:
+    """Stands in a result for the cache, since a loop would take None for an empty one."""
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(
+            "in training mode, a patched model keeps a cache only if it is called with "
+            f"use_cache=True, so this one has no {name!r}"
+        )
+
+
+class TextModel(Replacement):
+    """Finds packed documents once a step, and keeps every kind of layer within them.
+
+    Its masks also bring SDPA's calls to hopkern's attention.
+    """
+
+    change = "attention and packed documents"
+    needs = ("config", "layers")
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        inputs = dict(**dict(zip(_ARGUMENTS[: len(args)], args, strict=True)), **kwargs)
+        documents = _documents.find_documents(inputs, self.training)
+        mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
+        if inputs.get("cu_seq_lens_q") is not None or inputs.get("seq_idx") is not None:
+            inputs = _documents.without_offsets(inputs)
+        if documents is not None:
+            inputs["use_cache"] = False  # One row of a cache cannot hold several documents' states.
+            if self._has_layers("linear_attention"):
+                inputs |= _documents.recurrent_keywords(documents)
+        elif self._is_plain_sdpa():
+            documents = _documents.find_rows(inputs)
+        if documents is not None:
+            inputs |= self._masks(documents, mask, inputs.get("is_causal"))
+        elif mask is None and positions is not None and cache_in(inputs) is None:
+            # With no mask, the stock code would start a document where a position jumps ahead.
+            x = _documents.tokens_in(inputs)
+            if x is not None:
+                inputs["attention_mask"] = x.new_ones(x.shape[:2], dtype=torch.bool)
+        if not self._has_unasked_cache(inputs):
+            return super().forward(**inputs)
+        return replace(super().forward(**inputs | {"use_cache": False}), **{CACHE: CacheNotKept()})
+
+    def _has_unasked_cache(self: Any, inputs: dict[str, Any]) -> bool:
+        """Whether the stock model would make one in training, which keeps the layers unfused."""
+        if not (self.training and torch.is_grad_enabled()) or torch.compiler.is_compiling():
+            return False
+        if inputs.get("use_cache") is not None or cache_in(inputs) is not None:
+            return False
+        as_dict = (
+            self.config.return_dict if inputs.get("return_dict") is None else inputs["return_dict"]
+        )
+        return bool(as_dict and self.config.use_cache and not self.gradient_checkpointing)
+
+    def _has_layers(self: Any, kind: str) -> bool:
+        return kind in (getattr(self.config, "layer_types", None) or ())
+
+    def _is_plain_sdpa(self: Any) -> bool:
+        """Whether hopkern's attention can stand in, and no other code would read the mask."""
+        config = self.config
+        if config._attn_implementation != "sdpa" or (self.training and config.attention_dropout):
+            return False
+        for layer in self.layers:
+            if not isinstance(layer, DecoderLayer):
+                return False
+            module = layer._modules.get("self_attn")
+            if module is not None and (
+                type(module) is not layer.parts.attention or module._forward_pre_hooks
+            ):
+                return False
+        return True
+
+    def _masks(self: Any, documents: Boundaries, mask: Any, causal: bool | None) -> dict[str, Any]:
+        causal = getattr(self.config, "is_causal", True) if causal is None else causal
+        masks: dict[str, Any] = {"linear_attention": documents.keep}
+        keywords: dict[str, Any] = {}
+        for kind in ("full_attention", "sliding_attention")[
+            : 1 + self._has_layers("sliding_attention")
+        ]:
+            masks[kind] = mask.get(kind) if isinstance(mask, dict) else mask
+            # Any other is the caller's own.
+            if masks[kind] is None or _documents.padding_in(masks[kind]) is not None:
+                masks[kind], keywords = _documents.attention_inputs(
+                    self.config, documents, causal, self.dtype, kind == "sliding_attention"
+                )
+        return self.mask_inputs(masks) | keywords
+
+    def mask_inputs(self, masks: dict[str, Any]) -> dict[str, Any]:
+        """The arguments that bring each kind of layer its mask."""
+        return {"attention_mask": masks}
+
+
+class TextModelWithOneMask(TextModel):
+    """The stock model takes no dict of masks, and lets only a 4-D tensor through."""
+
+    def mask_inputs(self, masks: dict[str, Any]) -> dict[str, Any]:
+        mask = masks["full_attention"]
+        if not isinstance(mask, DocumentMask):
+            return {"attention_mask": mask}
+        stand_in = torch.empty(0, 0, 0, 0, dtype=torch.bool, device=mask.boundaries.device)
+        return {"attention_mask": stand_in, _documents.RELAYED_MASK: mask}
+
+
+class VisionModel(Replacement):
+    """Older versions hand the text's offsets to the vision tower too."""
+
+    change = "packed documents"
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return super().forward(*args, **_documents.without_offsets(kwargs))

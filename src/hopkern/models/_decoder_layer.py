@@ -1,0 +1,295 @@
+"""A decoder layer of transformers, as fused blocks.
+
+Whether it can be is decided at each call, since PEFT, hooks and the like may change after `patch`.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.forward_ad import unpack_dual
+from torch.utils.checkpoint import checkpoint
+from transformers.activations import SiLUActivation
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from hopkern.blocks import layers, node
+from hopkern.blocks.checkpoint import Attention, Checkpoint
+from hopkern.blocks.document_mask import DocumentMask
+from hopkern.blocks.weights import AttentionWeights, DeltaWeights, LayerWeights, Linear, MlpWeights
+from hopkern.models._delta_net import SILU, GatedDeltaNet
+from hopkern.models._documents import RELAYED_MASK, layer_documents
+from hopkern.models._fusable import (
+    FUSED_DTYPES,
+    UnfusableError,
+    require,
+    require_plain,
+    require_training_kernels,
+)
+from hopkern.models._reader import Reader
+from hopkern.models._replacement import Obstacle, Replacement, stock_class
+from hopkern.models._transformers import CACHE_NAMES, cache_in
+from hopkern.ops.norm import Norm
+
+_ANGLES, _MASK = "position_embeddings", "attention_mask"
+_CACHED = Obstacle("the call has a cache: pass use_cache=False")
+# transformers' name for a layer's checkpoint, and the keyword by which ours passes it on.
+_WRAPPER, _CHECKPOINT = "_gradient_checkpointing_func", "hopkern_checkpoint"
+
+
+class Parts(NamedTuple):
+    """A family's classes, and how its layers differ from Llama's."""
+
+    attention: type[nn.Module]
+    mlp: type[nn.Module]
+    norm: type[nn.Module]
+    is_zero_centered: bool = False  # Its norms scale by 1 + weight, in fp32.
+    has_qk_norm: bool = False
+    is_gated: bool = False
+    delta_net: type[nn.Module] | None = None
+    gated_norm: type[nn.Module] | None = None
+    experts: type[nn.Module] | None = None  # in the MLP's place
+
+
+class _Plan(NamedTuple):
+    mixer: layers.DeltaNet | Attention
+    mlp: layers.Mlp | None
+    reads: list[Tensor]
+
+
+class DecoderLayer(Replacement):
+    """Without a cache, it runs as two or three blocks, or as one that is its own checkpoint."""
+
+    change = "fused layer"
+    needs = ("input_layernorm", "post_attention_layernorm", "mlp")
+    parts: ClassVar[Parts]
+
+    def forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        wrapper = kwargs.pop(_CHECKPOINT, None)
+        if RELAYED_MASK in kwargs:
+            kwargs[_MASK] = kwargs.pop(RELAYED_MASK)
+        usual = not torch.compiler.is_compiling() and not args
+        plan = self._plan(hidden_states, kwargs) if usual else None
+        if plan is None:
+            stock = partial(super().forward, **kwargs)
+            return stock(hidden_states, *args) if wrapper is None else wrapper(stock, hidden_states)
+
+        rows, mixer, mlp = hidden_states.flatten(0, 1), plan.mixer, plan.mlp
+        run = partial(node.run, reads=plan.reads)
+        if wrapper is not None and mlp is not None:
+            return run(Checkpoint(mixer, mlp), rows)[0].view(hidden_states.shape)
+        if isinstance(mixer, Attention):
+            q, k, v, *gate = run(mixer.before, rows)
+            (rows,) = run(mixer.after, rows, mixer.attend(q, k, v), *gate)
+        else:
+            (rows,) = run(mixer, rows)
+        if mlp is not None:
+            return run(mlp, rows)[0].view(hidden_states.shape)
+        x = rows.view(hidden_states.shape)
+        y = self.mlp(self.post_attention_layernorm(x))
+        return x + (y[0] if isinstance(y, tuple) else y)
+
+    @property
+    def _gradient_checkpointing_func(self: Any) -> Callable[..., Any]:
+        """Where PyTorch's checkpoint would do no more than ours, the call goes on to `forward`.
+
+        So the layer's hooks, FSDP2's among them, run around the checkpoint.
+        """
+        if (wrapper := vars(self).get(_WRAPPER)) is None:
+            raise AttributeError(_WRAPPER)
+        if torch.compiler.is_compiling() or not self._may_be_own_checkpoint(wrapper):
+            return wrapper  # type: ignore[no-any-return]
+
+        def pass_on(function: Any, *args: Any) -> Any:
+            given = getattr(function, "keywords", {}).values()
+            if len(args) != 1 or any(map(_is_differentiated, given)):
+                return wrapper(function, *args)
+            return function(*args, **{_CHECKPOINT: wrapper})
+
+        return pass_on
+
+    @_gradient_checkpointing_func.setter
+    def _gradient_checkpointing_func(self, wrapper: Callable[..., Any]) -> None:
+        vars(self)[_WRAPPER] = wrapper
+
+    def _may_be_own_checkpoint(self: Any, wrapper: Any) -> bool:
+        if type(wrapper) is not partial or wrapper.func is not checkpoint:
+            return False
+        if wrapper.keywords != {"use_reentrant": False} or "forward" in vars(self):
+            return False
+        # Attention's dropout would need the generator's state.
+        has_dropout = getattr(self._modules.get("self_attn"), "attention_dropout", None)
+        has_experts = type(self._modules["mlp"]) is self.parts.experts
+        return not has_dropout and not has_experts and self._compiled_call_impl is None
+
+    def obstacle(self: Any) -> Obstacle | None:
+        # A linear layer's weight may be quantized, and a norm's wider than the activations.
+        dtypes = (x.dtype for x in self.parameters())
+        dtype = next((x for x in dtypes if x in FUSED_DTYPES.get()), torch.float32)
+        try:
+            weights = self.weights(
+                Reader(torch.empty(0, dtype=dtype, device="cpu"), is_preview=True)
+            )
+            if isinstance(weights.mixer, AttentionWeights):
+                module = self.self_attn
+                share = module.config.rope_parameters.get("partial_rotary_factor", 1.0)
+                _check_attention(module, int(module.head_dim * share))
+        except UnfusableError as error:
+            return error.obstacle
+        return None
+
+    def weights(self: Any, reader: Reader) -> LayerWeights:
+        """Raises UnfusableError if the layer does more than those describe."""
+        # The MLP goes first, so that both kinds of layer name the same cause.
+        modules, mlp = self._modules, None
+        if type(modules["mlp"]) is not self.parts.experts:
+            mlp = self._mlp(reader, reader.in_use(modules["mlp"]))
+        norm = self.read_norm(reader, modules["input_layernorm"])
+        if "self_attn" in modules:
+            return LayerWeights(self._attention(reader, modules["self_attn"], norm), mlp)
+        return LayerWeights(self._delta_net(reader, modules["linear_attn"], norm), mlp)
+
+    @classmethod
+    def read_norm(cls, reader: Reader, module: Any) -> Norm:
+        module = reader.in_use(module)
+        require_plain(module, cls.parts.norm)
+        if cls.parts.is_zero_centered:
+            return Norm(reader.parameter(module, "weight"), 1.0, module.eps)
+        weight = reader.parameter(module, "weight", may_be_fp32=False)
+        return Norm(weight, 0.0, module.variance_epsilon)
+
+    def _mlp(self: Any, reader: Reader, module: Any) -> MlpWeights:
+        require_plain(module, self.parts.mlp)
+        linears = _linears(reader, module, ("gate_proj", "up_proj", "down_proj"))
+        activation = module.act_fn
+        require(isinstance(activation, nn.Module), "has a function for its activation", module)
+        require_plain(activation, nn.SiLU if type(activation) is nn.SiLU else SiLUActivation)
+        norm = self.read_norm(reader, self._modules["post_attention_layernorm"])
+        return MlpWeights(norm, *linears)
+
+    def _attention(self: Any, reader: Reader, module: Any, norm: Norm) -> AttentionWeights:
+        require_plain(module, self.parts.attention)
+        require(module.head_dim % 8 == 0, "has a head size that is no multiple of 8", module)
+        q, k, v, out = _linears(reader, module, ("q_proj", "k_proj", "v_proj", "o_proj"))
+        q_norm, k_norm = (
+            self.read_norm(reader, module._modules[name]) if self.parts.has_qk_norm else None
+            for name in ("q_norm", "k_norm")
+        )
+        is_gated = self.parts.is_gated
+        return AttentionWeights(norm, q, k, v, out, q_norm, k_norm, module.head_dim, is_gated)
+
+    def _delta_net(self: Any, reader: Reader, module: Any, norm: Norm) -> DeltaWeights:
+        is_ours = isinstance(module, GatedDeltaNet) and stock_class(module) is self.parts.delta_net
+        require_plain(module, type(module) if is_ours else None)
+        conv, gated_norm = (reader.in_use(module._modules[name]) for name in ("conv1d", "norm"))
+        require_plain(conv, nn.Conv1d)
+        require(
+            conv.bias is None and conv.kernel_size == (4,), "has a bias, or is not 4 wide", conv
+        )
+        require_plain(gated_norm, self.parts.gated_norm)
+        is_silu = module.activation in SILU and getattr(gated_norm, "activation", "silu") in SILU
+        require(is_silu, "has another activation than SiLU", module)
+        is_aligned = module.head_k_dim % 8 == 0 and module.head_v_dim % 8 == 0
+        require(is_aligned, "has a head size that is no multiple of 8", module)
+        *inputs, out = _linears(reader, module, (*module.projections, "out_proj"))
+        return DeltaWeights(
+            norm=norm,
+            inputs=tuple(inputs),
+            order=module.channel_order(reader.device),
+            conv=reader.parameter(conv, "weight"),
+            a_log=reader.parameter(module, "A_log"),
+            dt_bias=reader.parameter(module, "dt_bias"),
+            out_norm=Norm(reader.parameter(gated_norm, "weight"), 0.0, gated_norm.variance_epsilon),
+            out=out,
+            key_size=module.head_k_dim,
+        )
+
+    def _plan(self: Any, x: Tensor, kwargs: dict[str, Any]) -> _Plan | None:
+        if _ANGLES not in kwargs or x.numel() == 0:
+            return None
+        if cache_in(kwargs) is not None:
+            if self.training and torch.is_grad_enabled():
+                self.fall_back(_CACHED)
+            return None
+        try:
+            require_training_kernels()
+            reader = Reader(x)
+            mixer, mlp = self.weights(reader)
+            if reader.has_fp8 and not (self.training or torch.is_grad_enabled()):
+                return None  # The blocks would dequantize what those modules multiply in FP8.
+            block: layers.DeltaNet | Attention
+            if isinstance(mixer, DeltaWeights):
+                block = _delta_block(reader, mixer, x, kwargs)
+            else:
+                block = _attention_block(reader, mixer, self._modules["self_attn"], x, kwargs)
+        except UnfusableError as error:
+            self.fall_back(error.obstacle)
+            return None
+        return _Plan(block, mlp and layers.Mlp(mlp, reader.dtype), reader.reads)
+
+
+def _linears(reader: Reader, owner: nn.Module, names: tuple[str, ...]) -> list[Linear]:
+    linears = [reader.linear(owner._modules.get(name)) for name in names]
+    require(all(x.new_rows is None for x in linears), "has a layer with new tokens", owner)
+    return linears
+
+
+def _is_differentiated(x: object) -> bool:
+    if not isinstance(x, Tensor) or not x.is_floating_point():
+        return False
+    return x.requires_grad or unpack_dual(x).tangent is not None
+
+
+def _delta_block(
+    reader: Reader, weights: DeltaWeights, x: Tensor, kwargs: dict[str, Any]
+) -> layers.DeltaNet:
+    offsets, places = layer_documents(x, kwargs)
+    require(offsets is not None or kwargs.get("seq_idx") is None, "seq_idx comes with no offsets")
+    if (mask := kwargs.get(_MASK)) is not None:
+        require(not _is_differentiated(mask), "attention_mask needs a derivative")
+        mask = mask.expand(x.shape[:2]).reshape(-1, 1)
+        reader.reads.append(mask)
+    return layers.DeltaNet(weights, reader.dtype, x.shape[1], mask, offsets, places)
+
+
+def _check_attention(module: Any, turned: int) -> None:
+    require(module.config._attn_implementation not in ("eager", None), 'is "eager"', module)
+    require(turned % 16 == 0, "has a rotary part that is no multiple of 16", module)
+
+
+def _attention_block(
+    reader: Reader, weights: AttentionWeights, module: Any, x: Tensor, kwargs: dict[str, Any]
+) -> Attention:
+    angles = kwargs[_ANGLES]
+    pairs = angles[0].shape[-1] // 2  # The second half repeats the first.
+    _check_attention(module, 2 * pairs)
+    for each in angles:
+        is_constant = each.dtype == x.dtype and not _is_differentiated(each)
+        require(is_constant, "RoPE's angles need a derivative, or have another dtype")
+    reader.reads += angles
+    cos, sin = (
+        each[..., :pairs].to(reader.dtype).expand(*x.shape[:2], pairs).flatten(0, 1)
+        for each in angles
+    )
+    before = layers.BeforeAttention(weights, cos, sin)
+    after = layers.AfterAttention(weights, reader.dtype)
+    return Attention(before, partial(_attend, module, x.shape, kwargs), after)
+
+
+def _attend(module: Any, shape: torch.Size, kwargs: dict[str, Any], *qkv: Tensor) -> Tensor:
+    """From and to `[rows, heads, size]`. `shape` is the hidden states'."""
+    q, k, v = (each.unflatten(0, shape[:2]) for each in qkv)
+    mask, dropout = kwargs.get(_MASK), module.attention_dropout if module.training else 0.0
+    if isinstance(mask, DocumentMask):  # Through SDPA, the keys' heads would be repeated first.
+        return mask.attend(q, k, v, scale=module.scaling, dropout=dropout).reshape(qkv[0].shape)
+    rest = {key: x for key, x in kwargs.items() if key not in (_ANGLES, _MASK, *CACHE_NAMES)}
+    if hasattr(module, "sliding_window"):
+        rest["sliding_window"] = module.sliding_window
+    attend = ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, None)
+    heads = (each.transpose(1, 2) for each in (q, k, v))
+    # A checkpoint's backward pass runs outside autocast, which would cast an fp32 mask.
+    if type(mask) is Tensor and mask.is_floating_point():
+        mask = mask.to(q.dtype)
+    out: Tensor = attend(module, *heads, mask, dropout=dropout, scaling=module.scaling, **rest)[0]
+    return out.reshape(qkv[0].shape)

@@ -1,0 +1,23 @@
+"""transformers' Llama, and the models that are published as one, such as SmolLM2."""
+
+from transformers.models.llama import modeling_llama as stock
+from transformers.models.llama.configuration_llama import LlamaConfig
+
+from hopkern.models import _causal_lm, _decoder, _decoder_layer
+from hopkern.models._decoder_trial import decoder_family
+
+
+class DecoderLayer(_decoder_layer.DecoderLayer):
+    replaces = "LlamaDecoderLayer"
+    parts = _decoder_layer.Parts(stock.LlamaAttention, stock.LlamaMLP, stock.LlamaRMSNorm)
+
+
+class TextModel(_decoder.TextModelWithOneMask):
+    replaces = "LlamaModel"
+
+
+class CausalLM(_causal_lm.FusedLoss):
+    replaces = "LlamaForCausalLM"
+
+
+FAMILY = decoder_family(stock.LlamaForCausalLM, LlamaConfig, DecoderLayer, TextModel, CausalLM)
