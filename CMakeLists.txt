@@ -57,6 +57,10 @@ file(GLOB core CONFIGURE_DEPENDS csrc/core/*.cpp csrc/arch/cpu/*.cpp)
 file(GLOB simd CONFIGURE_DEPENDS csrc/arch/cpu/simd/*.cpp)
 glob_per_operator(sources "csrc/ops/<op>/*.cpp")
 glob_per_operator(kernels "csrc/ops/<op>/*.cu")
+if(HOPKERN_OPS STREQUAL "*")  # a block calls several operators
+  file(GLOB_RECURSE blocks CONFIGURE_DEPENDS csrc/blocks/*.cpp)
+  list(APPEND sources ${blocks})
+endif()
 take(sources bindings "/binding.cpp$")
 take(sources cpu_kernels "/cpu/[^/]+$")
 take(sources gpu_host "/ops/[^/]+/(gpu|sm90)/(.+/)?run.cpp$")  # the rest, plans too, needs no CUDA

@@ -11,6 +11,7 @@ BELOW = {
     "arch": ["core/", "gpu/"],
     "binding": ["core/"],
     "ops": ["core/", "gpu/", "arch/"],
+    "blocks": ["core/", "gpu/", "ops/"],
 }
 MACHINES = ("sm90", "cpu", "gpu")
 
@@ -21,6 +22,8 @@ def is_allowed(file, header):
         return True
     if header.startswith("binding/"):
         return layer == "binding" or file.name == "binding.cpp"
+    if layer == "blocks" and header == "arch/cpu/call.h":  # for its scratch
+        return True
     own = layer if layer not in ("ops", "arch") else f"{layer}/{folders[0]}"
     # A machine's code sees no other machine's, and an operator's shared code sees none.
     machine = next((name for name in header.split("/")[1:-1] if name in MACHINES), None)

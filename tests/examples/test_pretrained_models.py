@@ -22,7 +22,7 @@ def test_dinov2_features(monkeypatch, capsys):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)  # restored afterwards
     folder = download("facebook/dinov2-small")
     assert run_example(monkeypatch, "dinov2_features.py", "--model", folder) == 0
-    assert "attention: 12 modules\n1370 tokens" in capsys.readouterr().out
+    assert "fused block: 12 modules\nattention: 12 modules\n1370 tokens" in capsys.readouterr().out
 
 
 def test_paged_serving(monkeypatch, capsys):

@@ -19,6 +19,9 @@ from models.tiny_qwen import qwen
 IS_NESTED = "Dinov2SelfAttention" in vars(modeling_dinov2)
 ATTENTION = vars(modeling_dinov2)["Dinov2SelfAttention" if IS_NESTED else "Dinov2Attention"]
 NAMES = [f"encoder.layer.{i}.attention{'.attention' * IS_NESTED}" for i in range(2)]
+CHANGES = {f"encoder.layer.{i}": "fused block" for i in range(2)} | dict.fromkeys(
+    NAMES, "attention"
+)
 PIXELS = torch.ones(1, 3, 28, 28)
 
 
@@ -44,8 +47,8 @@ def calls_hopkern(model):
 def test_changes_this_model_only_and_reports_it(model):
     sibling, keys = Dinov2Model(model.config), list(model.state_dict())
     report = hopkern.patch(model)
-    assert report.changes == dict.fromkeys(NAMES, "attention")
-    assert str(report) == "attention: 2 modules"
+    assert report.changes == CHANGES
+    assert str(report) == "fused block: 2 modules\nattention: 2 modules"
     assert calls_hopkern(model)
     assert not calls_hopkern(sibling)
     assert list(model.state_dict()) == keys
@@ -68,7 +71,7 @@ def test_a_copy_is_patched_and_independent(model, duplicate):
     next(model.get_submodule(NAMES[0]).parameters()).data.normal_()
     assert calls_hopkern(twin)
     assert torch.equal(twin(PIXELS).last_hidden_state, expected)
-    assert list(hopkern.unpatch(twin).changes) == NAMES
+    assert hopkern.unpatch(twin).changes == CHANGES
 
 
 def test_modules_with_accelerates_hooks(model):
@@ -110,10 +113,14 @@ def test_unknown_model():
 )
 def test_a_version_that_computes_something_else(model, monkeypatch, factor, reason):
     stock, layer = ATTENTION.forward, model.get_submodule(NAMES[1])
-    monkeypatch.setattr(ATTENTION, "forward", lambda self, x, *a: stock(self, x * factor(self), *a))
+    monkeypatch.setattr(
+        ATTENTION, "forward", lambda self, x, *a, **k: stock(self, x * factor(self), *a, **k)
+    )
     layer.temperature, layer.config.temperature, layer.gains = 1.01, 1.01, torch.ones(16)
     versions = r"hopkern fits transformers 5\.17 to 5\.\d+"
-    with pytest.raises(RuntimeError, match=rf"Attention of transformers 5\..*{reason}.*{versions}"):
+    with pytest.raises(
+        RuntimeError, match=rf"Dinov2Layer of transformers 5\..*{reason}.*{versions}"
+    ):
         hopkern.patch(model)
     assert hopkern.unpatch(model).changes == {}
 
@@ -181,7 +188,7 @@ def test_a_forward_pass_that_other_code_replaced(model):
 def test_subclasses_such_as_fsdps(model):
     first, second = map(model.get_submodule, NAMES)
     first.__class__ = type("Sharded", (ATTENTION,), {})
-    assert list(hopkern.patch(model).changes) == NAMES
+    assert hopkern.patch(model).changes.keys() >= set(NAMES)
     second.__class__ = type("Sharded", (type(second),), {})
     with pytest.raises(RuntimeError, match="it became a Sharded after it was patched"):
         hopkern.unpatch(model)

@@ -67,6 +67,7 @@ def test_a_model_that_the_first_version_saved(build, inputs):
         pytest.skip("that version could not patch this transformers' model")
     report = hopkern.patch(model)
     assert torch.equal(loaded(**inputs)[0], model(**inputs)[0])
+    hopkern.patch(loaded)  # That version knew fewer modules.
     assert hopkern.unpatch(loaded) == report
 
 

@@ -34,13 +34,6 @@ def like(x, model):
     return x.to(next(model.parameters()).dtype)
 
 
-@pytest.mark.parametrize("build", [dinov2, vit])
-@torch.no_grad()
-def test_transformers(device, build):
-    models, x = variants(build(), device, torch.float16), pixels(device, 2)
-    assert_as_close_as_stock(models, lambda model: [model(x).last_hidden_state])
-
-
 @pytest.mark.parametrize("implementation", ["sdpa", "eager"])
 @torch.no_grad()
 def test_vit_with_a_padding_mask(implementation):
@@ -141,7 +134,7 @@ def test_a_hook_on_each_part_keeps_its_effect(family, kind):
         "depth anything": lambda: (layer_of_depth_anything_3(), row),
     }[family]()
     ours = copy.deepcopy(model)
-    layer = next(iter(hopkern.patch(ours).changes))
+    *_, layer = hopkern.patch(ours).changes
 
     def run(model, name):
         part = model.get_submodule(layer).get_submodule(name)
@@ -164,7 +157,7 @@ def test_the_users_own_attention_function_stays(monkeypatch, build):
     expected = model(x)[0]
     assert (
         str(hopkern.patch(model))
-        == "stock code, because attn_implementation is 'values': 2 modules"
+        == "stock code, because attn_implementation is 'values': 4 modules"
     )
     assert torch.equal(model(x)[0], expected)
 

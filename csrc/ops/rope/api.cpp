@@ -40,4 +40,18 @@ void qk_norm_rope(const Context& context, const QkNormRopeArgs& args) {
   dispatch(context, q.in, args);
 }
 
+void rotate(const Context& context, const RotateArgs& args) {
+  const auto& [q, k, cos, sin, interleaved] = args;
+  check_floating("q", q, q.device);
+  check_rank("q", q, 4);
+  HOPKERN_REQUIRE(q.size(3) % 2 == 0, "rope must have an even head size, got ", q.size(3));
+  check_like("k", k, q);
+  const auto size = [&](int dim) { return args.cos.size(dim) == 1 ? 1 : args.q.size(dim); };
+  check_tensor("cos", cos, {DType::kBFloat16, DType::kFloat16, DType::kFloat32},
+               {size(0), size(1), size(2), q.size(3)}, q.device);
+  check_like("sin", sin, cos);
+  check_writable({{"q", q}, {"k", k}}, {cos, sin});
+  dispatch(context, q, args);
+}
+
 }  // namespace hopkern

@@ -1,5 +1,5 @@
-// A LayerNorm over each head of the queries and keys, then a 2D rotary embedding.
-// Only Python calls it, so it is not among the installed headers.
+// A norm over each head of the queries and keys, and rotary embeddings.
+// Only Python and blocks call them, so they are not among the installed headers.
 #pragma once
 
 #include <optional>
@@ -19,6 +19,7 @@ struct NormedHeads {
   std::optional<double> eps;     // absent: no norm
   std::optional<Tensor> weight;  // [D]
   std::optional<Tensor> bias;    // [D]
+  bool centered = true;          // a LayerNorm. Else an RMS norm
 };
 
 // A head's first half turns with y and its second with x. Within a half, channels i and i + D/4
@@ -38,5 +39,20 @@ std::string obstacle(gpu::Target target, const QkNormRopeArgs& args);
 
 // What qk_norm_rope() checks of all but the outputs. The binding asks this for a call on PyTorch.
 HOPKERN_API void check_qk_norm_rope_inputs(const QkNormRopeArgs& args);
+
+// x = x * cos + partner(x) * sin, in place. A pair (a, b) has the partners (-b, a).
+struct RotateArgs {
+  Tensor q;                  // [B, N, H, D]
+  Tensor k;                  // the same
+  Tensor cos;                // the same, or 1 in any dimension but the last. bf16, fp16 or fp32
+  Tensor sin;                // as `cos`
+  bool interleaved = false;  // a pair is channels 2i and 2i + 1. Else i and i + D/2
+};
+
+void rotate(const Context& context, const RotateArgs& args);
+template <cpu::Isa isa>
+void run(cpu::Target<isa> target, const Context& context, const RotateArgs& args);
+void run(gpu::Target target, const Context& context, const RotateArgs& args);
+std::string obstacle(gpu::Target target, const RotateArgs& args);
 
 }  // namespace hopkern

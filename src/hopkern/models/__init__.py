@@ -14,21 +14,33 @@ from hopkern.models._replacement import Replacement
 
 __all__ = ["PatchReport", "patch", "unpatch"]
 
-# The package that defines a family's modules -> our file for it, which defines `FAMILY`.
-# A file is imported only when a model needs it, since it may import that package.
+_MOE = "transformers.models.qwen3_5_moe.modeling_qwen3_5_moe."
+# How the full name of a family's classes begins -> our file for it, which defines `FAMILY`. The
+# first match counts. A file is imported only when a model needs it, since it may import them.
 _FAMILIES = {
     "transformers.models.dinov2.": "_dinov2",
+    "transformers.models.dinov2_with_registers.": "_dinov2_registers",
+    "transformers.models.dinov3_vit.": "_dinov3",
     "transformers.models.vit.": "_vit",
+    "transformers.models.clip.": "_clip",
+    "transformers.models.siglip.": "_siglip",
     "transformers.models.llama.": "_llama",
     "transformers.models.qwen3.": "_qwen3",
+    "transformers.models.qwen3_5.modeling_qwen3_5.Qwen3_5VisionAttention": "_qwen3_5_vision",
+    "transformers.models.qwen3_5.modeling_qwen3_5.Qwen3_5VisionBlock": "_qwen3_5_vision",
     "transformers.models.qwen3_5.": "_qwen3_5",
+    f"{_MOE}Qwen3_5MoeVisionAttention": "_qwen3_5_moe_vision",
+    f"{_MOE}Qwen3_5MoeVisionBlock": "_qwen3_5_moe_vision",
     "transformers.models.qwen3_5_moe.": "_qwen3_5_moe",
     "transformers.models.qwen3_next.": "_qwen3_next",
-    "timm.layers.attention": "_timm",
+    "timm.layers.attention.": "_timm",
+    "timm.models.vision_transformer.": "_timm",
+    "timm.models.eva.": "_timm",
+    "depth_anything_3.model.dinov2.layers.block.": "_depth_anything_block",
     "depth_anything_3.model.dinov2.": "_depth_anything",
 }
 _SUPPORTED = (
-    "transformers' DINOv2, ViT, Llama, Qwen3, Qwen3-Next and Qwen3.5, "
+    "transformers' DINOv2, DINOv3, ViT, CLIP, SigLIP, Llama, Qwen3, Qwen3-Next and Qwen3.5, "
     "timm's vision transformers and Depth Anything 3"
 )
 _VERSIONS = {"transformers": "5.17 to 5.27", "timm": "1.0.32", "depth_anything_3": "0.1.1"}
@@ -134,10 +146,10 @@ def _named_modules(model: nn.Module) -> list[tuple[str, nn.Module]]:
 def _family_of(module: nn.Module) -> Family | None:
     owner = _replacement.forward_owner(module)
     for package, file in _FAMILIES.items():
-        if owner.__module__.startswith(package):
+        if f"{owner.__module__}.{owner.__name__}".startswith(package):
             try:
                 family: Family = importlib.import_module(f"{__name__}.{file}").FAMILY
-            except ImportError as error:
+            except (ImportError, AttributeError, KeyError) as error:  # A class is gone.
                 raise _version_error(module, str(error)) from error
             return family
     return None

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from hopkern.models._family import Family
+from hopkern.models._packed_attention import PackedAttention, require_known_parts
 from hopkern.models._replacement import forward_owner
-from hopkern.models._timm import PackedAttention, require_known_parts
 from hopkern.nn._attention import RotaryPositionEmbedding2D, attention_block
 
 

@@ -97,10 +97,9 @@ def _copy_settings(modules: Sequence[nn.Module], model: nn.Module) -> None:
     twins: dict[type, list[nn.Module]] = {}
     for twin in model.modules():
         twins.setdefault(type(twin), []).append(twin)
-    library = type(model).__module__
     for module in {part: None for each in modules for part in each.modules()}:
         kind = _replacement.forward_owner(module)
-        for twin in twins.get(kind, ()) if kind.__module__ == library else ():
+        for twin in () if kind.__module__.startswith("torch.") else twins.get(kind, ()):
             for name, value in vars(module).items():
                 is_new = isinstance(value, int | str) and getattr(twin, name, None) is None
                 is_setting = is_new or isinstance(value, bool | float)

@@ -1,33 +1,27 @@
-"""transformers' ViT: attention."""
+"""transformers' ViT."""
 
-from typing import Any
+from transformers.models.vit import modeling_vit as stock
 
-from torch import Tensor
+from hopkern.blocks import vision
+from hopkern.models._encoder import EncoderAttention, EncoderLayer, encoder_family, read_attention
+from hopkern.models._vision import MLPS, MlpForm, read_mlp, require_idle
 
-from hopkern.models._family import Family
-from hopkern.models._transformers import (
-    EncoderAttention,
-    build_encoder_attention,
-    run_encoder_attention,
-)
+MLPS[stock.ViTMLP] = MlpForm("fc1", "fc2", "activation_fn")
 
 
 class Attention(EncoderAttention):
     replaces = "ViTAttention"
-    needs = (
-        *("q_proj", "k_proj", "v_proj", "o_proj"),
-        *("head_dim", "scaling", "attention_dropout", "config"),
-    )
-
-    def forward(
-        self: Any, hidden_states: Tensor, attention_mask: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
-        x, mask = hidden_states, attention_mask
-        if not self.takes(mask, args, kwargs):
-            return super().forward(x, mask, *args, **kwargs)
-        projected = self.q_proj(x), self.k_proj(x), self.v_proj(x)
-        out = self.attend(projected, self.head_dim, mask, self.attention_dropout)
-        return self.o_proj(out), None
 
 
-FAMILY = Family((Attention,), build_encoder_attention, run_encoder_attention)
+class Layer(EncoderLayer):
+    replaces = "ViTLayer"
+
+    def read(self) -> tuple[vision.Attention, vision.Mlp]:
+        parts = self._modules
+        require_idle(parts["dropout"])
+        norm = parts["layernorm_before"]
+        attention = read_attention(parts["attention"], stock.ViTAttention, Attention.form, norm)
+        return attention, read_mlp(parts["mlp"], parts["layernorm_after"], None)
+
+
+FAMILY = encoder_family((Attention, Layer), stock.ViTLayer)

@@ -10,6 +10,7 @@ from stress.operators import (
     fp8_linear,
     layers,
     linear,
+    vision,
 )
 
 FAMILIES = {
@@ -20,6 +21,7 @@ FAMILIES = {
     "fp8_linear": fp8_linear.OPERATORS,
     "dyt": dyt.OPERATORS,
     "layers": layers.OPERATORS,
+    "vision": vision.OPERATORS,
 }
 OPERATORS = {name: each for family in FAMILIES.values() for name, each in family.items()}
 

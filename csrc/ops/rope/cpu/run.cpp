@@ -32,7 +32,7 @@ struct Norm {
     if (!heads.eps) return;
     Floats total{};
     for (int i = 0; i < size; i += kLanes) total += load(x + i);
-    const float mean = sum(total) / static_cast<float>(size);
+    const float mean = heads.centered ? sum(total) / static_cast<float>(size) : 0;
     for (int i = 0; i < size; i += kLanes) {
       store(x + i, lane_numbers() + i < size ? load(x + i) - mean : Floats{});
     }
@@ -45,7 +45,7 @@ struct Norm {
 };
 
 // `turns` holds each pair's cosine in its lower channel, and its sine in the higher.
-void rotate(float* x, const float* turns, int quarter) {
+void turn(float* x, const float* turns, int quarter) {
   for (const int half : {0, 2 * quarter}) {
     for (int low = half, high = half + quarter; low < half + quarter; ++low, ++high) {
       const float turned = x[low] * turns[low] - x[high] * turns[high];
@@ -94,7 +94,7 @@ void run(cpu::ThisTarget /*target*/, const Context& context, const QkNormRopeArg
         for (int64_t head = 0; head < q.size(2); ++head) {
           read(x, row_at(norm.heads.in, {batch, token, head}));
           norm.apply(x, size);
-          if (args.positions) rotate(x, turns, quarter);
+          if (args.positions) turn(x, turns, quarter);
           write(row_at(norm.heads.out, {batch, token, head}), x);
         }
       }

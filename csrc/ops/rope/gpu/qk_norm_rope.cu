@@ -24,7 +24,7 @@ struct Side {
   const void* in;
   void* out;  // contiguous
   int64_t batch_stride, token_stride, head_stride;
-  bool normalize;
+  bool normalize, centered;
   float eps;
   Parameter weight, bias;
 };
@@ -51,7 +51,7 @@ HOPKERN_DEVICE void normalize(Channels& x, const Side& side, int channel, int la
   float sum = 0, squares = 0;
 #pragma unroll
   for (const float value : x.at) sum += value;
-  const float mean = head_mean(sum, lanes);
+  const float mean = side.centered ? head_mean(sum, lanes) : 0;
 #pragma unroll
   for (float& value : x.at) {
     value -= mean;
@@ -129,6 +129,7 @@ Side describe(Call& call, const NormedHeads& heads) {
           .token_stride = in.stride(1),
           .head_stride = in.stride(2),
           .normalize = heads.eps.has_value(),
+          .centered = heads.centered,
           .eps = static_cast<float>(heads.eps.value_or(0)),
           .weight = parameter(heads.weight),
           .bias = parameter(heads.bias)};

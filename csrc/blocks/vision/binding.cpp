@@ -1,0 +1,107 @@
+#include "binding/entry.h"
+#include "blocks/vision/block.h"
+#include "core/check.h"
+
+namespace hopkern::binding {
+namespace {
+
+// These fill a struct where it lies: the block's arguments take several kilobytes.
+
+void read_norm(const Record& in, RowNorm& norm) {
+  const std::string_view kind = in.text("kind");
+  HOPKERN_REQUIRE(kind == "layer" || kind == "rms" || kind == "dyt",
+                  "a norm must be 'layer', 'rms' or 'dyt', got '", kind, "'");
+  norm.kind = kind == "layer" ? RowNorm::kLayer : kind == "rms" ? RowNorm::kRms : RowNorm::kDyt;
+  norm.epsilon = static_cast<float>(in.real("eps"));
+  if (in.has("weight")) norm.weight = in.tensor("weight");
+  if (in.has("bias")) norm.bias = in.tensor("bias");
+  if (in.has("alpha")) norm.alpha = in.tensor("alpha");
+  if (in.has("shift")) norm.shift = in.tensor("shift");
+}
+
+void read_norm(const Record& in, const char* name, std::optional<RowNorm>& norm) {
+  if (in.has(name)) read_norm(in.record(name), norm.emplace());
+}
+
+void read_layer(const Record& in, vision::Layer& layer) {
+  layer.projection.weight = in.tensor("weight");
+  if (in.has("bias")) layer.projection.bias = in.tensor("bias");
+  if (in.has("scale")) layer.projection.scale = in.tensor("scale");
+  if (in.has("input_scale")) layer.input_scale = in.tensor("input_scale");
+}
+
+void read_branch(const Record& in, std::initializer_list<const char*> inputs,
+                 vision::Branch& branch) {
+  read_norm(in.record("norm"), branch.norm);
+  for (const char* name : inputs) {
+    if (in.has(name)) read_layer(in.record(name), branch.inputs.each[branch.inputs.count++]);
+  }
+  read_layer(in.record("out"), branch.output);
+  if (in.has("layer_scale")) branch.scale = in.tensor("layer_scale");
+  read_norm(in, "inner_norm", branch.inner_norm);
+}
+
+void read_attention(const Record& in, vision::Attention& attention) {
+  read_branch(in, {"q", "k", "v"}, attention.branch);
+  if (in.has("heads")) {
+    attention.heads = in.integer("heads");
+  } else {
+    const vision::Layers& inputs = attention.branch.inputs;
+    const int64_t width = inputs.each[0].projection.weight.size(0) / (inputs.count == 1 ? 3 : 1);
+    const int64_t size = in.integer("head_size");
+    HOPKERN_REQUIRE(size > 0 && width % size == 0, "head_size must divide ", width, ", got ", size);
+    attention.heads = width / size;
+  }
+  attention.scale = in.optional_real("scale");
+  read_norm(in, "q_norm", attention.q_norm);
+  read_norm(in, "k_norm", attention.k_norm);
+}
+
+void read_mlp(const Record& in, vision::Mlp& mlp) {
+  read_branch(in, {"up", "value"}, mlp.branch);
+  const std::string_view name = in.text("activation");
+  if (name == "gelu_tanh") {
+    mlp.activation = Activation::kGeluTanh;
+  } else if (name == "swiglu") {
+    mlp.activation = Activation::kSwiglu;
+  } else if (name == "silu" || name == "quick_gelu") {
+    mlp.activation = Activation::kSilu;
+    mlp.sharpness = name == "silu" ? 1 : 1.702F;
+  } else {
+    HOPKERN_REQUIRE(name == "gelu", "activation must be one that hopkern knows, got '", name, "'");
+  }
+}
+
+void read_tokens(const Record& in, vision::BlockArgs& args) {
+  if (in.has("mask")) args.mask = in.tensor("mask");
+  args.causal = in.flag("causal");
+  if (in.has("starts")) args.starts = in.tensor("starts");
+  if (in.has("grid")) {
+    const Record grid = in.record("grid");
+    args.grid = {grid.tensor({"positions", "pos"}), grid.real("base")};
+  }
+  if (in.has("tables")) {
+    const Record tables = in.record("tables");
+    args.tables = {tables.tensor("cos"), tables.tensor("sin"), tables.integer("skipped"),
+                   tables.flag("interleaved")};
+  }
+}
+
+}  // namespace
+
+HOPKERN_OPERATOR(vision_block) {
+  vision::BlockArgs args;
+  args.x = in.tensor("x");
+  args.out = call.output("out");
+  read_attention(in.record("attention"), args.attention);
+  read_mlp(in.record("mlp"), args.mlp);
+  read_tokens(in.record("tokens"), args);
+  args.casts = in.has("autocast");
+  args.dtype = args.x.dtype;
+  if (args.casts) {
+    args.dtype = in.text("autocast") == "float16" ? DType::kFloat16 : DType::kBFloat16;
+  }
+  call.run(args.x.device, vision::block, args);
+}
+
+}  // namespace hopkern::binding

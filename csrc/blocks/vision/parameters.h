@@ -1,0 +1,44 @@
+// Brings a branch's parameters into the forms that the kernels take. Where that needs a copy, the
+// launch that norms the branch's input makes it, so nothing is kept between calls.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "blocks/vision/block.h"
+#include "blocks/vision/workspace.h"
+
+namespace hopkern::vision {
+
+inline bool is_fp8(const Layer& layer) {
+  return layer.projection.weight.dtype == DType::kFloat8E4M3;
+}
+
+class Parameters {
+ public:
+  Parameters(Workspace& workspace, DType dtype) : workspace_(workspace), dtype_(dtype) {}
+
+  // With its weight rounded, and its bias times `gain`.
+  Projection rounded(const Layer& layer, float gain = 1);
+
+  // One projection with the rows of all the layers.
+  Projection joined(std::span<const Layer> layers);
+
+  // With each parameter in `dtype` or fp32.
+  RowNorm for_input(RowNorm norm, DType dtype);
+
+  // [size], all one fp32 value.
+  Tensor constant(float value, int64_t size);
+
+  [[nodiscard]] std::span<const Conversion> conversions() const { return conversions_; }
+
+ private:
+  Tensor converted(const std::optional<Tensor>& from, const Tensor& to, float factor = 1);
+  Tensor joined_scales(std::span<const Layer> layers, int64_t channels);
+
+  Workspace& workspace_;
+  DType dtype_;
+  std::vector<Conversion> conversions_;
+};
+
+}  // namespace hopkern::vision

@@ -1,0 +1,68 @@
+// All that comes before a block's linear layers, in one launch: the residual sum, the norm, the
+// rounding or quantizing of its result, and the packing and rounding of weights.
+// Only blocks call it, so it is not among the installed headers.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+
+#include "core/machines.h"
+#include "hopkern/context.h"
+#include "hopkern/tensor.h"
+
+namespace hopkern {
+
+// weight * f(x) + bias over each row. The parameters are bf16, fp16 or fp32.
+struct RowNorm {
+  enum Kind : uint8_t {
+    kLayer,  // f = (x - mean) / sqrt(variance + epsilon)
+    kRms,    // f = x / sqrt(mean(x^2) + epsilon)
+    kDyt,    // f = tanh(alpha * x), or with a shift, erf(alpha * x + shift)
+  };
+
+  Kind kind = kLayer;
+  float epsilon = 0;
+  std::optional<Tensor> weight;  // [K]
+  std::optional<Tensor> bias;    // [K]
+  std::optional<Tensor> alpha;   // one element
+  std::optional<Tensor> shift;   // one element
+};
+
+// to = from * factor, for vectors or matrices. FP8 is copied as it is.
+struct Conversion {
+  std::optional<Tensor> from;  // ones if absent
+  Tensor to;                   // contiguous
+  float factor = 1;
+};
+
+struct LinearInputArgs {
+  static constexpr int kMaxConversions = 24;
+  static constexpr int kMaxStaticScales = 3;
+
+  Tensor x;  // [..., K], bf16, fp16 or fp32
+  // Both or neither: sum = x + branch, which the norm then reads. `sum` has x's dtype.
+  std::optional<Tensor> branch;  // bf16
+  std::optional<Tensor> sum;
+
+  // Both or neither: h = norm(x) * gain.
+  const RowNorm* norm = nullptr;
+  std::optional<Tensor> h;  // bf16, fp16 or FP8
+  float gain = 1;
+
+  // For an FP8 h: [..., 1] fp32, contiguous. It receives each row's scale, which is amax / 448, or
+  // the largest of the static ones. Those have one fp32 element each, and exclude the gain.
+  std::optional<Tensor> scales;
+  std::span<const Tensor> static_scales;
+
+  std::span<const Conversion> conversions;
+};
+
+void linear_input(const Context& context, const LinearInputArgs& args);
+template <cpu::Isa isa>
+void run(cpu::Target<isa> target, const Context& context, const LinearInputArgs& args);
+void run(gpu::Target target, const Context& context, const LinearInputArgs& args);
+std::string obstacle(gpu::Target target, const LinearInputArgs& args);
+
+}  // namespace hopkern

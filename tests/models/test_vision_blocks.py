@@ -1,0 +1,304 @@
+"""Whole blocks of vision transformers run as one call, or say why not."""
+
+import copy
+import gc
+import warnings
+import weakref
+
+import peft
+import pytest
+import torch
+from torch.nn.utils import parametrize
+
+import hopkern
+from checks import assert_accurate, relative_error
+from hopkern.models import _vision
+from models.compare import variants
+from models.tiny_vision import FAMILIES, PIXELS, VARIANTS, VIT, encoder, like, of_timm
+
+DINOV2 = FAMILIES["dinov2"]
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The arguments of each block that ran as one call. The trial's do not count."""
+    found, real = [], _vision.vision_block
+
+    def record(args):
+        result = real(args)
+        if torch.is_tensor(result) and args.x.shape[-1] > 32:
+            found.append(args)
+        return result
+
+    monkeypatch.setattr(_vision, "vision_block", record)
+    return found
+
+
+@pytest.fixture(autouse=True)
+def _no_gradients():
+    with torch.no_grad():
+        yield
+
+
+def patched(tiny, dtype=torch.float16):
+    stock = tiny.model().to(dtype)
+    ours = copy.deepcopy(stock)
+    hopkern.patch(ours)
+    return ours, stock
+
+
+def check(tiny, models, calls):
+    with warnings.catch_warnings(action="error", category=hopkern.FallbackWarning):
+        assert_accurate(*map(tiny.run, models))
+    assert len(calls) % tiny.blocks == 0 < len(calls)
+
+
+@pytest.mark.native
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family(device, calls, name):
+    check(FAMILIES[name], variants(FAMILIES[name].model(), device, torch.float16), calls)
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_their_variants(calls, name):
+    check(VARIANTS[name], variants(VARIANTS[name].model(), "cpu", torch.bfloat16), calls)
+
+
+@pytest.mark.parametrize("name", ["dinov2", "clip", "eva", "qwen3.5", "depth anything"])
+def test_fp32_weights_under_autocast(calls, name):
+    tiny = FAMILIES[name]
+    ours, stock = patched(tiny, torch.float32)
+    with torch.autocast("cpu", torch.bfloat16):
+        result, plain = tiny.run(ours), tiny.run(stock)
+    assert result.dtype == plain.dtype
+    assert_accurate(result, tiny.run(stock), plain)
+    assert len(calls) == tiny.blocks
+    assert name == "qwen3.5" or {args.x.dtype for args in calls} == {torch.float32}
+
+
+@pytest.mark.parametrize("into", [hopkern.nn.DyT, hopkern.nn.Derf])
+def test_dyt_for_every_norm(calls, into):
+    tiny = VARIANTS["timm, every norm"]
+    model = hopkern.nn.convert_norms(tiny.model(), into=into)
+    check(tiny, variants(model, "cpu", torch.float16), calls)
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "options"),
+    [
+        ("dinov2", torch.float16, {}),
+        ("dinov2", torch.float32, {"scheme": "tensor", "calibration": [PIXELS]}),
+        ("clip", torch.bfloat16, {"skip": "*.fc2"}),
+        ("eva", torch.float16, {"scheme": "block"}),
+        ("depth anything", torch.float16, {}),
+    ],
+)
+def test_fp8(calls, name, dtype, options):
+    tiny = FAMILIES[name]
+    ours, stock = patched(tiny, dtype)
+    exact = tiny.run(copy.deepcopy(stock).float())
+    for model in (ours, stock):
+        hopkern.quantize(model, **options)
+    calls.clear()
+    result, plain = tiny.run(ours), tiny.run(stock)
+    assert result.dtype == plain.dtype
+    assert relative_error(result, exact) < 1.2 * relative_error(plain, exact)
+    assert [args.attention.q.weight.dtype for args in calls] == tiny.blocks * [torch.float8_e4m3fn]
+
+
+def test_static_input_scales_saturate_as_in_the_layers(calls):
+    ours, stock = patched(DINOV2)
+    for model in (ours, stock):
+        hopkern.quantize(model, calibration=[PIXELS])
+    unclipped = DINOV2.run(stock)
+    for name, scale in (*ours.named_buffers(), *stock.named_buffers()):
+        if name.endswith("input_scale"):
+            scale /= 8
+    clipped = DINOV2.run(stock)
+    calls.clear()
+    assert relative_error(DINOV2.run(ours), clipped) < relative_error(unclipped, clipped) / 10
+    assert len(calls) == 2
+
+
+def test_hidden_states_a_mask_and_any_size(calls):
+    models = variants(FAMILIES["vit"].model(), "cpu", torch.float16)
+    for side in (32, 48):
+        x, mask = torch.randn(2, 3, side, 16), torch.rand(2, side // 4 + 1) < 0.7
+        call = {"output_hidden_states": True, "interpolate_pos_encoding": True}
+        results = (model(x, attention_mask=mask, **call).hidden_states for model in models)
+        for triple in zip(*results, strict=True):
+            assert_accurate(*triple)
+    assert [args.tokens.mask is not None for args in calls] == 4 * [True]
+
+
+@pytest.mark.parametrize("name", ["dinov2", "dinov3", "siglip", "qwen3.5", "eva", "depth anything"])
+def test_a_hook_on_each_part_keeps_its_effect(name):
+    def shifted(module, inputs, out):
+        return (out[0].roll(1, -1), *out[1:]) if isinstance(out, tuple) else out.roll(1, -1)
+
+    tiny = FAMILIES[name]
+    ours, stock = patched(tiny, torch.float32)
+    *_, block = (path for path, x in ours.named_modules() if isinstance(x, _vision.Block))
+    with hopkern.backend("reference"):  # which fuses fp32
+        for part, _ in ours.get_submodule(block).named_modules(prefix=block):
+            results = []
+            for model in (ours, stock):
+                with model.get_submodule(part).register_forward_hook(shifted):
+                    results.append(tiny.run(model))
+            assert relative_error(*results) < 1e-4, part
+
+
+class Doubled(torch.nn.Module):
+    def forward(self, x):
+        return 2 * x
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda x: setattr(x.mlp, "act", torch.nn.ReLU()), "mlp.act is a ReLU"),
+        (
+            lambda x: x.norm2.register_forward_pre_hook(lambda _, y: 1 + y[0].abs()),
+            "norm2 has hooks",
+        ),
+        (lambda x: setattr(x.ls1, "forward", torch.neg), "ls1 has a forward pass that other"),
+        (lambda x: setattr(x, "extra", Doubled()), "it has a part that hopkern does not know"),
+        (
+            lambda x: parametrize.register_parametrization(x.mlp.fc1, "weight", Doubled()),
+            "mlp.fc1 is a ParametrizedLinear",
+        ),
+    ],
+)
+def test_a_changed_block_runs_its_own_code(calls, change, cause):
+    tiny = FAMILIES["timm"]
+    models = variants(tiny.model(), "cpu", torch.float16)
+    tiny.run(models[0])
+    for model in models:
+        change(model.blocks[1])
+    with pytest.warns(hopkern.FallbackWarning, match=f"fused block of blocks.1 .* because {cause}"):
+        assert_accurate(*map(tiny.run, models))
+    assert len(calls) == 3
+    assert hopkern.unpatch(models[0]).fallbacks["blocks.1"].startswith(cause)
+
+
+def test_lora_fuses_once_it_is_merged(calls):
+    tiny, config = (
+        FAMILIES["timm"],
+        peft.LoraConfig(target_modules=["qkv"], init_lora_weights=False),
+    )
+    model = peft.get_peft_model(tiny.model(), config).half().eval()
+    expected = tiny.run(model)
+    hopkern.patch(model)
+    with pytest.warns(hopkern.FallbackWarning, match="qkv has an adapter that is not merged"):
+        assert relative_error(tiny.run(model), expected) < 5e-3
+    model.merge_adapter()
+    assert relative_error(tiny.run(model), expected) < 5e-3
+    assert len(calls) == 2
+
+
+def test_the_causes_that_a_call_brings():
+    ours, _ = patched(DINOV2)
+    with torch.enable_grad(), pytest.warns(hopkern.FallbackWarning, match="gradients are on"):
+        assert DINOV2.run(ours).requires_grad
+    with pytest.warns(hopkern.FallbackWarning, match="the model is not bf16 or fp16"):
+        DINOV2.run(ours.float())
+
+
+def test_stocks_errors_stay():
+    ours, _ = patched(FAMILIES["timm"])
+    ours.blocks[0].mlp.fc1.bfloat16()
+    with pytest.raises(RuntimeError, match="same dtype"):
+        FAMILIES["timm"].run(ours)
+    with pytest.raises(RuntimeError, match="normalized_shape"):
+        ours.blocks[1](torch.ones(1, 3, 48).half())
+
+
+def test_no_weight_is_kept_between_calls(calls):
+    ours, stock = patched(DINOV2)
+    DINOV2.run(ours)
+    for model in (ours, stock):
+        for parameter in model.encoder.parameters():
+            parameter.data.neg_()
+    assert relative_error(DINOV2.run(ours), DINOV2.run(stock)) < 5e-3
+    assert len(calls) == 4
+    weight = weakref.ref(ours.encoder.layer[0].mlp.fc1.weight)
+    calls.clear()
+    hopkern.quantize(ours)
+    gc.collect()
+    assert weight() is None
+
+
+@pytest.mark.parametrize(
+    "tiny",
+    [
+        encoder("dinov2", drop_path_rate=0.5),
+        encoder("vit", hidden_dropout_prob=0.5, intermediate_size=64),
+        of_timm(VIT, attn_drop_rate=0.5),
+    ],
+)
+def test_dropout_is_left_to_the_stock_code_without_a_word(calls, tiny):
+    ours, _ = patched(tiny)
+    with warnings.catch_warnings(action="error", category=hopkern.FallbackWarning):
+        tiny.run(ours)
+    assert len(calls) == 2
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        assert not torch.equal(tiny.run(ours.train()), tiny.run(ours))
+    assert len(calls) == 2
+    assert not [each for each in caught if "fused block" in str(each.message)]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_training_runs_on_our_attention(calls, name):
+    tiny = FAMILIES[name]
+    models = variants(tiny.model(), "cpu", torch.bfloat16)
+    graphs = []
+
+    @torch.enable_grad()
+    def gradients(model):
+        torch.manual_seed(0)  # DINOv3 shifts its positions at random.
+        out = tiny.run(model.train())
+        graphs.append(_nodes(out.grad_fn, set()))
+        (out * torch.randn(out.shape)).sum().backward()
+        return torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
+
+    with warnings.catch_warnings(action="error", category=hopkern.FallbackWarning):
+        assert_accurate(*map(gradients, models))
+    ours, _, stock = ([x for x in each if "ScaledDotProduct" in x.name()] for each in graphs)
+    assert stock
+    assert not ours
+    assert not calls
+
+
+def _nodes(node, seen):
+    if node is not None and node not in seen:
+        seen.add(node)
+        for following, _ in node.next_functions:
+            _nodes(following, seen)
+    return seen
+
+
+def test_frozen_blocks_fuse_while_a_later_one_trains(calls):
+    ours, _ = patched(DINOV2)
+    ours.train().requires_grad_(False).encoder.layer[1].requires_grad_()
+    with torch.enable_grad(), warnings.catch_warnings(action="error"):
+        DINOV2.run(ours).sum().backward()
+    assert len(calls) == 1
+    assert ours.encoder.layer[1].norm1.weight.grad.any()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_fp8", [False, True])
+def test_a_graph_needs_no_warm_up_and_follows_the_weights(calls, is_fp8):
+    ours, _ = patched(DINOV2)
+    layer, x = ours.cuda().encoder.layer[0], like(torch.randn(2, 300, 64), ours)
+    if is_fp8:
+        hopkern.quantize(ours)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = layer(x)
+    x.normal_()
+    for parameter in layer.parameters():
+        parameter.neg_()
+    graph.replay()
+    assert relative_error(out, layer(x)) < 1e-3
+    assert len(calls) == 2
