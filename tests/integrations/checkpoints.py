@@ -20,11 +20,11 @@ example = SimpleNamespace(
 )
 
 
-def tiny(kind="llama", **options):
-    """192 is a block and a half."""
+def tiny(kind="granite", **options):
+    """Granite is of none of `patch`'s families. 192 is a block and a half."""
     sizes = {"vocab_size": 48, "hidden_size": 128, "intermediate_size": 192, "head_dim": 64}
     sizes |= {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
-    if kind == "llama":
+    if kind in ("granite", "llama"):
         sizes |= {"attention_bias": True}
     config = tf.AutoConfig.for_model(kind, **sizes | options)
     model = tf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()

@@ -26,7 +26,7 @@ from integrations.checkpoints import (
     tiny,
     write,
 )
-from models.tiny_qwen import qwen
+from models.tiny_qwen import qwen, recording_blocks
 
 COMPRESSED = [
     f"compressed-{x}" for x in ("static", "dynamic", "block", "tensor", "token", "weights")
@@ -285,6 +285,22 @@ def test_a_weight_that_has_changed_is_not_taken_for_the_checkpoints(tmp_path):
     hopkern.quantize(model)
     assert layer.dequantize()[3, 5] == 10
     assert type(model.lm_head) is nn.Linear
+
+
+@pytest.mark.parametrize("name", LIBRARIES)
+def test_a_family_trains_fused_on_the_checkpoints_layers(tmp_path, name):
+    config = LoraConfig(r=4, lora_alpha=1, target_modules="all-linear", init_lora_weights=False)
+    hopkern.patch(model := load(write(name, tmp_path, tiny("llama"))))
+    assert_close(model, tmp_path)
+    model, exact = (get_peft_model(x, config).train() for x in (model, dequantized(tmp_path)))
+    trained = {key: x for key, x in exact.named_parameters() if x.requires_grad}
+    model.load_state_dict(trained, strict=False)
+    with recording_blocks() as blocks:
+        for each in (model, exact):
+            each(IDS, labels=IDS).loss.backward()
+    assert blocks == ["BeforeAttention", "AfterAttention", "Mlp"]
+    for key, parameter in trained.items():
+        assert relative_error(model.get_parameter(key).grad, parameter.grad) < 0.03
 
 
 def test_a_family_is_patched_too_and_stays_trainable_if_dequantized(tmp_path):

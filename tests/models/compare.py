@@ -23,6 +23,14 @@ def assert_as_close_as_stock(models, run):
         assert_accurate(*triple)
 
 
+def pooled(tensors, least=256):
+    """The small ones joined, since the ratio of two errors is steady only over many numbers."""
+    small = [each.flatten() for each in tensors if each.numel() < least]
+    return [each for each in tensors if each.numel() >= least] + (
+        [torch.cat(small)] if small else []
+    )
+
+
 def sharpen(model, factor=4):
     """Freshly initialised attention is almost uniform, which would hide a wrong one."""
     for name, parameter in model.named_parameters():

@@ -17,3 +17,11 @@ def _fuse_fp32():
     token = _fusable.FUSED_DTYPES.set((torch.float32,))
     yield
     _fusable.FUSED_DTYPES.reset(token)
+
+
+@pytest.fixture
+def _fresh_accelerator():
+    from accelerate.state import AcceleratorState
+
+    yield
+    AcceleratorState._reset_state(reset_partial_state=True)

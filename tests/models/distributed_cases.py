@@ -31,6 +31,7 @@ class Case(NamedTuple):
     tied: bool = True
     fp32_weights: bool = False  # which a mixed precision policy gathers as bf16
     reads_logits: bool = False  # as a term of the loss
+    log_probs: bool = False  # in the loss's place
     ddp: str | None = None  # an option to turn on
 
 
@@ -43,6 +44,8 @@ CASES = {
     "DDP, unused parameters": Case("ddp", ddp="find_unused_parameters"),
     "DDP, static graph": Case("ddp", ddp="static_graph"),
     "DDP, logits": Case("ddp", False, reads_logits=True, ddp="find_unused_parameters"),
+    "DDP, log-probabilities": Case("ddp", log_probs=True),
+    "FSDP2, log-probabilities": Case("head", False, "transformers", log_probs=True),
     "FSDP2, logits": Case("layers", False, reads_logits=True),
     "FSDP2, LoRA": Case("layers"),
     "FSDP2, LoRA, checkpoints": Case("layers", True, "transformers"),
@@ -114,8 +117,13 @@ def take_gradients(model):
     return [(x.full_tensor() if isinstance(x, DTensor) else x).float().cpu() for x in found]
 
 
-def objective(case, result):
-    return result.loss + result.logits.float().square().mean() if case.reads_logits else result.loss
+def objective(case, model, batch):
+    """Also any logits, left unread."""
+    if case.log_probs:
+        return hopkern.token_log_probs(model, **batch).square().mean(), None
+    result = model(**batch)
+    loss = result.loss + (result.logits.float().square().mean() if case.reads_logits else 0)
+    return loss, dict(result.items())["logits"]
 
 
 def early_read(model, batch):
@@ -135,20 +143,20 @@ def train(case, device):
         rows = tokens(distributed.get_world_size(), 1, sum(documents), device=device)
         batches = [{"input_ids": x, "labels": x, "position_ids": positions} for x in rows]
         with recording_blocks() as blocks:
-            result = model(**batches[distributed.get_rank()])
-        objective(case, result).backward()
+            loss, logits = objective(case, model, batches[distributed.get_rank()])
+        loss.backward()
         ours += take_gradients(model)
 
         parts = []
         for batch in batches:
-            objective(case, alone(**batch)).backward()
+            objective(case, alone, batch)[0].backward()
             parts.append(take_gradients(alone))
         expected += [torch.stack(each).mean(0) for each in zip(*parts, strict=True)]
         with torch.no_grad():  # An update that is exact in any dtype, to show stale weights.
             for parameter in (*model.parameters(), *alone.parameters()):
                 parameter *= 0.5 if parameter.requires_grad else 1
     found = {"ours": ours, "expected": expected, "blocks": blocks}
-    found["has_logits"] = result.logits.value is not None
+    found["has_logits"] = logits is not None and logits.value is not None
     return found | {"early read": early_read(model, batches[0])}
 
 

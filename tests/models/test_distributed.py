@@ -21,11 +21,9 @@ def ranks(request, tmp_path_factory):
 @pytest.mark.parametrize("name", CASES)
 def test_gradients_are_those_of_one_process(ranks, name):
     case = CASES[name]
-    # FSDP2's hooks on a layer have to run again, so there the checkpoint stays PyTorch's.
-    is_ours = case.checkpoints == "transformers" and case.units == "ddp"
-    blocks = CHECKPOINTS if is_ours else ALL_BLOCKS
+    blocks = CHECKPOINTS if case.checkpoints == "transformers" else ALL_BLOCKS
     for result in (rank[name] for rank in ranks):
-        assert result["blocks"] == (blocks if case.lora and case.units != "linears" else [])
+        assert result["blocks"] == (blocks if case.units != "linears" else [])
         assert result["has_logits"] == case.reads_logits
         if case.units in ("ddp", "layers"):
             assert result["early read"] is None

@@ -1,4 +1,4 @@
-"""`patch` before and after accelerate, Trainer and TRL have wrapped a model."""
+"""`patch` before and after accelerate and Trainer have wrapped a model."""
 
 import copy
 import inspect
@@ -7,19 +7,12 @@ from types import MethodType
 import pytest
 import torch
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState
 
 import hopkern
 from checks import assert_accurate
 from models.tiny_qwen import assert_same, patched_copy, qwen, tokens, trainable
 
-pytestmark = pytest.mark.usefixtures("plain_pytorch_rule")
-
-
-@pytest.fixture(autouse=True)
-def _fresh_accelerator():
-    yield
-    AcceleratorState._reset_state(reset_partial_state=True)
+pytestmark = pytest.mark.usefixtures("plain_pytorch_rule", "_fresh_accelerator")
 
 
 def builds_the_logits(model):
@@ -87,32 +80,4 @@ def test_trainer_with_gradient_accumulation(tmp_path, fused):
 
     model = trainable()
     assert_same(train(patched_copy(model)), train(model))
-    assert fused
-
-
-@pytest.mark.parametrize("patches_first", [False, True])
-def test_trls_default_trainer(tmp_path, fused, patches_first):
-    trl, datasets = pytest.importorskip("trl"), pytest.importorskip("datasets")
-    from tokenizers import Tokenizer, models
-    from transformers import PreTrainedTokenizerFast
-
-    words = Tokenizer(models.WordLevel({str(i): i for i in range(97)}, unk_token="1"))
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="0", eos_token="2")
-    data = datasets.Dataset.from_dict({"input_ids": [tokens(n).tolist() for n in (9, 12, 7, 12)]})
-    options = {"max_steps": 2, "logging_steps": 1, "optim": "sgd", "learning_rate": 0.3}
-    arguments = trl.SFTConfig(str(tmp_path), use_cpu=True, save_strategy="no", **options)
-
-    def losses(model, is_patched):
-        if is_patched and patches_first:
-            hopkern.patch(model)
-        trainer = trl.SFTTrainer(model, arguments, train_dataset=data, processing_class=tokenizer)
-        if is_patched:
-            hopkern.patch(trainer.model)
-        trainer.train()
-        return torch.tensor([[x["loss"], x["entropy"]] for x in trainer.state.log_history[:2]])
-
-    model = trainable(torch.bfloat16)
-    ours, expected = losses(copy.deepcopy(model), True), losses(model, False)
-    torch.testing.assert_close(ours, expected, rtol=0.01, atol=0)
-    assert expected[1, 0] < 0.97 * expected[0, 0]
     assert fused

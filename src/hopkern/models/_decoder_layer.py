@@ -216,7 +216,7 @@ class DecoderLayer(Replacement):
             require_training_kernels()
             reader = Reader(x)
             mixer, mlp = self.weights(reader)
-            if reader.has_fp8 and not (self.training or torch.is_grad_enabled()):
+            if reader.has_fp8 and not self.training:
                 return None  # The blocks would dequantize what those modules multiply in FP8.
             block: layers.DeltaNet | Attention
             if isinstance(mixer, DeltaWeights):

@@ -4,7 +4,7 @@ import hopkern
 from sweep.subjects import run
 from sweep.verdicts import Verdict, compare, error, refused
 
-ALWAYS = ("qwen3_5", "qwen3_5_text", "dinov2", "vit", "timm/vision_transformer")
+ALWAYS = ("llama", "qwen3_5", "qwen3_5_text", "dinov2", "vit", "timm/vision_transformer")
 
 
 def check(subject):
@@ -17,12 +17,14 @@ def check(subject):
         # A ValueError says that it is of no known family. The known ones must fit.
         return refused(failure) if type(failure) is ValueError else Verdict("wrong", str(failure))
 
+    is_decoder = "attention and packed documents" in report.changes.values()
+
     def references(name):
-        is_apart = name == "packed" and "packed documents" in report.changes.values()
+        is_apart = name == "packed" and is_decoder
         return [subject.documents_alone if is_apart else subject.expected[name]]
 
     verdict = compare(subject, model, references=references)
-    if verdict.kind == "right" and "packed documents" in report.changes.values():
+    if verdict.kind == "right" and is_decoder:
         on_sdpa = subject.build("sdpa")  # Documents reach it in another way than "eager".
         hopkern.patch(on_sdpa)
         verdict = compare(subject, on_sdpa, references=references)
