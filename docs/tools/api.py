@@ -49,7 +49,7 @@ def entry(name: str, member: Any) -> Iterator[str]:
 
 def methods(name: str, kind: type) -> Iterator[tuple[str, Any]]:
     """The constructor, the call and the class methods. The rest are `torch.nn.Module`'s."""
-    if not issubclass(kind, Warning):
+    if hasattr(kind, "forward"):
         yield name, kind.__init__
         yield f"{name}.forward", kind.forward
     for method, value in vars(kind).items():

@@ -7,6 +7,7 @@ import torch
 
 from checks import relative_error
 from hopkern.compat.fla import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
+from ops.delta_rule import oracle
 from ops.delta_rule.cases import assert_matches_oracle, make_call, ours
 
 ENTRIES = pytest.mark.parametrize(
@@ -72,11 +73,31 @@ def test_the_recurrent_entry_needs_no_gates(device):
     assert torch.equal(out, ours(**tokens, g=g * 0, beta=beta * 0 + 1)[0])
 
 
-def test_decoding_from_a_pool(device):
-    tokens, state = tokens_of(device, 1)
+@ENTRIES
+@pytest.mark.parametrize(
+    "dtypes", ["float float bfloat16", "half half float", "bfloat16 half half"]
+)
+def test_mixed_dtypes(device, entry, dtypes):
+    call = make_call(device, 70, dtype=torch.float32)
+    for name, dtype in zip("qkv", dtypes.split(), strict=True):
+        call[name] = getattr(call[name], dtype)().requires_grad_()
+    del call["normalize_qk"]
+    exact = oracle.gated_delta_rule(**{n: x.double() for n, x in call.items()}, normalize_qk=True)
+    found = entry(**call, output_final_state=True, use_qk_l2norm_in_kernel=True)
+    assert found[0].dtype == call["q" if entry is chunk_gated_delta_rule else "v"].dtype
+    assert all(relative_error(*pair) < 6e-3 for pair in zip(found, exact, strict=True))
+    gradients = (torch.autograd.grad(out.sum(), call["k"])[0] for out, _ in (found, exact))
+    assert relative_error(*gradients) < 1e-2
+
+
+@pytest.mark.parametrize(
+    ("entry", "length"), [(fused_recurrent_gated_delta_rule, 1), (chunk_gated_delta_rule, 70)]
+)
+def test_a_pool(device, entry, length):
+    tokens, state = tokens_of(device, length)
     pool = torch.cat([torch.zeros_like(state), state])
     indices = torch.tensor([1], device=device)
-    out, _ = fused_recurrent_gated_delta_rule(**tokens, initial_state=pool, state_indices=indices)
+    out, _ = entry(**tokens, initial_state=pool, state_indices=indices)
     assert all(map(torch.equal, (out, pool[1:]), ours(**tokens, initial_state=state)))
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from checks import assert_accurate
-from hopkern.compat.liger import LigerDyT, liger_dyt
+from hopkern.compat.liger import LigerDyT, LigerDyTFunction, liger_dyt
 from ops.dyt.oracle import formula
 
 
@@ -20,7 +20,9 @@ def test_module_and_function(device, beta):
     out = module(x)
     assert_accurate(out, formula(x.double(), *parameters))
     assert torch.equal(out, liger_dyt(x, *parameters))
-    out.sum().backward()
+    applied = LigerDyTFunction.apply(x, *parameters)
+    assert torch.equal(out, applied)
+    applied.sum().backward()
     assert_accurate(module.gamma.grad, (module.alpha * x.double()).tanh().sum((0, 1)), floor=5e-5)
 
 

@@ -1,4 +1,4 @@
-"""compat.sglang, and compat.aiter, which is the same functions in another order."""
+"""Attention in compat.sglang, and compat.aiter, which has its functions in another order."""
 
 import math
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import hopkern
-from checks import Guarded
+from checks import Guarded, assert_accurate
 from hopkern.compat import aiter, sglang
 from ops.attention.cases import Extend, Ragged, sinks_for
 from ops.attention.oracle import assert_sequence
@@ -32,7 +32,7 @@ def test_sglang_positional_order(device):
     lse = Guarded(case.q.shape[:2], torch.float32, device)
     sglang.extend_attention_fwd(
         *leading(case, out), None, True, None, 30, 0.5, 2.0, 0.2, 5.0, True, 40, sinks, None, 8,
-        lse.tensor, False, False, 1, None, None, [1, 0, 30, 9], False,
+        lse.tensor, False, False, 1, None, None, [1, 0, 30, 9], False, False, None,
     )  # fmt: skip
     options = {"scale": 0.2, "softcap": 5.0, "window": (40, None), "temperature_length": 8}
     case.assert_written(out, lse.tensor, causal=True, sinks=sinks, **options)
@@ -71,9 +71,158 @@ def test_zero_and_negative_values_turn_options_off(device):
     case.assert_written(run_sglang(case, scales=(None, None), **off), causal=True)
 
 
-def test_window_has_no_right_bound(device):
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_window_that_is_not_causal_has_two_sides_but_one_for_aiter(device, masked):
     case = Extend(device, LENGTHS)
-    case.assert_written(run_sglang(case, causal=False, sliding_window_size=5), window=(5, None))
+    mask = case.random_masks() if masked else {"mask": None, "mask_indptr": None}
+    options = {"skip_prefix_custom_mask": False, "sliding_window_size": 5}
+    case.assert_written(run_sglang(case, causal=False, **mask, **options), window=(5, 5))
+    out = case.new_output()
+    aiter.extend_attention_fwd(
+        *leading(case, out), mask["mask"], False, mask["mask_indptr"], **options
+    )
+    case.assert_written(out, window=(5, None))
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int32])
+def test_integer_masks_and_buffers_for_a_larger_batch(device, dtype):
+    case = Extend(device, LENGTHS)
+    flat, starts = case.random_masks(dtype).values()
+    starts, case.kv_indptr = (torch.cat([x, x]) for x in (starts, case.kv_indptr))
+    mask = flat[None] * torch.iinfo(dtype).min
+    out = run_sglang(case, mask, True, starts, skip_prefix_custom_mask=False, bf16_dot=True)
+    case.assert_written(out)
+
+
+@pytest.mark.parametrize(("page_size", "spare_indices"), [(1, 0), (8, 0), (1, 99)])
+def test_an_e5m2_cache(device, page_size, spare_indices):
+    case = Extend(device, LENGTHS, cache_dtype=torch.float8_e5m2, page_size=page_size)
+    case.scales = (0.5, 2.0)
+    case.kv_indices = torch.cat([case.kv_indices, case.kv_indices[:spare_indices] - 999])
+    case.assert_written(run_sglang(case, scales=case.scales, page_size=page_size), causal=True)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("slot", [-1, 225])
+def test_a_wrong_slot_of_an_e5m2_cache_gives_nan(device, slot):
+    case = Extend(device, LENGTHS, cache_dtype=torch.float8_e5m2)
+    case.k_cache, case.v_cache = (
+        x.float().nan_to_num().to(x.dtype) for x in (case.k_cache, case.v_cache)
+    )
+    others = case.sequences()[2]
+    case.kv_indices[7] = slot
+    out = run_sglang(case).tensor
+    assert out[0].isnan().all()
+    assert_sequence(others, out[1:31], causal=True)
+
+
+@pytest.mark.parametrize("window", [-1, 25])
+def test_block_boundaries(device, window):
+    lengths = [(0, 40), (20, 30), (9, 9), (0, 0), (30, 9), (3, 20), (0, 8), (2, 140)]
+    ends = [(10, 30), (5, 35), (-1, 15), (0, 0), (5, 20), (12, 4), (99, 999), (135, 140)]
+    case = Extend(device, lengths)
+    for b, ((cached, new), (state, question)) in enumerate(zip(lengths, ends, strict=True)):
+        k = torch.arange(cached + new, device=device)
+        q = k[cached:, None]
+        case.masks[b] = (k <= q) | (state >= 0) & ((k < state) | (q >= state) & (k < question))
+    lse = torch.empty(case.q.shape[:2], device=device)
+    out = run_sglang(
+        case,
+        block_boundaries=torch.tensor(ends, dtype=torch.int32, device=device),
+        sliding_window_size=window,
+        xai_temperature_len=8,
+        lse_extend=lse,
+    )
+    case.assert_written(out, lse, window=(25, None) if window > 0 else None, temperature_length=8)
+
+
+def test_new_keys_may_have_fewer_heads_than_a_cache_that_is_not_read(device):
+    case = Extend(device, [(0, 9), (0, 4)])
+    sequences = case.sequences()
+    case.sequences = lambda: sequences
+    case.k_cache = case.v_cache = case.k_cache.repeat(1, 4, 1)
+    case.assert_written(run_sglang(case), causal=True)
+
+
+def decoding(device, cached=(150, 1, 0, 70), **shape):
+    """Each sequence's one query stands at its last cached key."""
+    case = Extend(device, [(n, 1) for n in cached], heads=(4, 1), **shape)
+    case.scales = (0.5, 2.0)
+    sequences = [x._replace(k=x.k[:-1], v=x.v[:-1]) for x in case.sequences()]
+    case.sequences = lambda: sequences
+    return case
+
+
+def run_decode(case, out, attn_lse=None, **options):
+    batch, kv_indptr = len(case.cached_lengths), torch.cat([case.kv_indptr, case.kv_indptr])
+    sglang.decode_attention_fwd(
+        case.q[:batch], case.k_cache, case.v_cache, out[:batch], kv_indptr, case.kv_indices,
+        None, attn_lse, None, 8, 0.2, *case.scales, **options,
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize("cache_dtype", [None, torch.float8_e4m3fn, torch.float8_e5m2])
+def test_decode(device, cache_dtype):
+    case = decoding(device, cache_dtype=cache_dtype)
+    out, sinks = case.new_output(), sinks_for(case.q)
+    run_decode(case, out.tensor, logit_cap=5.0, sinks=sinks, xai_temperature_len=8, use_pdl=True)
+    case.assert_written(out, scale=0.2, softcap=5.0, sinks=sinks, temperature_length=8)
+
+
+def test_decode_without_scales(device):
+    """Scales keep a call off the kernel for short rows."""
+    case = Extend(device, [(300, 1), (257, 1)])
+    sequences = [x._replace(k=x.k[:-1], v=x.v[:-1]) for x in case.sequences()]
+    case.sequences = lambda: sequences
+    out, splits = case.new_output(), torch.full((3, 2, 8), -math.inf, device=device)
+    run_decode(case, out.tensor, splits)
+    case.assert_written(out, splits.logsumexp(2), scale=0.2)
+
+
+def test_decode_with_mla_reads_values_from_the_keys(device):
+    case = decoding(device, sizes=(576, 512), v_is_view=True)
+    case.v_cache, out = torch.full_like(case.v_cache, math.nan), case.new_output()
+    run_decode(case, out.tensor, has_mla=True)
+    case.assert_written(out, scale=0.2)
+
+
+@pytest.mark.parametrize("epilogue", ["sinks", "gate_sink", "fp32"])
+def test_decodes_lse_leaves_out_the_sinks(device, epilogue):
+    case = decoding(device)
+    plain, lse = case.new_output().tensor, torch.empty(4, 4, device=device)
+    run_decode(case, plain, lse_out=lse)
+    case.assert_result(plain, lse, scale=0.2)
+
+    sinks, gate = sinks_for(case.q), torch.randn(4, 4 * 64, device=device)
+    out = torch.empty_like(plain[:4], dtype=torch.float32 if epilogue == "fp32" else None)
+    splits, found = torch.full((5, 4, 8), -math.inf, device=device), lse.clone().fill_(math.nan)
+    options = {
+        "sinks": {"sinks": sinks, "lse_out": found},
+        "gate_sink": {"gate_sink": (gate, sinks.expand(4, 4))},
+        "fp32": {"sinks": sinks},
+    }
+    run_decode(case, out, splits, **options[epilogue])
+    expected = plain[:4] * (lse.exp() / (lse.exp() + sinks.exp()))[..., None].double()
+    if epilogue == "gate_sink":
+        expected *= gate.view(4, 4, 64).sigmoid()
+    assert_accurate(out, expected)
+    assert torch.equal(splits.logsumexp(2)[:4], lse)
+    assert epilogue != "sinks" or torch.equal(found, lse)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"score_mod": abs}, "score_mod must be None"),
+        ({"sinks": torch.ones(3)}, r"sinks must have shape \[4\]"),
+        ({"sinks": torch.ones(4), "gate_sink": (None, None)}, "sinks must be None with gate_sink"),
+        ({"xai_temperature_len": 1}, "xai_temperature_len must be at least 2"),
+    ],
+)
+def test_decodes_errors(options, message):
+    case = decoding("cpu")
+    with pytest.raises(ValueError, match=message):
+        run_decode(case, case.new_output().tensor, **options)
 
 
 @pytest.mark.parametrize("skip_prefix_custom_mask", [True, False])
@@ -188,6 +337,8 @@ def test_context_attention_scale(device):
         ({"sm_scale": math.nan}, ValueError, "sm_scale must be finite"),
         ({"xai_temperature_len": 1}, ValueError, "xai_temperature_len must be at least 2, got 1"),
         ({"lse_extend": torch.ones(3)}, ValueError, r"lse_extend must have shape \[43, 2\]"),
+        ({"block_boundaries": torch.ones(4).int()}, ValueError, r"must have shape \[4, 2\]"),
+        ({"block_boundaries": torch.ones(4, 2)}, TypeError, "block_boundaries must be an int32"),
         ({"scales": ("1", 1.0)}, TypeError, "k_scale must be a number, got str"),
     ],
 )

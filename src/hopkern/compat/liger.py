@@ -5,12 +5,21 @@ from torch import Tensor, nn
 
 from hopkern.ops.dyt import dyt
 
-__all__ = ["LigerDyT", "liger_dyt"]
+__all__ = ["LigerDyT", "LigerDyTFunction", "liger_dyt"]
 
 
 def liger_dyt(x: Tensor, alpha: Tensor, gamma: Tensor, beta: Tensor | None) -> Tensor:
     """gamma * tanh(alpha * x) + beta. Errors call gamma `weight` and beta `bias`."""
     return dyt(x, alpha, gamma, beta)
+
+
+class LigerDyTFunction:
+    """Liger's autograd function, as far as its callers use it."""
+
+    @classmethod
+    def apply(cls, x: Tensor, alpha: Tensor, gamma: Tensor, beta: Tensor | None) -> Tensor:
+        """`liger_dyt`, with gradients."""
+        return dyt(x, alpha, gamma, beta)
 
 
 class LigerDyT(nn.Module):

@@ -2,8 +2,11 @@
 
 from torch import Tensor
 
-from hopkern.compat import sglang
 from hopkern.compat.aiter.prefill_attention import context_attention_fwd, either_spelling
+from hopkern.compat.sglang._arguments import positive, read_cache, read_mask
+from hopkern.compat.sglang._extend import EXTEND_NAMES, count_sequences, write
+from hopkern.ops.attention import require_tensors
+from hopkern.ops.attention.args import AttentionArgs, Rows
 
 __all__ = ["context_attention_fwd", "extend_attention_fwd"]
 
@@ -35,27 +38,29 @@ def extend_attention_fwd(
     *,
     causal: bool | None = None,
 ) -> None:
-    """SGLang's function of this name, in aiter's order. `config` is a hint, and is not read."""
+    """SGLang's function of this name, in aiter's order, with a window that only reaches back.
+
+    `config` is a hint, and is not read.
+    """
     chosen = either_spelling(is_causal, causal)
     if chosen is None:
         raise TypeError("is_causal must be given, under that name or as causal, got None")
-    sglang.extend_attention_fwd(
-        *(q_extend, k_extend, v_extend, o_extend, k_buffer, v_buffer),
-        qo_indptr=qo_indptr,
-        kv_indptr=kv_indptr,
-        kv_indices=kv_indices,
-        custom_mask=custom_mask,
-        is_causal=chosen,
-        mask_indptr=mask_indptr,
-        max_len_extend=max_len_extend,
-        k_scale=k_scale,
-        v_scale=v_scale,
-        sm_scale=sm_scale,
-        logit_cap=logit_cap,
-        skip_prefix_custom_mask=skip_prefix_custom_mask,
-        sliding_window_size=sliding_window_size,
+    require_tensors(o_extend=o_extend, qo_indptr=qo_indptr, kv_indptr=kv_indptr)
+    batch, window = count_sequences(qo_indptr), positive(sliding_window_size)
+    offsets = None if window is None else window_kv_offsets
+    mask = read_mask(custom_mask, mask_indptr, offsets, skip_prefix_custom_mask, batch)
+    args = AttentionArgs(
+        q_extend,
+        k_extend,
+        v_extend,
+        scale=sm_scale or None,
+        softcap=positive(logit_cap),
         sinks=sinks,
-        window_kv_offsets=window_kv_offsets,
-        xai_temperature_len=xai_temperature_len,
-        page_size=k_buffer.shape[1] if getattr(k_buffer, "ndim", 0) == 4 else 1,
+        causal=chosen if mask is None else False,
+        window_left=window,
+        rows=Rows(qo_indptr, None, qo_indptr, None, positive(xai_temperature_len)),
+        cache=read_cache(q_extend, k_buffer, v_buffer, kv_indptr, kv_indices, k_scale, v_scale),
+        packed_mask=mask,
+        spelling=EXTEND_NAMES,
     )
+    write([args], qo_indptr, o_extend, None)

@@ -5,8 +5,8 @@ from typing import Literal, TypedDict, Unpack, overload
 import torch
 from torch import Tensor
 
-from hopkern.ops.delta_rule import operators
-from hopkern.ops.delta_rule.args import DecodeArgs, RuleArgs
+from hopkern.ops.delta_rule import operators, pool, serving
+from hopkern.ops.delta_rule.args import RuleArgs
 
 _HALF_DTYPES = (torch.bfloat16, torch.float16)
 
@@ -22,6 +22,8 @@ class _Keywords(TypedDict, total=False):
     allow_neg_eigval: bool
     state_v_first: bool
     state_indices: Tensor | None
+    chunked: bool
+    token_state_indices: Tensor | None
 
 
 # fmt: off
@@ -59,6 +61,8 @@ def gated_delta_rule(
     allow_neg_eigval: bool = False,
     state_v_first: bool = False,
     state_indices: Tensor | None = None,
+    chunked: bool = False,
+    token_state_indices: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Returns the output, of v's shape and dtype, and with `return_state` the final state too.
 
@@ -79,8 +83,14 @@ def gated_delta_rule(
         a_log, dt_bias: [HV]. The log of the decay becomes -exp(a_log) * softplus(g + dt_bias).
         sigmoid_beta: beta becomes sigmoid(beta), and twice that with `allow_neg_eigval`.
         state_v_first: Both states are [N, HV, V, K].
-        state_indices: [N], for generation. `initial_state` is then an fp32 pool whose chosen rows
-            advance in place. A sequence with a negative index is skipped, and its output is zero.
+        state_indices: [N], for generation. `initial_state` is then a pool, in fp32 or 16 bits,
+            whose chosen rows advance in place. A sequence with a negative index is skipped, and
+            its output is zero.
+        chunked: Advances a pool 64 tokens at a time, for prompts, and not token by token. Other
+            calls always do.
+        token_state_indices: [N, S], for sequences of up to S draft tokens. The state after token t
+            goes to row [n, t] of the pool, unless that is negative. The sequence's own row is then
+            only read.
     """
     if (
         state_indices is None
@@ -92,8 +102,26 @@ def gated_delta_rule(
         q, k, v, g, beta, a_log, dt_bias, initial_state, cu_seqlens, scale,
         normalize_qk, sigmoid_beta, allow_neg_eigval, state_v_first, return_state,
     )  # fmt: skip
+    if token_state_indices is not None and (state_indices is None or chunked):
+        raise ValueError("token_state_indices must come with state_indices, and without chunked")
     if state_indices is not None:
-        out = operators.gated_delta_rule_decode(DecodeArgs(state_indices, args))["out"]
+        out = _on_a_pool(args, state_indices, chunked, token_state_indices)
         return (out, initial_state) if return_state and initial_state is not None else out
     results = operators.gated_delta_rule(args)
     return (results["out"], results["final_state"]) if return_state else results["out"]
+
+
+def _on_a_pool(args: RuleArgs, rows: Tensor, chunked: bool, token_rows: Tensor | None) -> Tensor:
+    if token_rows is not None:
+        call, name = (
+            serving.checked(args, rows, "state_indices", writes=False),
+            "token_state_indices",
+        )
+        steps = pool.check_indices(name, token_rows, (rows.shape[0], None), args.v).shape[1]
+        return serving.advance_and_store(
+            call, serving.TokenStates(call.pool, token_rows, name), steps
+        )
+    if not chunked:
+        return serving.advance(args, rows, "state_indices")
+    call = serving.checked(args, rows, "state_indices")
+    return serving.clear_skipped(serving.prefill(call, call.read()), call)
