@@ -13,7 +13,7 @@ from hopkern.bench.summary import Change, Standing
 
 _NAME = 26
 _KERNEL = {"device µs": 10, "eager µs": 10, "peak MB": 9, "TFLOP/s": 9, "GB/s": 8, "roof": 6}
-_STEP = {"step ms": 10, "peak GB": 10, "loss": 9}
+_STEP = {"step ms": 10, "peak GB": 10, "loss": 9, "TFLOP/s": 9, "roof": 6}
 _MEANS = {"rows": 8, "device": 10, "worst": 9, "eager": 10, "worst ": 10}
 _CHANGES = {"device µs": 10, "was": 9, "gain": 7, "eager µs": 10, "was ": 10, "gain ": 8}
 # Left out on a CPU. Their twins for eager time end in a space.
@@ -110,15 +110,16 @@ class Report:
     def _timed(self, row: Row, cell: Cell, is_step: bool) -> None:
         name = f"{cell.provider} [{cell.backend}]" if cell.backend else summary.label(cell)
         style = {"ours": "bold", "peer": ""}.get(cell.role, "dim")
+        tflops, gbps, share = row.rates(cell)
+        roof = f"{share:.0%}" if share else "-"
         if is_step:
             loss = "-" if cell.loss is None else f"{cell.loss:.4f}"
             values = [number(cell.eager_us, 1e3), number(cell.peak_bytes, 1e9), loss]
-            self._columns(name, values, _STEP, style)
+            self._columns(name, [*values, number(tflops), roof], _STEP, style)
         else:
-            tflops, gbps, share = row.rates(cell)
             values = [number(cell.device_us), number(cell.eager_us)]
             values += [number(cell.peak_bytes, 1e6), number(tflops), number(gbps)]
-            self._columns(name, [*values, f"{share:.0%}" if share else "-"], _KERNEL, style)
+            self._columns(name, [*values, roof], _KERNEL, style)
         if cell.note:
             self._say(cell.note, "dim", 4)
 

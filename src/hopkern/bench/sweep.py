@@ -12,6 +12,7 @@ from typing import TypeVar
 import torch
 
 from hopkern.bench import machine, measure, peers
+from hopkern.bench.case import DTYPES, precision
 from hopkern.bench.plan import Entry
 from hopkern.bench.results import BenchError, Header, Row
 from hopkern.bench.shapes import Rehearsal
@@ -58,7 +59,7 @@ class Sweep:
         self._settings = settings
         self._worker: Worker | None = None
         self._compilers: list[Worker] = []
-        self._steps: dict[str, StepBench] = {}  # by dtype
+        self._steps: dict[tuple[str, ...], StepBench] = {}  # one model's, so that it fits
         self._crashes: collections.Counter[tuple[str, str]] = collections.Counter()
 
     def prepare(self, progress: Callable[[int, int], None]) -> Header:
@@ -75,9 +76,8 @@ class Sweep:
         rehearsals = self._rehearsals()
         self._compilers = [Worker(timeout, machine.enter, device) for _ in rehearsals[:room]]
         for _, _, shape, providers in self._entries:
-            if isinstance(shape, Step) and shape.dtype not in self._steps:
-                bench = StepBench(shape, providers, device, self._settings.model, timeout)
-                self._steps[shape.dtype] = bench
+            if isinstance(shape, Step) and not self._steps:
+                self._load(shape, providers)
         if self._compilers:
             self._rehearse(rehearsals, progress)
         for bench in self._steps.values():
@@ -88,7 +88,11 @@ class Sweep:
         cells = [measure.new_cell(provider) for provider in entry.providers]
         row = Row(entry.workload.name, entry.section, str(entry.shape), "eager", cells)
         if isinstance(entry.shape, Step):
-            self._steps[entry.shape.dtype].measure(row, entry.shape, self._settings.repeats)
+            if entry.shape.model() not in self._steps:
+                self._load(entry.shape, entry.providers).wait()
+            self._steps[entry.shape.model()].measure(row, entry.shape, self._settings.repeats)
+            if rate := header.matmul_tflops.get(precision(DTYPES[entry.shape.dtype])):
+                row.roof_us = row.flops / rate / 1e6
             return row
         return self._measure(header, row, entry)
 
@@ -96,6 +100,14 @@ class Sweep:
         for owner in (self._worker, *self._compilers, *self._steps.values()):
             if owner is not None:
                 owner.close()
+
+    def _load(self, shape: Step, providers: Sequence[str]) -> StepBench:
+        while self._steps:
+            self._steps.popitem()[1].close()
+        settings = self._settings
+        bench = StepBench(shape, providers, settings.device, settings.model, settings.timeout)
+        self._steps[shape.model()] = bench
+        return bench
 
     def _measurer(self) -> Worker:
         if self._worker is None:

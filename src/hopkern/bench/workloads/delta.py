@@ -8,7 +8,7 @@ import inspect
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
@@ -137,18 +137,30 @@ class Decode(_Heads):
         )
 
 
+Recipe = Literal["lora", "dropout", "dora", "qlora", "autocast", "multimodal", "full"]
+
+
 @dataclass(frozen=True, kw_only=True)
 class Step(Shape):
-    """A LoRA training step of Qwen3.5. It has no `Case`: `step.StepBench` measures it."""
+    """A training step of Qwen3.5. It has no `Case`: `step.StepBench` measures it."""
 
     kind = "step"
     providers = (OURS, "stock", "fla", "fla+liger", "fla+flashqla+liger")
 
+    recipe: Recipe = "lora"
+    size: Literal["0.8B", "4B"] = "0.8B"
     batch: int = 1
     tokens: int
+    documents: int = 1  # of equal length, in each row
+    varying: bool = False  # Each step has a new length, of up to an eighth more.
 
     def __post_init__(self) -> None:
-        require(self.tokens > 1, "a step needs at least 2 tokens, to predict one")
+        require(self.tokens >= 2 * self.documents, "a step needs at least 2 tokens, to predict one")
+        require(self.dtype != "fp32" or self.recipe != "autocast", "autocast needs a 16-bit dtype")
+
+    def model(self) -> tuple[str, ...]:
+        """Rows with the same one share their processes."""
+        return self.dtype, self.recipe, self.size
 
     def rehearsals(self) -> Sequence[Rehearsal]:
         return Rule(batch=self.batch, tokens=self.tokens, dtype=self.dtype).rehearsals()
@@ -256,10 +268,18 @@ def _rows(full: bool, on_gpu: bool) -> Sections:
     else:
         sizes = [(1, 512), (1, 1024), (4, 256)] if full else [(1, 512)]
         steps = [256, 512] if full else [256]
+    length = steps[len(steps) // 2]
+    recipes = [
+        Step(tokens=512 if on_gpu else steps[0], varying=True),
+        Step(tokens=length, documents=8),
+        *(Step(tokens=length, recipe=recipe) for recipe in get_args(Recipe)[1:]),
+        *[Step(tokens=length, size="4B")] * on_gpu,
+    ]
     return {
         "rule, forward": [Rule(batch=b, tokens=t, passes="forward") for b, t in sizes],
         "rule, forward + backward": [Rule(batch=b, tokens=t) for b, t in sizes],
         **{f"Qwen3.5 LoRA step, {tokens:,} tokens": [Step(tokens=tokens)] for tokens in steps},
+        **({"Qwen3.5 recipes": recipes} if full else {}),
     }
 
 

@@ -1,4 +1,4 @@
-"""The Qwen3.5 LoRA step, as the sweep sees it: a process for each provider, and their turns."""
+"""The Qwen3.5 training step, as the sweep sees it: a process for each provider, and their turns."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from hopkern.bench.worker import MOST_CRASHES, Worker, WorkerError
 from hopkern.bench.workloads import step_model
 from hopkern.bench.workloads.delta import Step
 from hopkern.bench.workloads.step_model import Snapshot, Turn
+from hopkern.bench.workloads.step_recipes import Setup, description
 
 _PACKAGES = {
     "fla": ("fla",),
@@ -41,9 +42,7 @@ class StepBench:
         model: str | None,
         timeout: float,
     ) -> None:
-        self._setup = step_model.Setup(
-            device, model, first.dtype, min(first.tokens, _CHECKED_TOKENS)
-        )
+        self._setup = Setup(device, model, first, min(first.tokens, _CHECKED_TOKENS))
         self._timeout = timeout
         self._workers: dict[str, Worker] = {}
         self._crashes: collections.Counter[str] = collections.Counter()
@@ -51,6 +50,7 @@ class StepBench:
         self._snapshots: dict[str, Snapshot] = {}
         for provider in dict.fromkeys(["stock", *providers]):  # stock makes the fp32 run
             needs = ("transformers", "peft", *_PACKAGES.get(provider, ()))
+            needs += ("bitsandbytes",) if first.recipe == "qlora" else ()
             absent = [package for package in needs if not peers.installed(package)]
             if provider in _PACKAGES and device.type != "cuda":
                 self._verdicts[provider] = _failed(provider, "missing", "needs a GPU")
@@ -71,20 +71,19 @@ class StepBench:
                 self._check(cell, self._workers[provider].result)
 
     def measure(self, row: Row, shape: Step, repeats: int | None) -> None:
-        row.note = step_model.description(self._setup)
+        row.note = description(self._setup)
         row.cells = [self._verdict(cell.provider) for cell in row.cells]
         times: dict[str, list[float]] = {cell.provider: [] for cell in row.cells}
         for _ in range(repeats or _ROUNDS):
             for cell in row.cells:
                 taken = times[cell.provider]
                 if cell.status == "ok" and (repeats or sum(taken) < _ENOUGH_SECONDS):
-                    turn: Turn | None = self._call(
-                        cell, step_model.turn, shape.batch, shape.tokens, not repeats
-                    )
+                    turn: Turn | None = self._call(cell, step_model.turn, shape, not repeats)
                     if turn is not None:
                         taken += turn.seconds
                         cell.eager_us = statistics.median(taken) * 1e6
                         cell.peak_bytes, cell.loss = turn.peak_bytes, turn.loss
+                        row.flops = turn.flops
 
     def close(self) -> None:
         for worker in self._workers.values():
@@ -171,7 +170,8 @@ def compare(actual: Snapshot, stock: Snapshot, fp32: Snapshot, *, factor: int) -
     adapters = [key for key in fp32 if key != step_model.HIDDEN]
     kinds = collections.defaultdict(list)
     for key in adapters:  # ...layers.0.linear_attn.in_proj_a.lora_B.default.weight
-        kinds[".".join(key.split(".")[-4:-2])].append(key)
+        words = [x for x in key.split(".") if x not in ("default", "weight") and not x.isdigit()]
+        kinds[".".join(words[-2:])].append(key)
     each = [error(f"worst adapter ({kind})", keys) for kind, keys in kinds.items()]
     return [
         error("hidden states", [step_model.HIDDEN]),

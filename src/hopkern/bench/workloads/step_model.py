@@ -1,8 +1,9 @@
-"""The Qwen3.5 LoRA step, inside one provider's process."""
+"""The Qwen3.5 training step, inside one provider's process."""
 
 from __future__ import annotations
 
 import copy
+import itertools
 import math
 import os
 import sys
@@ -16,34 +17,16 @@ from torch import Tensor
 
 import hopkern
 from hopkern.bench import machine, peers
-from hopkern.bench.case import DTYPES, RefusedError
+from hopkern.bench.case import DTYPES
 from hopkern.bench.measure import attempt, release
 from hopkern.bench.results import OURS, Cell
 from hopkern.bench.timer import peak_bytes, wall_seconds
+from hopkern.bench.workloads.delta import Step
+from hopkern.bench.workloads.step_recipes import Setup, adapted, base_model, flops
 
 HIDDEN = "hidden states"
 Snapshot = dict[str, Tensor]  # the hidden states, and each adapter's gradient by its name
 
-_REAL_SIZE = {  # Qwen3.5-0.8B
-    "num_hidden_layers": 24,
-    "hidden_size": 1024,
-    "intermediate_size": 3584,
-    "vocab_size": 248_320,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 2,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 16,
-}
-_CPU_SIZE = {
-    "num_hidden_layers": 4,
-    "hidden_size": 256,
-    "intermediate_size": 896,
-    "vocab_size": 4096,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 1,
-    "linear_num_key_heads": 4,
-    "linear_num_value_heads": 4,
-}
 # Whose delta rule each provider must turn out to run.
 _RULES = {
     OURS: "hopkern",
@@ -54,29 +37,19 @@ _RULES = {
 }
 # A turn times up to three steps, and fewer once it has taken this long.
 _STEPS, _TURN_SECONDS = 3, 5.0
-
-
-class Setup(NamedTuple):
-    device: torch.device
-    model: str | None
-    dtype: str
-    checked_tokens: int
+_CHECKED_VALUES = 1 << 18  # of each gradient. That is all of an adapter's.
 
 
 class Turn(NamedTuple):
     seconds: list[float]
     peak_bytes: int
     loss: float
+    flops: int
 
 
 _setup: Setup
 _model: Any
-
-
-def description(setup: Setup) -> str:
-    weights = "at Qwen3.5-0.8B's size" if setup.device.type == "cuda" else "in a tiny Qwen3.5"
-    source = setup.model or f"random weights {weights}"
-    return f"{source}; checked against fp32 at {setup.checked_tokens:,} tokens"
+_counter = itertools.count()
 
 
 def load(cell: Cell, setup: Setup) -> tuple[Cell, None]:
@@ -91,33 +64,13 @@ def load(cell: Cell, setup: Setup) -> tuple[Cell, None]:
     with attempt(cell, setup.device):
         with hide:
             peers.load("transformers.models.qwen3_5.modeling_qwen3_5")
-        model = _base_model(setup)
+        model = base_model(setup)
         if "liger" in parts:
             peers.load("liger_kernel.transformers").apply_liger_kernel_to_qwen3_5(model=model)
-        model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
-        peft = peers.load("peft")
-        lora = peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
-        torch.manual_seed(0)
-        _model = peft.get_peft_model(model, lora).train()
+        _model = adapted(model, setup)
         if cell.provider == OURS:
             hopkern.patch(_model)
     return cell, None
-
-
-def _base_model(setup: Setup) -> Any:
-    transformers = peers.load("transformers")
-    options = {"dtype": DTYPES[setup.dtype], "attn_implementation": "sdpa"}
-    if setup.model is not None:
-        kind = transformers.AutoConfig.from_pretrained(setup.model).model_type
-        if kind not in ("qwen3_5", "qwen3_5_text"):
-            raise RefusedError(f"--model must be a dense Qwen3.5, but its type is {kind}")
-        model = transformers.AutoModelForCausalLM.from_pretrained(setup.model, **options)
-        return model.to(setup.device)
-    size = _REAL_SIZE if setup.device.type == "cuda" else _CPU_SIZE
-    config = transformers.Qwen3_5TextConfig(**size, tie_word_embeddings=True)
-    torch.manual_seed(0)  # every process draws the same weights
-    with setup.device:
-        return transformers.AutoModelForCausalLM.from_config(config, **options)
 
 
 def snapshots(cell: Cell) -> tuple[Cell, dict[str, Snapshot]]:
@@ -129,6 +82,9 @@ def snapshots(cell: Cell) -> tuple[Cell, dict[str, Snapshot]]:
         _check_rule(cell)
         if cell.provider == "stock":
             wide = copy.deepcopy(_model).float()
+            for module in wide.modules():
+                if hasattr(module, "compute_dtype"):  # bitsandbytes'
+                    module.compute_dtype = torch.float32
             with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
                 found["fp32"] = {HIDDEN: _hidden_states(wide), **_gradients(wide)}
             del wide
@@ -138,31 +94,32 @@ def snapshots(cell: Cell) -> tuple[Cell, dict[str, Snapshot]]:
 
 def _hidden_states(model: Any) -> Tensor:
     tokens = _tokens(1, _setup.checked_tokens)
-    output = model.get_base_model().model(input_ids=tokens, use_cache=False)
+    with _precision(model):
+        output = model.get_decoder()(input_ids=tokens, use_cache=False)
     hidden: Tensor = output.last_hidden_state.detach().float().cpu()
     return hidden
 
 
 def _gradients(model: Any) -> Snapshot:
-    _loss(model, _tokens(1, _setup.checked_tokens)).backward()
+    _loss(model, {"input_ids": _tokens(1, _setup.checked_tokens)}).backward()
     snapshot = {}
     for name, parameter in model.named_parameters():
         if parameter.grad is not None:
-            snapshot[name] = parameter.grad.float().cpu()
+            snapshot[name] = parameter.grad.flatten()[:_CHECKED_VALUES].float().cpu()
     model.zero_grad()
     return snapshot
 
 
 @contextmanager
 def _revealing_weights() -> Iterator[None]:
-    """Non-zero adapters and weak gates, for a while.
+    """Non-zero adapters, weak gates and no dropout, for a while.
 
     Zero adapters make half the gradients zero, and strong decay hides a state lost between chunks.
     """
     inputs = machine.inputs(_setup.device)
     saved = []
     for name, parameter in sorted(_model.named_parameters()):
-        if ".lora_" in name:
+        if ".lora_A." in name or ".lora_B." in name:
             values = inputs.normal(*parameter.shape) * 0.01
         elif name.endswith(".A_log"):
             values = torch.linspace(math.log(1e-4), math.log(1e-1), parameter.numel())
@@ -170,9 +127,13 @@ def _revealing_weights() -> Iterator[None]:
             continue
         saved.append((parameter, parameter.detach().clone()))
         parameter.detach().copy_(values)
+    dropouts = torch.nn.ModuleList(
+        x for x in _model.modules() if type(x) is torch.nn.Dropout
+    ).eval()
     try:
         yield
     finally:
+        dropouts.train()
         for parameter, values in saved:
             parameter.detach().copy_(values)
 
@@ -199,22 +160,23 @@ def _check_rule(cell: Cell) -> None:
     cell.note = f"delta rule from {ran}"
 
 
-def turn(cell: Cell, batch: int, length: int, several: bool) -> tuple[Cell, Turn | None]:
+def turn(cell: Cell, shape: Step, several: bool) -> tuple[Cell, Turn | None]:
     """One step off the clock, which refills the allocator's cache, and then the timed ones."""
     result = None
     with attempt(cell, _setup.device):
-        result = _steps(_tokens(batch, length), _STEPS if several else 1)
+        result = _steps(shape, _STEPS if several else 1)
     _model.zero_grad()
     release(_setup.device)  # the next provider may need the whole card
     return cell, result if cell.status == "ok" else None
 
 
-def _steps(tokens: Tensor, most: int) -> Turn:
+def _steps(shape: Step, most: int) -> Turn:
     device = _setup.device
     losses: list[Tensor] = []
+    batches = iter([_inputs(shape, next(_counter)) for _ in range(most + 1)])
 
     def step() -> None:
-        loss = _loss(_model, tokens)
+        loss = _loss(_model, next(batches))
         loss.backward()
         _model.zero_grad()
         losses.append(loss.detach())
@@ -231,7 +193,7 @@ def _steps(tokens: Tensor, most: int) -> Turn:
         peak = torch.cuda.max_memory_allocated(device)
     if not losses[-1].isfinite():
         raise RuntimeError(f"the loss is {losses[-1].item()}")
-    return Turn(seconds, peak, losses[-1].item())
+    return Turn(seconds, peak, losses[-1].item(), flops(_model, shape))
 
 
 def _tokens(batch: int, length: int) -> Tensor:
@@ -240,6 +202,26 @@ def _tokens(batch: int, length: int) -> Tensor:
     return torch.randint(vocabulary, (batch, length), generator=generator).to(_setup.device)
 
 
-def _loss(model: Any, tokens: Tensor) -> Tensor:
-    loss: Tensor = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+def _inputs(step: Step, count: int) -> dict[str, Tensor]:
+    """Those of the `count`th step."""
+    length = step.tokens + (count * 7 % (step.tokens // 8 + 1) if step.varying else 0)
+    inputs = {"input_ids": _tokens(step.batch, length)}
+    if step.documents > 1:
+        positions = torch.arange(length, device=_setup.device) % -(-length // step.documents)
+        inputs["position_ids"] = positions.expand(step.batch, -1)
+        starts = (inputs["position_ids"].flatten() == 0).nonzero()[:, 0]
+        offsets = torch.nn.functional.pad(starts, (0, 1), value=step.batch * length).int()
+        inputs |= {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
+    return inputs
+
+
+def _precision(model: Any) -> torch.autocast:
+    """The fp32 run is a copy of `_model`, and has no autocast."""
+    is_on = _setup.step.recipe == "autocast" and model is _model
+    return torch.autocast(_setup.device.type, DTYPES[_setup.step.dtype] if is_on else None, is_on)
+
+
+def _loss(model: Any, inputs: dict[str, Tensor]) -> Tensor:
+    with _precision(model):
+        loss: Tensor = model(**inputs, labels=inputs["input_ids"], use_cache=False).loss
     return loss
