@@ -11,6 +11,7 @@ from hopkern.bench import machine, timer
 from hopkern.bench.plan import plan
 from hopkern.bench.workloads import delta, step
 from hopkern.bench.workloads.step_model import HIDDEN
+from hopkern.blocks.decoding import layers
 from hopkern.compat import fla, flashrt, sglang
 
 SHAPES = [
@@ -33,6 +34,7 @@ SHAPES = [
     ("fp8", "m=5,k=256,n=256,input=fp8/16bit,scales=tensor/channel/block"),
     ("fp8", "m=5,k=128,n=64,activation=gelu/gelu_tanh/silu,weights=hot,dtype=fp16"),
     ("fp8", "m=5,k=128,n=128,input=16bit,chain=3"),
+    ("generate", "model=tiny,batch=2,prompt=5,new=3,top_p"),
     ("dyt", "rows=80,hidden=64,bias=no/yes,passes=forward/backward/both"),
 ]
 
@@ -119,6 +121,15 @@ def test_a_small_mistake_is_caught(monkeypatch, workload, text, owner, name, out
     row, cells = measured(*shapes(workload, text), ["hopkern"])
     assert (cells["hopkern"].status, cells["hopkern"].eager_us) == ("wrong", None)
     assert row.failed
+
+
+def test_a_mistake_in_generation_is_caught(monkeypatch):
+    def skipped(x, weights, real=layers.mlp):
+        return real(x, weights) if x.dtype == torch.float32 else x  # `patch` tries it in fp32.
+
+    monkeypatch.setattr(layers, "mlp", skipped)
+    _, cells = measured(*shapes("generate", "model=tiny,prompt=5,new=3"), ["hopkern"])
+    assert cells["hopkern"].status == "wrong"
 
 
 def test_an_unwritten_row_is_caught_even_if_it_is_not_sampled(monkeypatch):

@@ -1,5 +1,6 @@
 """The examples and patches on pretrained models, which come from the Hugging Face Hub."""
 
+import io
 import runpy
 from pathlib import Path
 
@@ -29,6 +30,12 @@ def test_paged_serving(monkeypatch, capsys):
     arguments = ("--model", download(LANGUAGE_MODEL), "--new-tokens", "7")
     assert run_example(monkeypatch, "paged_serving.py", *arguments) == 0
     assert "The capital of France is Paris." in capsys.readouterr().out
+
+
+def test_chat(monkeypatch, capsys):
+    monkeypatch.setattr("sys.stdin", io.StringIO("What is the capital of France?\n"))
+    run_example(monkeypatch, "chat.py", "--model", download(LANGUAGE_MODEL), "--temperature", "0")
+    assert "The capital of France is Paris.\n[8 tokens" in capsys.readouterr().out
 
 
 @torch.no_grad()

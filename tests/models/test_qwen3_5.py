@@ -76,7 +76,7 @@ def test_decoding_takes_the_convolutions_step(device):
     model, ids = qwen().to(device, torch.bfloat16), tokens(2, 5, device=device)
     hopkern.patch(model)
     cache = model(ids[:, :4], use_cache=True).past_key_values
-    with mock.patch("hopkern.models._qwen3_5.causal_conv_step", wraps=causal_conv_step) as step:
+    with mock.patch("hopkern.models._delta_net.causal_conv_step", wraps=causal_conv_step) as step:
         model(ids[:, 4:], past_key_values=cache)
     assert step.call_count == 2
 

@@ -49,6 +49,7 @@ class Case:
     bytes_moved: int = 0  # each input read once, and each output written once
     precision: str = "16-bit"  # which matrix-product roof applies
     latency: bool = False  # judged by wall clock, with a sync after every call
+    steps: int = 1  # of which a call takes this many. The row's times and work are one step's
     note: str = ""
 
 

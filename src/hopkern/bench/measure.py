@@ -81,7 +81,8 @@ def _fill(
 
     for cell, _, timer in entrants:
         if cell.status == "ok":
-            cell.device_us, cell.eager_us = timer.device_us, timer.eager_us
+            cell.device_us = timer.device_us and timer.device_us / case.steps
+            cell.eager_us = timer.eager_us / case.steps
 
 
 def _enter(cell: Cell, case: Case, device: torch.device) -> list[_Entrant]:

@@ -21,10 +21,11 @@ from hopkern.models._fusable import (
     require_training_kernels,
     within_hooks,
 )
+from hopkern.models._generate import Generating
 from hopkern.models._lazy_output import with_lazy_logits
 from hopkern.models._log_probs import TEMPERATURE
 from hopkern.models._reader import Reader
-from hopkern.models._replacement import Obstacle, Replacement
+from hopkern.models._replacement import Obstacle
 from hopkern.models._transformers import cache_in
 
 
@@ -48,7 +49,7 @@ def _targets(labels: Tensor, kwargs: dict[str, Any]) -> _Targets:
     return _Targets(shifted, ignored, rows)
 
 
-class FusedLoss(Replacement):
+class FusedLoss(Generating):
     """In training, gives the loss from a few rows of logits at a time."""
 
     change = "fused loss"

@@ -12,10 +12,13 @@ from torch import Tensor, nn
 from torch.autograd.forward_ad import unpack_dual
 from torch.utils.checkpoint import checkpoint
 from transformers.activations import SiLUActivation
+from transformers.cache_utils import Cache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from hopkern._runtime.modes import is_watched
 from hopkern.blocks import layers, node
 from hopkern.blocks.checkpoint import Attention, Checkpoint
+from hopkern.blocks.decoding import layers as decoding
 from hopkern.blocks.document_mask import DocumentMask
 from hopkern.blocks.weights import AttentionWeights, DeltaWeights, LayerWeights, Linear, MlpWeights
 from hopkern.models._delta_net import SILU, GatedDeltaNet
@@ -59,7 +62,10 @@ class _Plan(NamedTuple):
 
 
 class DecoderLayer(Replacement):
-    """Without a cache, it runs as two or three blocks, or as one that is its own checkpoint."""
+    """Without a cache, it runs as two or three blocks, or as one that is its own checkpoint.
+
+    With a cache and no gradients, it runs as a step of decoding does.
+    """
 
     change = "fused layer"
     needs = ("input_layernorm", "post_attention_layernorm", "mlp")
@@ -70,6 +76,8 @@ class DecoderLayer(Replacement):
         if RELAYED_MASK in kwargs:
             kwargs[_MASK] = kwargs.pop(RELAYED_MASK)
         usual = not torch.compiler.is_compiling() and not args
+        if usual and (weights := self._weights_for_cache(hidden_states, kwargs)) is not None:
+            return self._with_cache(weights, hidden_states, kwargs)
         plan = self._plan(hidden_states, kwargs) if usual else None
         if plan is None:
             stock = partial(super().forward, **kwargs)
@@ -86,9 +94,52 @@ class DecoderLayer(Replacement):
             (rows,) = run(mixer, rows)
         if mlp is not None:
             return run(mlp, rows)[0].view(hidden_states.shape)
-        x = rows.view(hidden_states.shape)
+        return self._with_experts(rows.view(hidden_states.shape))
+
+    def _with_experts(self: Any, x: Tensor) -> Any:
         y = self.mlp(self.post_attention_layernorm(x))
         return x + (y[0] if isinstance(y, tuple) else y)
+
+    def cached_weights(self: Any, reader: Reader, x: Tensor) -> LayerWeights:
+        """`weights`, for inference with a cache on activations like `x`."""
+        weights: LayerWeights = self.weights(reader)
+        require(x.dtype == reader.dtype, "generation does not fuse fp32 activations")
+        if cause := decoding.obstacle(weights, x):
+            raise UnfusableError(cause)
+        return weights
+
+    def _weights_for_cache(self: Any, x: Tensor, kwargs: dict[str, Any]) -> LayerWeights | None:
+        """None unless this is such a call, and can be fused."""
+        if torch.is_grad_enabled() or is_watched() or _ANGLES not in kwargs or x.numel() == 0:
+            return None
+        if getattr(type(cache_in(kwargs)), "update", None) is not Cache.update:
+            return None  # A paged cache, for one, takes more arguments.
+        try:
+            weights: LayerWeights = self.cached_weights(Reader(x), x)
+            if isinstance(weights.mixer, AttentionWeights):
+                cos = kwargs[_ANGLES][0]
+                _check_attention(self._modules["self_attn"], cos.shape[-1])
+                require(cos.dtype == x.dtype, "RoPE's angles have another dtype")
+            else:
+                is_packed = layer_documents(x, kwargs)[0] is not None
+                require(not is_packed and kwargs.get("seq_idx") is None, "the call is packed")
+        except UnfusableError as error:
+            self.fall_back(error.obstacle)
+            return None
+        return weights
+
+    def _with_cache(self: Any, weights: LayerWeights, x: Tensor, kwargs: dict[str, Any]) -> Any:
+        rows, keeps = x.flatten(0, 1), None
+        if isinstance(weights.mixer, AttentionWeights):
+            mix = partial(_attend_with_cache, self._modules["self_attn"], x.shape, kwargs)
+        else:
+            mix = partial(self._modules["linear_attn"].mix, x.shape[:2], cache_in(kwargs))
+            if (mask := kwargs.get(_MASK)) is not None:
+                keeps = mask.expand(x.shape[:2]).reshape(-1, 1)
+        rows = decoding.mixer(rows, weights.mixer, mix, keeps)
+        if weights.mlp is None:
+            return self._with_experts(rows.view(x.shape))
+        return decoding.mlp(rows, weights.mlp).view(x.shape)
 
     @property
     def _gradient_checkpointing_func(self: Any) -> Callable[..., Any]:
@@ -277,12 +328,27 @@ def _attention_block(
     return Attention(before, partial(_attend, module, x.shape, kwargs), after)
 
 
+def _attend_with_cache(
+    module: Any, shape: torch.Size, kwargs: dict[str, Any], weights: AttentionWeights, *qkv: Tensor
+) -> Tensor:
+    pairs = kwargs[_ANGLES][0].shape[-1] // 2
+    cos, sin = (x[..., :pairs].expand(*shape[:2], pairs).flatten(0, 1) for x in kwargs[_ANGLES])
+    q, k, v = (x.unflatten(0, shape[:2]) for x in decoding.turn(weights, qkv, cos, sin))
+    k, v = cache_in(kwargs).update(k.transpose(1, 2), v.transpose(1, 2), module.layer_idx)
+    return _attend_batch(module, kwargs, q, k.transpose(1, 2), v.transpose(1, 2)).flatten(0, 1)
+
+
 def _attend(module: Any, shape: torch.Size, kwargs: dict[str, Any], *qkv: Tensor) -> Tensor:
     """From and to `[rows, heads, size]`. `shape` is the hidden states'."""
     q, k, v = (each.unflatten(0, shape[:2]) for each in qkv)
+    return _attend_batch(module, kwargs, q, k, v).flatten(0, 1)
+
+
+def _attend_batch(module: Any, kwargs: dict[str, Any], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """From and to `[batch, tokens, heads, size]`."""
     mask, dropout = kwargs.get(_MASK), module.attention_dropout if module.training else 0.0
     if isinstance(mask, DocumentMask):  # Through SDPA, the keys' heads would be repeated first.
-        return mask.attend(q, k, v, scale=module.scaling, dropout=dropout).reshape(qkv[0].shape)
+        return mask.attend(q, k, v, scale=module.scaling, dropout=dropout)
     rest = {key: x for key, x in kwargs.items() if key not in (_ANGLES, _MASK, *CACHE_NAMES)}
     if hasattr(module, "sliding_window"):
         rest["sliding_window"] = module.sliding_window
@@ -292,4 +358,4 @@ def _attend(module: Any, shape: torch.Size, kwargs: dict[str, Any], *qkv: Tensor
     if type(mask) is Tensor and mask.is_floating_point():
         mask = mask.to(q.dtype)
     out: Tensor = attend(module, *heads, mask, dropout=dropout, scaling=module.scaling, **rest)[0]
-    return out.reshape(qkv[0].shape)
+    return out.reshape(q.shape)

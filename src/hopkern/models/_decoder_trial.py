@@ -10,6 +10,7 @@ from unittest import mock
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
+from transformers import GenerationConfig
 
 from hopkern.models._family import Family
 from hopkern.models._replacement import Replacement
@@ -73,7 +74,16 @@ def _run(model: Any) -> list[Tensor]:
     if isinstance(model, Replacement):  # Packed documents give what they give apart.
         ids, positions = ids.view(1, 12), positions.reshape(1, 12)
     outputs.append(model(ids, position_ids=positions, use_cache=False).logits.view(2, 6, -1))
-    return outputs + _generate(model, ids.view(2, 6))
+    return outputs + _generate(model, ids.view(2, 6)) + _loop(model, ids.view(2, 6))
+
+
+def _loop(model: Any, ids: Tensor) -> list[Tensor]:
+    """`generate`'s own, for one step after a padded prompt."""
+    if hasattr(model.config, "num_experts"):  # Those keep transformers' loop.
+        return []
+    mask = (torch.arange(6) >= torch.arange(2)[:, None]).long()
+    model.generation_config = GenerationConfig(return_dict_in_generate=True, output_logits=True)
+    return [*model.generate(ids, attention_mask=mask, max_new_tokens=2).logits]
 
 
 @torch.no_grad()

@@ -12,7 +12,7 @@ from hopkern.models import _documents
 from hopkern.models._fusable import FUSED_DTYPES, keeps_dtype
 from hopkern.models._replacement import Replacement
 from hopkern.models._transformers import CACHE_NAMES, cache_in
-from hopkern.ops.conv import ConvStepArgs, causal_conv_step
+from hopkern.ops.conv import ConvArgs, ConvStepArgs, causal_conv, causal_conv_step
 from hopkern.ops.delta_rule import gated_delta_rule
 
 SILU = ("silu", "swish")
@@ -62,9 +62,7 @@ class GatedDeltaNet(Replacement):
         else:
             rest = {name: each for name, each in kwargs.items() if name not in CACHE_NAMES}
             mixed = self._convolve(mixed, cache, resumes, rest)
-        q, k, v = mixed.split([self.key_dim, self.key_dim, self.value_dim], dim=-1)
-        q, k = q.unflatten(-1, (-1, self.head_k_dim)), k.unflatten(-1, (-1, self.head_k_dim))
-        inputs = (q, k, v.unflatten(-1, (-1, self.head_v_dim)), a, b)
+        inputs = (*self._heads(mixed), a, b)
         if cache is None:
             out = self._rule(inputs, cu_seqlens=offsets)
         else:
@@ -73,6 +71,18 @@ class GatedDeltaNet(Replacement):
         out = self.norm(out.reshape(-1, self.head_v_dim), z.reshape(-1, self.head_v_dim))
         result: Tensor = self.out_proj(out.reshape(*x.shape[:2], self.value_dim))
         return result
+
+    def mix(self: Any, shape: torch.Size, cache: Any, _weights: object, *rows: Tensor) -> Any:
+        """For a fused layer with a cache, the convolution and the rule. `shape` is its rows'."""
+        mixed, a, b = (x.unflatten(0, shape) for x in rows)
+        resumes = cache.has_previous_state(self.layer_idx, state_idx=0)
+        inputs = (*self._heads(self._convolve(mixed, cache, resumes, {})), a, b)
+        return self._rule_with_cache(inputs, cache, resumes).flatten(0, 1)
+
+    def _heads(self: Any, mixed: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = mixed.split([self.key_dim, self.key_dim, self.value_dim], dim=-1)
+        q, k = q.unflatten(-1, (-1, self.head_k_dim)), k.unflatten(-1, (-1, self.head_k_dim))
+        return q, k, v.unflatten(-1, (-1, self.head_v_dim))
 
     def _rule(
         self: Any, inputs: tuple[Tensor, Tensor, Tensor, Tensor, Tensor], **options: Any
@@ -107,7 +117,8 @@ class GatedDeltaNet(Replacement):
             history = cache.layers[index].conv_states[0]
             if hasattr(cache, "increase_count"):  # Newer caches count the tokens that they saw.
                 cache.increase_count(index, 0)
-            if self._has_step_kernel(mixed, history):
+            fits = history.dtype == mixed.dtype and history.shape[-1] == self.conv_kernel_size
+            if fits and self._has_kernels(mixed):
                 return causal_conv_step(ConvStepArgs(mixed[:, 0], weight, history))["out"][:, None]
             mixed = self.stock.causal_conv1d_update(mixed.mT, history, weight, bias, activation)
         else:
@@ -116,16 +127,20 @@ class GatedDeltaNet(Replacement):
                 mixed = cache.update_conv_state(
                     mixed, index, conv_kernel_size=self.conv_kernel_size
                 )
+            if cache is not None and kwargs.get("seq_idx") is None and self._has_kernels(mixed):
+                args = ConvArgs(mixed.mT.flatten(0, 1), weight, mixed.shape[2])
+                out: Tensor = causal_conv(args)["out"].view(mixed.mT.shape)
+                return out[:, -tokens:]
             mixed = self.stock.causal_conv1d_fn(
                 mixed, weight, bias, activation=activation, **kwargs
             )
         # One transposition here lets the rule read q, k and v in place.
         return mixed[..., -tokens:].mT.contiguous()
 
-    def _has_step_kernel(self: Any, mixed: Tensor, history: Tensor) -> bool:
+    def _has_kernels(self: Any, mixed: Tensor) -> bool:
         if torch.is_grad_enabled() or torch.compiler.is_compiling() or not keeps_dtype(mixed):
             return False
-        fits = history.dtype == mixed.dtype and history.shape[-1] == self.conv_kernel_size
+        fits = self.conv_kernel_size == 4 and mixed.numel() > 0
         is_plain = self.conv1d.bias is None and self.activation in SILU
         is_plain = is_plain and mixed.dtype in FUSED_DTYPES.get()
         return bool(fits and is_plain and not library.hopper_obstacle(mixed.device))

@@ -11,7 +11,7 @@ from hopkern.blocks import vision
 from hopkern.models._family import Family
 from hopkern.models._fusable import UnfusableError
 from hopkern.models._replacement import Obstacle, Replacement
-from hopkern.models._transformers import tiny_config
+from hopkern.models._transformers import is_plain_attention, tiny_config
 from hopkern.models._vision import (
     ACTIVATIONS,
     ALL_SEE_ALL,
@@ -26,7 +26,6 @@ from hopkern.nn._attention import is_intercepted
 from hopkern.ops.attention.like_pytorch import attend
 
 WIDTH, TOKENS = 32, 5  # in the trial, with two heads
-_PLAIN_ATTENTION = ("sdpa", "hopkern", "eager", "flex_attention", None)
 # Keywords that a model hands down to its layers, and that attention does not read.
 _NOT_FOR_ATTENTION = (
     *("output_attentions", "output_hidden_states", "return_dict"),
@@ -61,7 +60,7 @@ class AttentionForm(NamedTuple):
 
 
 def implementation_obstacle(attention: Any, name: str | None) -> Obstacle | None:
-    if name not in _PLAIN_ATTENTION and "flash_attention" not in str(name):
+    if not is_plain_attention(name):
         return Obstacle(f"attn_implementation is {name!r}")
     return Obstacle("it is causal") if vars(attention).get("is_causal") else None
 

@@ -21,6 +21,7 @@ from hopkern.models._fusable import FUSED_DTYPES
 from hopkern.models._replacement import Replacement
 
 _TOLERANCE = 2e-4  # relative, in fp32, where the two differ by about 1e-6
+_NOT_SETTINGS = ("training", "has_sliding_layers")  # The second follows from the tiny config.
 
 
 @dataclass(frozen=True)
@@ -103,5 +104,5 @@ def _copy_settings(modules: Sequence[nn.Module], model: nn.Module) -> None:
             for name, value in vars(module).items():
                 is_new = isinstance(value, int | str) and getattr(twin, name, None) is None
                 is_setting = is_new or isinstance(value, bool | float)
-                if is_setting and not name.startswith("_") and name != "training":
+                if is_setting and not name.startswith("_") and name not in _NOT_SETTINGS:
                     vars(twin)[name] = value

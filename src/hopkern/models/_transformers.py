@@ -10,12 +10,19 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 CACHE = fields(BaseModelOutputWithPast)[1].name
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
+_PLAIN_ATTENTION = ("sdpa", "hopkern", "eager", "flex_attention", None)
+
 
 def cache_in(kwargs: dict[str, Any]) -> Any:
     for name in CACHE_NAMES:
         if (cache := kwargs.get(name)) is not None:
             return cache
     return None
+
+
+def is_plain_attention(name: str | None) -> bool:
+    """Whether this `attn_implementation` is known to compute attention, and nothing else."""
+    return name in _PLAIN_ATTENTION or "flash_attention" in str(name)
 
 
 def tiny_config(config: Any, **sizes: Any) -> Any:

@@ -1,11 +1,19 @@
 """What several operators do to a tensor."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 _CASTABLE = (torch.float32, torch.float16, torch.bfloat16)
+
+
+class Norm(NamedTuple):
+    """An RMS norm that scales by `offset + weight`."""
+
+    weight: Tensor
+    offset: float
+    eps: float
 
 
 def contiguous_like(x: Tensor) -> Tensor:
@@ -26,3 +34,9 @@ def cast(x: Any, dtype: torch.dtype) -> Any:
 def widen(x: Tensor) -> Tensor:
     """x in the precision that the references compute in."""
     return x if x.dtype == torch.float64 else x.float()
+
+
+def rms_normed(x: Tensor, norm: Norm) -> Tensor:
+    """Over the last dimension, and not rounded."""
+    y = torch.nn.functional.rms_norm(widen(x), x.shape[-1:], eps=norm.eps)
+    return y * (norm.offset + norm.weight.to(y.dtype))

@@ -5,6 +5,7 @@ import pytest
 from stress.operators import (
     attention,
     attention_backward,
+    decoding,
     delta_rule,
     dyt,
     fp8_linear,
@@ -22,6 +23,7 @@ FAMILIES = {
     "dyt": dyt.OPERATORS,
     "layers": layers.OPERATORS,
     "vision": vision.OPERATORS,
+    "decoding": decoding.OPERATORS,
 }
 OPERATORS = {name: each for family in FAMILIES.values() for name, each in family.items()}
 

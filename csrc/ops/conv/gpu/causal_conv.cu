@@ -204,6 +204,8 @@ template <class T>
 __global__ void __launch_bounds__(kThreads)
     causal_conv_step_kernel(const __grid_constant__ StepParams p) {
   const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  wait_for_previous_grid();
+  release_next_grid();
   if (index >= p.threads) return;
   const int row = p.lanes.quotient(static_cast<int>(index));
   const int channel = p.lanes.remainder(static_cast<int>(index)) * kPair;
@@ -279,8 +281,11 @@ void run(gpu::Target /*target*/, const Context& context, const CausalConvStepArg
                      .weight = parameter_of(call, args.weight),
                      .lanes = Divisor(static_cast<int>(x.size(1) / kPair)),
                      .threads = static_cast<int>(x.numel() / kPair)};
-  launch_last<causal_conv_step_kernel<Half>, causal_conv_step_kernel<BFloat16>>(
-      call, x.dtype, ceil_div(int64_t{p.threads}, kThreads), kThreads, p);
+  const LaunchShape shape{.grid = {ceil_div(int64_t{p.threads}, kThreads)},
+                          .threads = kThreads,
+                          .dependent_launch = true};
+  with_half(x.dtype, [&]<class T>(T) { launch<causal_conv_step_kernel<T>>(call, shape, p); });
+  call.finish();
 }
 
 }  // namespace hopkern

@@ -8,15 +8,8 @@ from torch.nn import functional
 
 from hopkern._runtime import Outputs, operator
 from hopkern._runtime.gradients import pull_back
-from hopkern.ops.tensors import contiguous_like, widen
-
-
-class Norm(NamedTuple):
-    """An RMS norm that scales by `offset + weight`."""
-
-    weight: Tensor
-    offset: float
-    eps: float
+from hopkern.ops.tensors import Norm as Norm
+from hopkern.ops.tensors import contiguous_like, rms_normed, widen
 
 
 class NormArgs(NamedTuple):
@@ -43,10 +36,7 @@ class _Leaves(NamedTuple):
 
 def _forward(args: NormArgs) -> Outputs:
     x, norm, gate, cos, sin, dtype = args
-    y = widen(x)
-    if norm is not None:
-        y = functional.rms_norm(y, x.shape[-1:], eps=norm.eps)
-        y = y * (norm.offset + norm.weight.to(y.dtype))
+    y = widen(x) if norm is None else rms_normed(x, norm)
     if gate is not None:
         y = y * functional.silu(widen(gate))
     if cos is not None and sin is not None:

@@ -1,0 +1,1 @@
+"""Inference with a cache: a layer, and the whole loop of generation."""

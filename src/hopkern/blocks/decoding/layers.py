@@ -1,0 +1,105 @@
+"""A decoder layer for inference with a cache. Activations are `[rows, channels]`.
+
+For a few rows it is six launches: the inputs' product, two that use the cache, the output's
+product, and the MLP's two.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from hopkern._runtime.backend import current
+from hopkern.blocks.decoding.products import Input, are_alike, has_gpu_kernels, multiply
+from hopkern.blocks.weights import AttentionWeights, DeltaWeights, LayerWeights, Linear, MlpWeights
+from hopkern.ops.rope_append import RopeAppendArgs, rope_append
+
+#: The part of a layer that uses the cache. It takes the mixer's weights, and attention's q, k and v
+#: before their norms and RoPE, or the rule's qkv, a and b. It returns `[rows, heads, size]`.
+Mix = Callable[[Any, Tensor, Tensor, Tensor], Tensor]
+
+_LARGEST_HEAD, _LARGEST_RULE_KEY = 256, 128
+_NOT_ON_CPU = 'the "cpu" back end has no kernels for it'
+
+
+def mixer(
+    x: Tensor, weights: AttentionWeights | DeltaWeights, mix: Mix, keeps: Tensor | None = None
+) -> Tensor:
+    """`keeps` is `[rows, 1]`, and 0 at padding, which must not reach the rule."""
+    if isinstance(weights, AttentionWeights):
+        return _attention(x, weights, mix)
+    return _delta_net(x, weights, mix, keeps)
+
+
+def mlp(x: Tensor, weights: MlpWeights) -> Tensor:
+    hidden = multiply(Input(x, weights.norm), (weights.gate, weights.up), is_swiglu=True)
+    return multiply(Input(hidden), (weights.down,), residual=x)
+
+
+def _attention(x: Tensor, weights: AttentionWeights, mix: Mix) -> Tensor:
+    size, gate = weights.head_size, None
+    heads = multiply(Input(x, weights.norm), (weights.q, weights.k, weights.v))
+    heads, kv_heads = heads.view(x.shape[0], -1, size), weights.k.weight.values.shape[0] // size
+    q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+    if weights.is_gated:
+        q, gate = q[:, 0::2], q[:, 1::2]
+    out = mix(weights, q, k, v)
+    h = Input(out.flatten(1)) if gate is None else Input(out, None, gate)
+    return multiply(h, (weights.out,), residual=x)
+
+
+def _delta_net(x: Tensor, weights: DeltaWeights, mix: Mix, keeps: Tensor | None) -> Tensor:
+    kept = x if keeps is None else (x * keeps).to(x.dtype)
+    inputs = multiply(Input(kept, weights.norm), weights.inputs)
+    if weights.order is not None:
+        inputs = inputs.index_select(1, weights.order)
+    mixed, heads = weights.conv.shape[0], weights.a_log.shape[0]
+    qkv, z, a, b = inputs.split([mixed, inputs.shape[1] - mixed - 2 * heads, heads, heads], 1)
+    out = mix(weights, qkv, a, b)
+    return multiply(Input(out, weights.out_norm, z.view(out.shape)), (weights.out,), residual=x)
+
+
+def turn(
+    weights: AttentionWeights, qkv: Sequence[Tensor], cos: Tensor, sin: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The norms and RoPE, for a cache that is not ours to write."""
+    q, k, v = qkv
+    both = k.new_empty(2, k.shape[0], 1, *k.shape[1:])
+    args = RopeAppendArgs(q, k, v, cos, sin, both, None, weights.q_norm, weights.k_norm)
+    return rope_append(args)["out"], both[0, :, 0], both[1, :, 0]
+
+
+def obstacle(weights: LayerWeights, x: Tensor) -> str | None:
+    """What keeps a layer from running here, on activations like `x`."""
+    part, mlp = weights
+    if isinstance(part, AttentionWeights):
+        linears, is_too_wide = [part.q, part.k, part.v, part.out], part.head_size > _LARGEST_HEAD
+    else:
+        linears, is_too_wide = [*part.inputs, part.out], part.key_size > _LARGEST_RULE_KEY
+    if is_too_wide:
+        return "its heads are larger than generation's kernels take"
+    if mlp is not None:
+        if mlp.gate.weight.values.dtype != mlp.up.weight.values.dtype:
+            return "its gate and up weights differ in dtype"
+        linears += mlp.gate, mlp.up, mlp.down
+    if x.is_cuda and not has_gpu_kernels(x.device) and current() != "reference":
+        return "generation has no kernels for this GPU"  # The references would be slower still.
+    if current() == "cpu":
+        is_plain = isinstance(part, AttentionWeights) and not part.is_gated
+        if not is_plain or (mlp is not None and not are_alike(mlp.gate, mlp.up)):
+            return _NOT_ON_CPU
+    return next(filter(None, [linear_obstacle(each, x) for each in linears]), None)
+
+
+def linear_obstacle(layer: Linear, x: Tensor) -> str | None:
+    weight = layer.weight
+    if weight.four_bits is not None or (weight.scale is None and weight.values.dtype != x.dtype):
+        return "generation does not fuse 4-bit or fp32 weights"
+    if layer.new_rows is not None or len(layer.adapters) > 1:
+        return "generation does not fuse trainable tokens or several active adapters"
+    for each in layer.adapters:
+        if each.dropout or each.bias is not None or each.magnitude is not None:
+            return "generation does not fuse DoRA, a LoRA bias, or LoRA dropout in training mode"
+        if current() == "cpu":
+            return _NOT_ON_CPU
+    return None

@@ -1,0 +1,82 @@
+"""All of generation that only a GPU runs: a step's CUDA graph, and reads that do not wait."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from hopkern._runtime.backend import current
+from hopkern.blocks.decoding.products import has_gpu_kernels
+
+#: Held during a capture. PyTorch allows one at a time, and no use of the GPU's generator beside it.
+CAPTURE_LOCK = threading.Lock()
+
+Step = Callable[[], None]
+
+
+class Recorder:
+    """Captures one graph after another into the same memory.
+
+    PyTorch frees a dead graph's pool only when memory runs out. So a recorder outlives its call,
+    and keeps its last graph, which never runs again, to hand that pool to the next.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        # Streams come from a shared pool, of which few programs use the urgent ones.
+        self._stream = torch.cuda.Stream(device, priority=-1)
+        self._graph: torch.cuda.CUDAGraph | None = None
+
+    def capture(self, step: Step) -> Step:
+        """Returns what replays `step`, until the next capture."""
+        # `torch.cuda.graph` would wait for the GPU and empty the allocator's cache.
+        with CAPTURE_LOCK, torch.cuda.stream(self._stream):
+            graph = torch.cuda.CUDAGraph()
+            pool = None if self._graph is None else self._graph.pool()
+            try:
+                with torch.inference_mode(False):  # It makes tensors that later captures write.
+                    graph.capture_begin(pool, capture_error_mode="thread_local")
+                step()
+            finally:
+                if torch.cuda.is_current_stream_capturing():  # also after Ctrl-C
+                    graph.capture_end()
+                    self._graph = graph
+        return self._replay
+
+    def _replay(self) -> None:
+        assert self._graph is not None
+        self._graph.replay()
+
+
+_idle: dict[torch.device, list[Recorder]] = {}
+
+
+@contextmanager
+def recorder(device: torch.device) -> Iterator[Recorder | None]:
+    """One that nothing else is using. None unless kernels run, as a reference may need the host."""
+    if device.type != "cuda" or not has_gpu_kernels(device) or current() == "reference":
+        yield None
+        return
+    with CAPTURE_LOCK:
+        idle = _idle.setdefault(device, [])
+        own = idle.pop() if idle else Recorder(device)
+    try:
+        yield own
+    finally:
+        torch.cuda.current_stream(device).synchronize()
+        idle.append(own)
+
+
+def read_later(x: Tensor) -> Callable[[], Tensor]:
+    """Copies `x` to the host as it is at this point of the stream. The result waits for that."""
+    copy = x.to("cpu", non_blocking=True, copy=True)
+    if not x.is_cuda:
+        return lambda: copy
+    event = torch.cuda.current_stream(x.device).record_event()
+
+    def wait() -> Tensor:
+        event.synchronize()
+        return copy.clone()  # Pinned memory is scarce.
+
+    return wait

@@ -1,0 +1,226 @@
+"""transformers' greedy and sampled decoding, with the loop on the device.
+
+`generate` prepares a call as ever, and runs the prompt through the model. Only its loop, `_sample`,
+is replaced, and only where ours does all that it would. Otherwise it runs over the fused layers.
+"""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.cache_utils import DynamicCache, DynamicLayer, LinearAttentionLayer
+from transformers.generation.utils import GenerateDecoderOnlyOutput
+
+from hopkern._runtime.modes import is_watched
+from hopkern.blocks.decoding import layers
+from hopkern.blocks.decoding.loop import Decoder, Generation, KeyValues, Prompt, Recurrence
+from hopkern.blocks.weights import LayerWeights
+from hopkern.models import _sampler
+from hopkern.models._decoder_layer import DecoderLayer
+from hopkern.models._fusable import UnfusableError, require, require_plain
+from hopkern.models._reader import Reader
+from hopkern.models._replacement import Replacement, stock_class
+from hopkern.models._transformers import CACHE, CACHE_NAMES, cache_in, is_plain_attention
+
+# The model's arguments that mean nothing more after the prompt, or that the loop follows.
+_KNOWN = {
+    *("attention_mask", "position_ids", "use_cache", "logits_to_keep", *CACHE_NAMES),
+    *("inputs_embeds", "mm_token_type_ids", "mm_encoder_outputs"),
+    *("pixel_values", "pixel_values_videos", "image_grid_thw", "video_grid_thw"),
+}
+# The other kinds of RoPE change their frequencies as a sequence grows.
+_FIXED_ANGLES = ("default", "linear", "yarn", "llama3")
+_LOOP_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
+
+
+class Generating(Replacement):
+    """For a language model whose `model` is, or holds, a patched decoder."""
+
+    def _sample(
+        self: Any,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        synced_gpus: bool = False,
+        streamer: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        config, text = generation_config, getattr(self.model, "language_model", self.model)
+        try:
+            require(not synced_gpus and not is_watched(), "other code must see each step")
+            _check_call(self, text, config, input_ids, kwargs)
+            decoder = _read_decoder(self, text)
+            sampler = _sampler.read(logits_processor, stopping_criteria, config, input_ids, decoder)
+            mask, device = kwargs.get("attention_mask"), decoder.embedding.device
+            padding = _left_padding(mask, len(input_ids), device)
+        except UnfusableError:  # A layer that cannot be fused will say so itself.
+            rules = logits_processor, stopping_criteria
+            return super()._sample(input_ids, *rules, config, synced_gpus, streamer, **kwargs)  # type: ignore[misc]
+
+        cache, as_dict = cache_in(kwargs), config.return_dict_in_generate
+        last = self._prefill(input_ids, config, kwargs, not config.is_assistant).logits[:, -1]
+        generation = Generation(
+            decoder,
+            _prompt(text, last.to(torch.float32, copy=True), padding, kwargs),
+            sampler,
+            keeps_cache=as_dict or getattr(cache, "_is_user_defined", False),
+            keeps_logits=as_dict and (config.output_logits or config.output_scores),
+        )
+        del last  # It may be a view of every token's.
+        tokens, logits = [], []
+        with _lent(cache, generation), closing(generation.steps()) as steps:
+            for chosen, raw in steps:
+                tokens.append(chosen)
+                if raw is not None:
+                    logits.append(raw.to(input_ids.device))
+                if streamer is not None:
+                    streamer.put(chosen)
+        if streamer is not None:
+            streamer.end()
+
+        sequences = torch.cat([input_ids, torch.stack(tokens, 1).to(input_ids.device)], 1)
+        if not as_dict:
+            return sequences
+        results = {"sequences": sequences, CACHE: cache}
+        if config.output_logits:
+            results["logits"] = tuple(logits)
+        if config.output_scores:
+            placed = enumerate(logits, input_ids.shape[1])
+            results["scores"] = tuple(logits_processor(sequences[:, :n], x) for n, x in placed)
+        return GenerateDecoderOnlyOutput(**results)
+
+
+def _check_call(
+    model: Any, text: Any, config: Any, input_ids: Tensor, kwargs: dict[str, Any]
+) -> None:
+    """That transformers' loop would only feed each token to the model's own forward pass."""
+    require(stock_class(model).__module__.startswith("transformers."), "it is a subclass")
+    for name in _LOOP_METHODS:
+        # PEFT binds its own, which do more only for a learned prompt.
+        owner = getattr(getattr(model, name), "__self__", None)
+        is_lora = not getattr(
+            getattr(owner, "active_peft_config", None), "is_prompt_learning", True
+        )
+        require(owner is model or is_lora, "other code prepares each step")
+    given = {name for name, x in kwargs.items() if x is not None and x is not False}
+    require({"position_ids", "use_cache"} <= given <= _KNOWN, "its arguments are unusual")
+    require(not config.output_attentions and not config.output_hidden_states, "it asks for more")
+
+    cache, mask = cache_in(kwargs), kwargs.get("attention_mask")
+    require(type(cache) is DynamicCache and not cache.offloading, "its cache is of another kind")
+    for layer in cache.layers:
+        is_usual = type(layer) in (DynamicLayer, LinearAttentionLayer)
+        require(is_usual and not getattr(layer, "record_past", False), "its cache does more")
+    require(len(cache.layers) in (0, len(text.layers)), "its cache is another model's")
+    if mask is not None:
+        past, embeds = int(cache.get_seq_length()), kwargs.get("inputs_embeds")
+        count = (input_ids if embeds is None else embeds).shape[1]
+        fits = mask.ndim == 2 and past < mask.shape[1] and mask.shape[1] in (count, past + count)
+        require(fits, "its mask is not as long as its tokens")
+
+
+def _read_decoder(model: Any, text: Any) -> Decoder:
+    # accelerate's mixed precision wraps the forward pass, and changes nothing in 16 bits.
+    is_wrapped = "_original_forward" in vars(model) and "_old_forward" not in vars(model)
+    require(is_wrapped or "forward" not in vars(model), "other code has set its forward pass")
+    require(not model._forward_pre_hooks and not model._forward_hooks, "it has hooks")
+    for module in (model.model, text, text.rotary_emb, *text.layers):
+        require(stock_class(module).__module__.startswith("transformers."), "it is unknown", module)
+        require_plain(module, type(module))
+        require(
+            not (module.training and getattr(module, "gradient_checkpointing", False)), "it trains"
+        )
+    config, rotary = text.config, text.rotary_emb
+    require(
+        is_plain_attention(config._attn_implementation) and getattr(config, "is_causal", True),
+        "it attends otherwise",
+    )
+    require(rotary.rope_type in _FIXED_ANGLES and len(rotary.inv_freq) % 8 == 0, "RoPE is unusual")
+    require(len(text.layers) == config.num_hidden_layers, "it skips layers")
+
+    x = next(text.embed_tokens.parameters())
+    reader = Reader(x)
+    weights = [_read_layer(reader, layer, x) for layer in text.layers]
+    head = reader.linear(model.lm_head)
+    require(not layers.linear_obstacle(head, x), "its head is unusual")
+    embedding = _read_embedding(reader, reader.in_use(text.embed_tokens))
+    require(len(head.weight.values) <= len(embedding), "some tokens have no embedding")
+    return Decoder(embedding, weights, text.layers[0].read_norm(reader, text.norm), head)
+
+
+def _read_layer(reader: Reader, layer: Any, x: Tensor) -> LayerWeights:
+    require(isinstance(layer, DecoderLayer), "is not patched", layer)
+    weights: LayerWeights = layer.cached_weights(reader, x)
+    require(weights.mlp is not None, "has experts, whose routing asks the host", layer)
+    if (module := layer._modules.get("self_attn")) is not None:
+        require(getattr(module, "sliding_window", None) is None, "has a window", module)
+        require(
+            module.is_causal and not (module.training and module.attention_dropout), "is unusual"
+        )
+    return weights
+
+
+def _read_embedding(reader: Reader, module: Any) -> Tensor:
+    is_plain = type(module) is nn.Embedding and module.max_norm is None
+    require(is_plain and "forward" not in vars(module), "is no plain embedding", module)
+    hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
+    # For training with checkpoints, transformers and PEFT leave one that only asks for gradients.
+    names = (getattr(hook, "__name__", "") for hook in hooks)
+    require(all(x.startswith("make_inputs_require_grad") for x in names), "has hooks", module)
+    weight = reader.parameter(module, "weight")
+    require(weight.dtype == reader.dtype, "has fp32 weights", module)
+    return weight
+
+
+def _left_padding(mask: Tensor | None, rows: int, device: torch.device) -> Tensor:
+    if mask is None:
+        return torch.zeros(rows, dtype=torch.int64, device=device)
+    keeps = mask.to(device) != 0
+    require(len(keeps) == rows and (keeps[:, 1:] >= keeps[:, :-1]).all(), "a mask has holes")
+    require(((mask == 0) | (mask == 1)).all() and keeps[:, -1].all(), "a mask is unusual")
+    return (~keeps).sum(1)
+
+
+def _prompt(text: Any, logits: Tensor, padding: Tensor, kwargs: dict[str, Any]) -> Prompt:
+    cache, positions = cache_in(kwargs), kwargs["position_ids"].to(padding.device)
+    caches: list[KeyValues | Recurrence] = []
+    for layer, held in zip(text.layers, cache.layers, strict=True):
+        if type(held) is DynamicLayer:
+            keys, values = held.keys.transpose(1, 2), held.values.transpose(1, 2)  # type: ignore[union-attr]
+            caches.append(KeyValues(keys, values, layer.self_attn.scaling))
+        else:
+            held.recurrent_states[0] = held.recurrent_states[0].float()
+            caches.append(Recurrence(held.conv_states[0], held.recurrent_states[0]))
+    if hasattr(text.rotary_emb, "mrope_section"):  # Of four rows, the first is only for masks.
+        positions = (positions[-3:] if positions.ndim == 3 else positions).expand(3, -1, -1)
+    like = next(text.embed_tokens.parameters())
+
+    def angles(first: int, count: int) -> tuple[Tensor, Tensor]:
+        offsets = torch.arange(first + 1, first + 1 + count, device=positions.device)
+        both = text.rotary_emb(like, positions[..., -1:] + offsets)
+        cos, sin = (x[..., : x.shape[-1] // 2].expand(len(padding), -1, -1) for x in both)
+        return cos, sin
+
+    return Prompt(logits, caches, int(cache.get_seq_length()), padding, angles)
+
+
+@contextmanager
+def _lent(cache: Any, generation: Generation) -> Iterator[None]:
+    """The cache lets go of its keys and values, which are to grow, and gets them back after."""
+    prompt = generation.prompt
+    pairs = list(zip(cache.layers, prompt.caches, strict=True))
+    try:
+        for layer, own in pairs:
+            if isinstance(own, KeyValues):
+                layer.keys = layer.values = None
+        yield
+    finally:
+        for layer, own in pairs:
+            if isinstance(own, KeyValues):
+                both = own.keys, own.values
+                layer.keys, layer.values = (x[:, : generation.length].transpose(1, 2) for x in both)
+            elif hasattr(layer, "cumulative_length_linear"):  # Newer caches count their tokens.
+                layer.cumulative_length_linear += generation.length - prompt.length
