@@ -9,10 +9,12 @@ import hopkern
 from bench.fakes import measured
 from hopkern.bench import machine, timer
 from hopkern.bench.plan import plan
-from hopkern.bench.workloads import delta, step
+from hopkern.bench.workloads import delta, step, vision
 from hopkern.bench.workloads.step_model import HIDDEN
 from hopkern.blocks.decoding import layers
 from hopkern.compat import fla, flashrt, sglang
+from hopkern.models import _vision
+from hopkern.models._family import Family
 
 SHAPES = [
     ("vit", "tokens=70,heads=2"),
@@ -130,6 +132,22 @@ def test_a_mistake_in_generation_is_caught(monkeypatch):
     monkeypatch.setattr(layers, "mlp", skipped)
     _, cells = measured(*shapes("generate", "model=tiny,prompt=5,new=3"), ["hopkern"])
     assert cells["hopkern"].status == "wrong"
+
+
+def test_a_vision_model_is_checked_and_must_be_fused(monkeypatch):
+    monkeypatch.setitem(vision._SIZES, "small", vision._Size(64, 2))
+    plain, fp8 = shapes("vision", "size=small,images=2,side=28,fp8=no/yes")
+    for shape in (plain, fp8):
+        _, cells = measured(shape)
+        assert [cell.status for cell in cells.values()] == ["ok", "missing", "ok"], cells
+    real = _vision.vision_block
+    for broken, status in (
+        (lambda args: real(args).roll(1, -1), "wrong"),
+        (lambda _: "?", "failed"),
+    ):
+        monkeypatch.setattr(_vision, "vision_block", broken)
+        monkeypatch.setattr(Family, "misfit", lambda *_: None)
+        assert measured(plain, ["hopkern"])[1]["hopkern"].status == status
 
 
 def test_an_unwritten_row_is_caught_even_if_it_is_not_sampled(monkeypatch):

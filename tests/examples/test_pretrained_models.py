@@ -2,10 +2,16 @@
 
 import io
 import runpy
+import warnings
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForImageClassification, AutoTokenizer
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForImageClassification,
+    AutoTokenizer,
+)
 
 import hopkern
 from examples.hub import download
@@ -24,6 +30,20 @@ def test_dinov2_features(monkeypatch, capsys):
     folder = download("facebook/dinov2-small")
     assert run_example(monkeypatch, "dinov2_features.py", "--model", folder) == 0
     assert "fused block: 12 modules\nattention: 12 modules\n1370 tokens" in capsys.readouterr().out
+
+
+@torch.no_grad()
+def test_dinov2s_fused_blocks_in_fp8():
+    pixels = runpy.run_path(str(EXAMPLES / "dinov2_features.py"))["load_pixels"](None)
+    pixels = torch.nn.functional.interpolate(pixels, (224, 224), mode="area")
+    model = AutoModel.from_pretrained(download("facebook/dinov2-small"), dtype=torch.float32)
+    exact = model(pixels)[0]
+    hopkern.patch(model.half())
+    hopkern.quantize(model)
+    with warnings.catch_warnings(action="error", category=hopkern.FallbackWarning):
+        assert (
+            torch.cosine_similarity(model(pixels)[0].float().flatten(), exact.flatten(), 0) > 0.99
+        )
 
 
 def test_paged_serving(monkeypatch, capsys):

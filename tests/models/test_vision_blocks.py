@@ -2,16 +2,19 @@
 
 import copy
 import gc
+import re
 import warnings
 import weakref
 
 import peft
 import pytest
+import timm
 import torch
 from torch.nn.utils import parametrize
 
 import hopkern
 from checks import assert_accurate, relative_error
+from hopkern.blocks import vision
 from hopkern.models import _vision
 from models.compare import variants
 from models.tiny_vision import FAMILIES, PIXELS, VARIANTS, VIT, encoder, like, of_timm
@@ -202,6 +205,24 @@ def test_the_causes_that_a_call_brings():
         assert DINOV2.run(ours).requires_grad
     with pytest.warns(hopkern.FallbackWarning, match="the model is not bf16 or fp16"):
         DINOV2.run(ours.float())
+    args = vision.BlockArgs(torch.ones(1, 3, 64), *ours.encoder.layer[0].read(), vision.Tokens())
+    assert "not bf16 or fp16" in vision.vision_block(vision.under_autocast(args, torch.float32))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"dim": 36, "num_heads": 1}, "widths that are multiples of 8"),
+        ({"dim": 48, "num_heads": 1, "qk_norm": True}, "head sizes 32, 64, 128 and 256"),
+    ],
+)
+def test_sizes_that_a_gpus_kernels_do_not_take(device, options, cause):
+    block = timm.models.vision_transformer.Block(**options, mlp_ratio=1).eval()
+    models, x = variants(block, device, torch.float16), torch.randn(1, 5, options["dim"]).half()
+    with hopkern.backend("auto"), pytest.warns(hopkern.FallbackWarning) as caught:
+        assert_accurate(*(model(like(x, model)) for model in models))
+    assert re.search(f"fused block .* because the kernel takes {cause}", str(caught[0].message))
 
 
 def test_stocks_errors_stay():

@@ -55,6 +55,10 @@ void read_attention(const Record& in, vision::Attention& attention) {
   attention.scale = in.optional_real("scale");
   read_norm(in, "q_norm", attention.q_norm);
   read_norm(in, "k_norm", attention.k_norm);
+  if (in.has("biases")) {
+    const Record biases = in.record("biases");
+    attention.biases = {biases.tensor("q"), biases.tensor("k"), biases.tensor("v")};
+  }
 }
 
 void read_mlp(const Record& in, vision::Mlp& mlp) {
@@ -99,7 +103,10 @@ HOPKERN_OPERATOR(vision_block) {
   args.casts = in.has("autocast");
   args.dtype = args.x.dtype;
   if (args.casts) {
-    args.dtype = in.text("autocast") == "float16" ? DType::kFloat16 : DType::kBFloat16;
+    const std::string_view name = in.text("autocast");
+    args.dtype = name == "float16"    ? DType::kFloat16
+                 : name == "bfloat16" ? DType::kBFloat16
+                                      : DType::kFloat32;
   }
   call.run(args.x.device, vision::block, args);
 }

@@ -210,7 +210,8 @@ class Sequence {
     const auto usable = [&](const std::optional<RowNorm>& norm) {
       return norm ? std::optional(parameters.for_input(*norm, dtype)) : std::nullopt;
     };
-    const Projection inputs = parameters.joined(branch.inputs.all());
+    Projection inputs = parameters.joined(branch.inputs.all());
+    if (layer.biases) inputs.bias = parameters.joined(*layer.biases);
     const Projection output = parameters.rounded(branch.output);
     const auto q_norm = usable(layer.q_norm), k_norm = usable(layer.k_norm);
     const auto inner_norm = usable(branch.inner_norm);

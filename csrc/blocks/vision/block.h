@@ -47,6 +47,7 @@ struct Attention {
   std::optional<double> scale;  // of the scores. D^-1/2 if absent
   std::optional<RowNorm> q_norm;
   std::optional<RowNorm> k_norm;
+  std::optional<std::array<Tensor, 3>> biases;  // q's, k's and v's, in place of the inputs'
 };
 
 struct Mlp {

@@ -68,6 +68,18 @@ Projection Parameters::joined(std::span<const Layer> layers) {
   return all;
 }
 
+Tensor Parameters::joined(std::span<const Tensor> vectors) {
+  int64_t size = 0;
+  for (const Tensor& vector : vectors) size += vector.numel();
+  const Tensor all = workspace_.vector(size, kFloat32);
+  size = 0;
+  for (const Tensor& vector : vectors) {
+    converted(vector, narrowed(all, 0, size, vector.numel()));
+    size += vector.numel();
+  }
+  return all;
+}
+
 // Scales per tensor become scales per channel.
 Tensor Parameters::joined_scales(std::span<const Layer> layers, int64_t channels) {
   const bool in_blocks = has_block_scales(layers.front());

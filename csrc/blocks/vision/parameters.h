@@ -24,6 +24,9 @@ class Parameters {
   // One projection with the rows of all the layers.
   Projection joined(std::span<const Layer> layers);
 
+  // One fp32 vector with the values of all.
+  Tensor joined(std::span<const Tensor> vectors);
+
   // With each parameter in `dtype` or fp32.
   RowNorm for_input(RowNorm norm, DType dtype);
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from rich.console import Console
@@ -120,6 +121,8 @@ class Report:
             values = [number(cell.device_us), number(cell.eager_us)]
             values += [number(cell.peak_bytes, 1e6), number(tflops), number(gbps)]
             self._columns(name, [*values, roof], _KERNEL, style)
+        if (images := re.search(r"\bimages=(\d{1,12})\b", row.shape)) and cell.eager_us:
+            self._say(f"{number(int(images[1]) * 1e6 / cell.eager_us)} images a second", "dim", 4)
         if cell.note:
             self._say(cell.note, "dim", 4)
 

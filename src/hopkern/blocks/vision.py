@@ -40,6 +40,12 @@ class Norm(NamedTuple):
     shift: Tensor | None = None  # makes DyT Derf
 
 
+class Biases(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+
+
 class Attention(NamedTuple):
     norm: Norm
     q: Layer  # Without k and v, it has their rows too.
@@ -53,6 +59,7 @@ class Attention(NamedTuple):
     scale: float | None = None  # of the scores
     q_norm: Norm | None = None
     k_norm: Norm | None = None
+    biases: Biases | None = None  # in place of the bias of a `q` that has all the rows
 
 
 class Mlp(NamedTuple):
@@ -96,7 +103,7 @@ class BlockArgs(NamedTuple):
     attention: Attention
     mlp: Mlp
     tokens: Tokens
-    autocast: str | None = None  # "bfloat16" or "float16"
+    autocast: str | None = None  # the name of its dtype
 
 
 def under_autocast(args: BlockArgs, dtype: torch.dtype) -> BlockArgs:
@@ -106,7 +113,7 @@ def under_autocast(args: BlockArgs, dtype: torch.dtype) -> BlockArgs:
         scales = (each.layer_scale for each in (attention, mlp))
         if {dtype, *(scale.dtype for scale in scales if scale is not None)} != {x.dtype}:
             x = x.float()
-    return BlockArgs(x, attention, mlp, tokens, "float16" if dtype is torch.float16 else "bfloat16")
+    return BlockArgs(x, attention, mlp, tokens, str(dtype).removeprefix("torch."))
 
 
 def _allocate(args: BlockArgs) -> Outputs:

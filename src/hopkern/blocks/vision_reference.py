@@ -63,6 +63,8 @@ def _expand(h: Tensor, mlp: Mlp) -> Tensor:
 
 
 def _attend(h: Tensor, layer: Attention, tokens: Tokens) -> Tensor:
+    if layer.biases is not None:
+        layer = layer._replace(q=layer.q._replace(bias=torch.cat(layer.biases)))
     rows = h if tokens.starts is None else h[None]
     parts = [_project(rows, each) for each in (layer.q, layer.k, layer.v) if each is not None]
     sizes = (layer.heads or -1, layer.head_size or -1)

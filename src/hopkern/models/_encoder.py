@@ -66,10 +66,9 @@ def implementation_obstacle(attention: Any, name: str | None) -> Obstacle | None
 
 
 def call_obstacle(
-    attention: Any, mask: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+    attention: Any, name: str | None, mask: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Obstacle | None:
     """None if plain attention is all that a call asks for."""
-    name = attention.config._attn_implementation
     for key, value in (*enumerate(args), *kwargs.items()) if args or kwargs else ():
         if value is not None and value is not False and key not in _NOT_FOR_ATTENTION:
             return Obstacle(f"hopkern does not know its argument {key!r}")
@@ -92,9 +91,9 @@ class EncoderAttention(Replacement):
         return implementation_obstacle(self, self.config._attn_implementation)
 
     def takes(self: Any, mask: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        obstacle = call_obstacle(self, mask, args, kwargs)
-        # With "hopkern", the stock code calls our attention.
-        if obstacle and self.config._attn_implementation != "hopkern":
+        name = self.config._attn_implementation
+        obstacle = call_obstacle(self, name, mask, args, kwargs)
+        if obstacle and name != "hopkern":  # There the stock code calls our attention.
             self.fall_back(obstacle)
         return obstacle is None
 
@@ -162,7 +161,9 @@ class EncoderLayer(Block):
         self, mask: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> vision.Tokens:
         attention = self.attention_module()
-        if obstacle := call_obstacle(attention, mask, args, kwargs):
+        # Through the config's own `__getattribute__`, this would be a tenth of the block's Python.
+        name = object.__getattribute__(attention.config, "_attn_implementation_internal")
+        if obstacle := call_obstacle(attention, name, mask, args, kwargs):
             raise UnfusableError(*obstacle)
         if kwargs and kwargs.get("output_attentions"):
             raise UnfusableError("the caller asks for attention's outputs")

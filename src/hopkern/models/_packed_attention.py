@@ -44,7 +44,7 @@ def read_attention(
         raise UnfusableError(_NOT_FUSED)
     if parts.get("gate") is not None:
         raise UnfusableError("has a gate", module)
-    if own["training"] and parts["attn_drop"].p:
+    if own["training"] and getattr(parts["attn_drop"], "p", 0):
         raise UnfusableError(DROPS, module)
     require_idle(parts["proj_drop"])
     is_packed = parts.get("qkv") is not None

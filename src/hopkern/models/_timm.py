@@ -176,8 +176,8 @@ class EvaBlock(_vision.Block):
         attention = read_attention(module, kind, parts["norm1"], scales[0])
         if is_eva and attention.k is None and (q_bias := module.q_bias) is not None:
             require(attention.q.bias is None, "has two biases", module)
-            bias = torch.cat((q_bias, module.k_bias, module.v_bias))
-            attention = attention._replace(q=attention.q._replace(bias=bias))
+            biases = vision.Biases(q_bias, module.k_bias, module.v_bias)
+            attention = attention._replace(biases=biases)
         return attention, read_mlp(parts["mlp"], parts["norm2"], scales[1])
 
     def _turned_tokens(self, rope: Tensor | None, *rest: Any) -> vision.Tokens:
@@ -206,6 +206,7 @@ def _build(modules: Sequence[Any]) -> nn.Module:
     """Between them, the twins of a class have all its options and each kind of MLP."""
     kinds = {forward_owner(module) for module in modules}
     options: dict[str, Any] = {"qkv_bias": True, "qk_norm": True, "norm_layer": layers.LayerNorm}
+    of_blocks: dict[str, Any]
     of_blocks = options | {"scale_attn_norm": True, "scale_mlp_norm": True, "init_values": 1.0}
     twins: list[nn.Module] = []
     if vision_transformer.Block in kinds:

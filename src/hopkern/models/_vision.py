@@ -31,6 +31,7 @@ from hopkern.nn import Derf, DyT, FP8Linear
 ALL_SEE_ALL = Tokens()
 DROPS = "drops values at random"
 UNKNOWN_PART = "has a part that hopkern does not know"
+_make = tuple.__new__  # A named tuple's own constructor takes twice as long.
 _OF_TRAINING = (DROPS, WANTS_GRADIENTS)
 
 
@@ -77,13 +78,13 @@ def read_layer(module: Any) -> Layer:
     kind = type(module)
     if kind is nn.Linear:
         held = _attributes(module)["_parameters"]
-        return Layer(held["weight"], held["bias"])
+        return _make(Layer, (held["weight"], held["bias"], None, None))
     if kind is not FP8Linear:
         return read_layer(_base_layer(module))
     own = _attributes(module)
     held = own["_buffers"]
     bias = own["_parameters"]["bias"]
-    return Layer(held["weight_codes"], bias, module._scale(), held["input_scale"])
+    return _make(Layer, (held["weight_codes"], bias, module._scale(), held["input_scale"]))
 
 
 def _base_layer(module: Any) -> Any:
@@ -108,7 +109,8 @@ def read_norm(module: Any) -> Norm:
         return Norm(kind, 0.0, weight, held.get("bias"), held["alpha"], held.get("shift"))
     if own["eps"] is None:
         raise UnfusableError("has no eps of its own", module)
-    return Norm(kind, own["eps"], held["weight"], held["bias"] if kind == "layer" else None)
+    bias = held["bias"] if kind == "layer" else None
+    return _make(Norm, (kind, own["eps"], held["weight"], bias, None, None))
 
 
 def read_optional_norm(module: Any) -> Norm | None:
@@ -141,7 +143,8 @@ def read_mlp(module: Any, norm: Any, layer_scale: Tensor | None) -> Mlp:
     up, down, activation, is_gated, value, inner_norm, drops = form
     own = _attributes(module)
     parts = own["_modules"]
-    if len(parts) != 5 - form.count(None) + len(drops) or own["_parameters"]:
+    named = 5 - (activation, value, inner_norm).count(None) + len(drops)
+    if len(parts) != named or own["_parameters"]:
         raise UnfusableError(UNKNOWN_PART, module)
     for drop in drops:
         require_idle(parts[drop])
@@ -198,8 +201,9 @@ class Block(Replacement):
         if self.training and x.requires_grad and is_grad_enabled():
             return None
         try:
-            require(not _has_any_global_hook(), "a global module hook is registered")
-            args = BlockArgs(x, *self.read(), read_tokens(*call))
+            if _has_any_global_hook():
+                raise UnfusableError("a global module hook is registered")
+            args = BlockArgs(x.contiguous(), *self.read(), read_tokens(*call))
         except UnfusableError as error:
             obstacle = error.obstacle
         except KeyError as error:
