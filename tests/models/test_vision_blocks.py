@@ -151,6 +151,17 @@ def test_a_hook_on_each_part_keeps_its_effect(name):
             assert relative_error(*results) < 1e-4, part
 
 
+@pytest.mark.parametrize("name", ["timm", "eva"])
+def test_timms_intermediate_layers(calls, name):
+    models, x = variants(FAMILIES[name].model(), "cpu", torch.float16), PIXELS.half()
+    layers = (model.forward_intermediates(like(x, model))[1] for model in models)
+    for triple in zip(*layers, strict=True):
+        assert_accurate(*triple)
+    assert len(calls) == 2
+    ours, _, stock = (timm.models.create_feature_extractor(m, ["blocks.1.mlp"]) for m in models)
+    torch.testing.assert_close(ours(x), stock(x), rtol=0, atol=0)
+
+
 class Doubled(torch.nn.Module):
     def forward(self, x):
         return 2 * x

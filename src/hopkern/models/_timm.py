@@ -42,7 +42,9 @@ _vision.MLPS[layers.SwiGLU] = MlpForm("fc1_g", "fc2", "act", True, "fc1_x", "nor
 
 
 class _GatedAttention(PackedAttention):
-    def takes_call(self, mask: Any, is_causal: bool, args: Any, kwargs: Any) -> bool:
+    def takes_call(self, x: Any, mask: Any, is_causal: bool, args: Any, kwargs: Any) -> bool:
+        if isinstance(x, torch.fx.Proxy):  # Feature extraction names the stock code's steps.
+            return False
         # What a mask means beside `is_causal` depends on PyTorch's kernel, and some raise.
         return self.takes(args, kwargs) and not (is_causal and mask is not None)
 
@@ -54,7 +56,8 @@ class _GatedAttention(PackedAttention):
 
 
 def _last(is_causal: bool, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return (is_causal, *args) if is_causal or args else ()  # Older versions lack `is_causal`.
+    """Older versions lack `is_causal`."""
+    return () if is_causal is False and not args else (is_causal, *args)
 
 
 class Attention(_GatedAttention):
@@ -72,7 +75,7 @@ class Attention(_GatedAttention):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        if not self.takes_call(attn_mask, is_causal, args, kwargs):
+        if not self.takes_call(x, attn_mask, is_causal, args, kwargs):
             return super().forward(x, attn_mask, *_last(is_causal, args), **kwargs)
         return self.attend(x, project(self, x), attn_mask, is_causal)
 
@@ -103,7 +106,7 @@ class AttentionRope(_GatedAttention):
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        if not self.takes_call(attn_mask, is_causal, args, kwargs):
+        if not self.takes_call(x, attn_mask, is_causal, args, kwargs):
             return super().forward(x, rope, attn_mask, *_last(is_causal, args), **kwargs)
         q, k, v = (each.unflatten(-1, (-1, self.head_dim)) for each in self.project(x))
         q = self._turned(self.q_norm(q.transpose(1, 2)), rope).type_as(v)
