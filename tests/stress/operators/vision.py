@@ -186,7 +186,8 @@ def block(
 
     def forward(**tensors):
         out = vision.vision_block(arguments(tensors))
-        assert torch.is_tensor(out), out
+        if isinstance(out, str):  # A model would now run its stock code.
+            raise ValueError(out)
         return {"out": out}
 
     def check(results):
