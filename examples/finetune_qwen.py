@@ -1,4 +1,4 @@
-"""Fine-tunes Qwen3.5 with LoRA on a UTF-8 text file.
+"""Fine-tunes Qwen3.5, Qwen3 or Llama with LoRA on a UTF-8 text file.
 
     python examples/finetune_qwen.py book.txt [--model NAME_OR_FOLDER] [--out FOLDER] [--stock]
 

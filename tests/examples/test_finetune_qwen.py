@@ -11,6 +11,7 @@ from peft import PeftModel, load_peft_weights
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import AutoModelForCausalLM, Qwen2Tokenizer
 
+from examples.hub import download
 from models.tiny_qwen import qwen
 from programs import torchrun
 
@@ -72,3 +73,9 @@ def test_bad_input(finetune, capsys, content, options, message):
     with pytest.raises(SystemExit):
         finetune(*options)
     assert message in capsys.readouterr().err
+
+
+def test_a_pretrained_llama_follows_stock(finetune):
+    options = ("--model", download("HuggingFaceTB/SmolLM2-135M-Instruct"), "--tokens", "48")
+    options += ("--steps", "4", "--learning-rate", "2e-3")
+    torch.testing.assert_close(finetune(*options), finetune(*options, "--stock"), rtol=0.03, atol=0)

@@ -106,7 +106,8 @@ class FusedLoss(Generating):
         So the pass keeps whatever else it does, such as an auxiliary loss. It runs on a twin that
         shares this module's parts, since another thread may be calling the module itself.
         """
-        head, known = self.lm_head, {}
+        head = self.lm_head
+        known: dict[str, Tensor | None] = {}
 
         def lm_head(hidden: Tensor) -> Tensor:
             is_sharded = is_sharded_linear(head)

@@ -99,7 +99,7 @@ class TextModel(Replacement):
                 masks[kind], keywords = _documents.attention_inputs(
                     self.config, documents, causal, self.dtype, kind == "sliding_attention"
                 )
-        return self.mask_inputs(masks) | keywords
+        return {**self.mask_inputs(masks), **keywords}
 
     def mask_inputs(self, masks: dict[str, Any]) -> dict[str, Any]:
         """The arguments that bring each kind of layer its mask."""

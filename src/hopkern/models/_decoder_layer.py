@@ -352,7 +352,7 @@ def _attend_batch(module: Any, kwargs: dict[str, Any], q: Tensor, k: Tensor, v: 
     rest = {key: x for key, x in kwargs.items() if key not in (_ANGLES, _MASK, *CACHE_NAMES)}
     if hasattr(module, "sliding_window"):
         rest["sliding_window"] = module.sliding_window
-    attend = ALL_ATTENTION_FUNCTIONS.get_interface(module.config._attn_implementation, None)
+    attend = ALL_ATTENTION_FUNCTIONS[module.config._attn_implementation]
     heads = (each.transpose(1, 2) for each in (q, k, v))
     # A checkpoint's backward pass runs outside autocast, which would cast an fp32 mask.
     if type(mask) is Tensor and mask.is_floating_point():

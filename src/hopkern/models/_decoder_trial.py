@@ -25,14 +25,14 @@ _SIZES = {
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
 }
-HYBRID = {
+HYBRID: dict[str, Any] = {
     "layer_types": ["linear_attention", "full_attention"],
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 16,
 }
-EXPERTS = {
+EXPERTS: dict[str, Any] = {
     "num_experts": 2,
     "num_experts_per_tok": 2,  # With no choice to make, a rounding cannot change it.
     "moe_intermediate_size": 16,
@@ -47,7 +47,7 @@ _KERNELS = (
 
 
 def decoder_family(
-    causal_lm: Any, config: type, *replacements: type[Replacement], **sizes: Any
+    causal_lm: Any, config: type, replacements: tuple[type[Replacement], ...], **sizes: Any
 ) -> Family:
     """`causal_lm` and `config` are the stock classes, and `sizes` make the rest of it tiny."""
 

@@ -28,7 +28,7 @@ class GatedDeltaNet(Replacement):
         *("key_dim", "value_dim", "head_k_dim", "head_v_dim"),
     )
     #: The module of transformers that defines the stock class.
-    stock: ClassVar[ModuleType]
+    modeling: ClassVar[ModuleType]
     #: The layers that give qkv, z, a and b.
     projections: ClassVar[tuple[str, ...]] = ("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b")
 
@@ -54,7 +54,7 @@ class GatedDeltaNet(Replacement):
             raise ValueError("the cache must be None with cu_seq_lens_q")
         resumes = cache is not None and cache.has_previous_state(self.layer_idx, state_idx=0)
 
-        x = self.stock.apply_mask_to_padding_states(hidden_states, attention_mask)
+        x = self.modeling.apply_mask_to_padding_states(hidden_states, attention_mask)
         mixed, z, b, a = self.project(x)
         if offsets is not None:
             mixed, b, a = (each.flatten(0, 1)[None] for each in (mixed, b, a))
@@ -120,7 +120,7 @@ class GatedDeltaNet(Replacement):
             fits = history.dtype == mixed.dtype and history.shape[-1] == self.conv_kernel_size
             if fits and self._has_kernels(mixed):
                 return causal_conv_step(ConvStepArgs(mixed[:, 0], weight, history))["out"][:, None]
-            mixed = self.stock.causal_conv1d_update(mixed.mT, history, weight, bias, activation)
+            mixed = self.modeling.causal_conv1d_update(mixed.mT, history, weight, bias, activation)
         else:
             mixed = mixed.mT
             if cache is not None:
@@ -131,11 +131,12 @@ class GatedDeltaNet(Replacement):
                 args = ConvArgs(mixed.mT.flatten(0, 1), weight, mixed.shape[2])
                 out: Tensor = causal_conv(args)["out"].view(mixed.mT.shape)
                 return out[:, -tokens:]
-            mixed = self.stock.causal_conv1d_fn(
+            mixed = self.modeling.causal_conv1d_fn(
                 mixed, weight, bias, activation=activation, **kwargs
             )
         # One transposition here lets the rule read q, k and v in place.
-        return mixed[..., -tokens:].mT.contiguous()
+        result: Tensor = mixed[..., -tokens:].mT.contiguous()
+        return result
 
     def _has_kernels(self: Any, mixed: Tensor) -> bool:
         if torch.is_grad_enabled() or torch.compiler.is_compiling() or not keeps_dtype(mixed):

@@ -8,7 +8,8 @@ from hopkern.blocks.lazy_logits import LazyLogits
 
 def with_lazy_logits(output: Any) -> Any:
     """Whoever asks `output` for `logits` by name or place reads them. Walking it does not."""
-    output.__class__ = _claiming(type(output))
+    stock: type = type(output)
+    output.__class__ = _claiming(stock)
     return output
 
 

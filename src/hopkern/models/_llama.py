@@ -20,4 +20,4 @@ class CausalLM(_causal_lm.FusedLoss):
     replaces = "LlamaForCausalLM"
 
 
-FAMILY = decoder_family(stock.LlamaForCausalLM, LlamaConfig, DecoderLayer, TextModel, CausalLM)
+FAMILY = decoder_family(stock.LlamaForCausalLM, LlamaConfig, (DecoderLayer, TextModel, CausalLM))

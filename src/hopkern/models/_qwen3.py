@@ -23,7 +23,9 @@ class CausalLM(_causal_lm.FusedLoss):
 
 
 FAMILY = decoder_family(
-    *(stock.Qwen3ForCausalLM, Qwen3Config, DecoderLayer, TextModel, CausalLM),
+    stock.Qwen3ForCausalLM,
+    Qwen3Config,
+    (DecoderLayer, TextModel, CausalLM),
     layer_types=["sliding_attention", "full_attention"],
     use_sliding_window=True,
     sliding_window=4,

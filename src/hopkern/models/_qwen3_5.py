@@ -1,5 +1,7 @@
 """transformers' Qwen3.5, in which most layers have a Gated DeltaNet in attention's place."""
 
+from typing import ClassVar
+
 from transformers.models.qwen3_5 import modeling_qwen3_5 as stock
 from transformers.models.qwen3_5.configuration_qwen3_5 import Qwen3_5TextConfig
 
@@ -10,7 +12,7 @@ from hopkern.models._qwen3_5_training import CausalLM, DecoderLayer, MultimodalL
 
 class GatedDeltaNet(_delta_net.GatedDeltaNet):
     replaces = "Qwen3_5GatedDeltaNet"
-    stock = stock
+    modeling: ClassVar = stock
 
 
 class TextModel(_decoder.TextModel):
@@ -22,7 +24,8 @@ class VisionModel(_decoder.VisionModel):
 
 
 FAMILY = decoder_family(
-    *(stock.Qwen3_5ForCausalLM, Qwen3_5TextConfig),
-    *(GatedDeltaNet, DecoderLayer, TextModel, VisionModel, CausalLM, MultimodalLM),
+    stock.Qwen3_5ForCausalLM,
+    Qwen3_5TextConfig,
+    (GatedDeltaNet, DecoderLayer, TextModel, VisionModel, CausalLM, MultimodalLM),
     **HYBRID,
 )

@@ -1,5 +1,7 @@
 """transformers' Qwen3.5 with a mixture of experts, which stay transformers'."""
 
+from typing import ClassVar
+
 from transformers.models.qwen3_5_moe import modeling_qwen3_5_moe as stock
 from transformers.models.qwen3_5_moe.configuration_qwen3_5_moe import Qwen3_5MoeTextConfig
 
@@ -9,7 +11,7 @@ from hopkern.models._decoder_trial import EXPERTS, HYBRID, decoder_family
 
 class GatedDeltaNet(_delta_net.GatedDeltaNet):
     replaces = "Qwen3_5MoeGatedDeltaNet"
-    stock = stock
+    modeling: ClassVar = stock
 
 
 class DecoderLayer(_decoder_layer.DecoderLayer):
@@ -42,7 +44,8 @@ class MultimodalLM(_causal_lm.FusedLoss):
 
 
 FAMILY = decoder_family(
-    *(stock.Qwen3_5MoeForCausalLM, Qwen3_5MoeTextConfig),
-    *(GatedDeltaNet, DecoderLayer, TextModel, VisionModel, CausalLM, MultimodalLM),
+    stock.Qwen3_5MoeForCausalLM,
+    Qwen3_5MoeTextConfig,
+    (GatedDeltaNet, DecoderLayer, TextModel, VisionModel, CausalLM, MultimodalLM),
     **HYBRID | EXPERTS,
 )

@@ -1,6 +1,6 @@
 """transformers' Qwen3-Next: Qwen3.5's mixture of experts, with other projections into the rule."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ class GatedDeltaNet(_delta_net.GatedDeltaNet):
     """Its projections give each key head's q, k, v and z together, and each one's b and a."""
 
     replaces = "Qwen3NextGatedDeltaNet"
-    stock = stock
+    modeling: ClassVar = stock
     projections = ("in_proj_qkvz", "in_proj_ba")
 
     def channel_order(self: Any, device: torch.device) -> Tensor:
@@ -55,14 +55,9 @@ class CausalLM(_causal_lm.FusedLoss):
 
 
 FAMILY = decoder_family(
-    *(
-        stock.Qwen3NextForCausalLM,
-        Qwen3NextConfig,
-        GatedDeltaNet,
-        DecoderLayer,
-        TextModel,
-        CausalLM,
-    ),
+    stock.Qwen3NextForCausalLM,
+    Qwen3NextConfig,
+    (GatedDeltaNet, DecoderLayer, TextModel, CausalLM),
     **HYBRID | EXPERTS,
     decoder_sparse_step=2,
     mlp_only_layers=[],

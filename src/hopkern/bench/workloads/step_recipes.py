@@ -44,7 +44,7 @@ _SIZES = {
     },
 }
 _TOWER = {"depth": 12, "hidden_size": 768, "intermediate_size": 3072, "num_heads": 12}
-_LORA = {"dropout": {"lora_dropout": 0.05}, "dora": {"use_dora": True}}
+_LORA: dict[str, dict[str, Any]] = {"dropout": {"lora_dropout": 0.05}, "dora": {"use_dora": True}}
 
 
 class Setup(NamedTuple):

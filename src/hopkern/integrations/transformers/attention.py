@@ -145,7 +145,8 @@ def _find_boundaries(
     if is_packed and _mixes_tokens_elsewhere(getattr(module, "config", None)):
         raise ValueError(
             "this model's recurrent or convolutional layers would join packed documents: give "
-            "each its own row, with padding. For Qwen3.5, hopkern.patch(model) keeps them apart"
+            "each its own row, with padding. In Qwen3.5 and Qwen3-Next, hopkern.patch(model) "
+            "keeps them apart"
         )
     return found
 

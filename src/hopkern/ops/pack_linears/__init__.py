@@ -68,7 +68,9 @@ def _matrix(weight: Weight) -> Tensor:
             return values.float() * scale.reshape(-1, 1)
         scale = scale.repeat_interleave(_FP8_BLOCK, 0).repeat_interleave(_FP8_BLOCK, 1)
         return values.float() * scale[:rows, :columns]
-    if form.scale_levels is not None and form.scale_scale is not None:
+    if form.scale_levels is not None:
+        assert form.scale_scale is not None
+        assert form.scale_offset is not None
         factors = form.scale_scale.repeat_interleave(form.scale_block)[: len(scale)]
         scale = form.scale_levels[scale.int()] * factors + form.scale_offset
     codes = torch.stack([values >> 4, values & 15], dim=-1).flatten().int()
