@@ -210,6 +210,8 @@ def test_a_replayed_step_and_a_cache_that_is_continued(family, loops, captures):
     firsts = assert_alike(pair, **inputs, max_new_tokens=10**6, min_new_tokens=8, eos_token_id=end)
     assert firsts[0].sequences.shape[1] == 6 + 9
     assert len(captures) == 3  # for room for 3, 6 and 12 tokens
+    ours = [node for node in captures[0].graph.nodes if "hopkern" in str(node.target)]
+    assert len(ours) == 2 * 6 + 2  # with the head and the sampler
     ids = torch.cat([firsts[0].sequences, tokens(1, 2)], 1)
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "max_new_tokens": 2} | FULL
     seconds = [x.generate(**inputs, **{CACHE: y[CACHE]}) for x, y in zip(pair, firsts, strict=True)]

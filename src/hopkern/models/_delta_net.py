@@ -128,7 +128,7 @@ class GatedDeltaNet(Replacement):
                     mixed, index, conv_kernel_size=self.conv_kernel_size
                 )
             if cache is not None and kwargs.get("seq_idx") is None and self._has_kernels(mixed):
-                args = ConvArgs(mixed.mT.flatten(0, 1), weight, mixed.shape[2])
+                args = ConvArgs(mixed.mT.contiguous().flatten(0, 1), weight, mixed.shape[2])
                 out: Tensor = causal_conv(args)["out"].view(mixed.mT.shape)
                 return out[:, -tokens:]
             mixed = self.modeling.causal_conv1d_fn(

@@ -208,6 +208,7 @@ OPERATORS = {
                 },
                 {"shape": [5, 1032], "parts": [(7, "channel", 2)] * 2, "flags": ["swiglu", "bias"]},
                 {"shape": [5, 12], "parts": [(7, None, 2), (5, None, 0)], "flags": ["residual"]},
+                {"shape": [5, 12], "parts": [(6, None, 16), (6, None, 8)], "flags": ["swiglu"]},
             )
         ],
         full=[{"shape": [1, 1024], "parts": [(6144, "half", 16), (2048, "half", 0)]}],

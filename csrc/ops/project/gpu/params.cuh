@@ -32,6 +32,7 @@ struct Params {
   int part_count, pairs, rows, chunks, heads;
   int split_log2;  // of the warps that share a pair
   bool is_silu, is_swiglu, is_fp32_out;
+  bool has_odd_rank;  // one that is no multiple of 8
 };
 
 template <class T>
@@ -83,6 +84,27 @@ struct Pair {
         for (int r = 0; r < kRows; ++r) {
           const int row = lesser(first_row + r, p.rows - 1);
           sums[r][half] += b * *p.low.template at<float>(row, 0, own.first_rank + i);
+        }
+      }
+    }
+  }
+
+  // All ranks, eight at a time. Neighbouring threads read other rows of B, so each load counts.
+  template <int kRows>
+  HOPKERN_DEVICE void add_whole_adapters(float (&sums)[kRows][2], int first_row) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Part& own = part(half);
+      for (int i = 0; i < own.rank; i += kChannels) {
+        const Channels b = load<T>(own.lora_b, int64_t{channel(half)} * own.rank + i);
+#pragma unroll
+        for (int r = 0; r < kRows; ++r) {
+          const int row = lesser(first_row + r, p.rows - 1);
+          const Channels low = load(p.low.template at<const float>(row, 0, own.first_rank + i));
+          float sum = 0;
+#pragma unroll
+          for (int c = 0; c < kChannels; ++c) sum += b.at[c] * low.at[c];
+          sums[r][half] += own.lora_scale * sum;
         }
       }
     }

@@ -248,7 +248,11 @@ __global__ void __launch_bounds__(kThreads) adapt_kernel(const __grid_constant__
     const int column = pair.part(i % 2).first_channel + pair.channel(i % 2);
     sums[i / 2][i % 2] = *p.x.at<T>(lesser(first_row + i / 2, p.rows - 1), 0, column);
   }
-  pair.add_adapters(sums, first_row, 0, 1);
+  if (p.has_odd_rank) {
+    pair.add_adapters(sums, first_row, 0, 1);
+  } else {
+    pair.add_whole_adapters(sums, first_row);
+  }
 #pragma unroll
   for (int r = 0; r < kTileRows; ++r) {
     if (first_row + r < p.rows) pair.finish(first_row + r, sums[r]);
@@ -295,7 +299,7 @@ Params params_of(Call& call, const ProjectArgs& args) {
            .is_silu = args.is_silu,
            .is_swiglu = args.is_swiglu,
            .is_fp32_out = args.out.dtype == DType::kFloat32};
-  // These two are read and written an element at a time, so any width will do.
+  // Any width will do for these two.
   if (args.low) p.low = rows_of(call.contiguous(*args.low));
   p.out = rows_of(call.contiguous_output(args.out));
   int channels = 0, ranks = 0;
@@ -306,6 +310,7 @@ Params params_of(Call& call, const ProjectArgs& args) {
     p.pairs += ceil_div(part.channels, 2);
     channels += part.channels;
     ranks += part.rank;
+    p.has_odd_rank |= part.rank % kChannels != 0;
   }
   if (args.is_swiglu) p.pairs = channels / 2;
   return p;
