@@ -115,3 +115,32 @@ def test_a_float32_norm_that_the_stock_model_cannot_run():
     for each in (model, patched_copy(model)):
         with pytest.raises(RuntimeError, match="dtype"):
             each(ids, labels=ids)
+
+
+@pytest.mark.usefixtures("_fuse_fp32")
+def test_attention_that_was_made_bidirectional():
+    model, ids = decoder("qwen3", use_sliding_window=False), tokens(2, 9)
+    ours = patched_copy(model)
+    for layer in (*model.model.layers, *ours.model.layers):
+        layer.self_attn.is_causal = False
+    assert_same(*(step(each, input_ids=ids, labels=ids) for each in (ours, model)))
+
+
+@pytest.mark.usefixtures("_fuse_fp32")
+def test_packed_documents_in_a_layer_that_was_swapped():
+    model, ids = decoder("llama"), tokens(1, 12)
+    ours, inputs = patched_copy(model), {"input_ids": ids, **packing("positions", [5, 7], 1)}
+    ours.model.layers[1] = model.model.layers[1]
+    assert_same(*(each(**inputs, use_cache=False).logits for each in (ours, model)))
+
+
+def test_checkpoints_under_the_compiler():
+    model = decoder("qwen3_5_text", num_hidden_layers=1, layer_types=["full_attention"])
+    ids = tokens(1, 8)
+    model.gradient_checkpointing_enable()
+    ours = patched_copy(model)
+    compiled = torch.compile(ours, backend="eager", fullgraph=True)
+    inputs = {"input_ids": ids, "labels": ids, "use_cache": False}
+    assert_same(step(compiled, **inputs), step(model, **inputs))
+    hopkern.unpatch(ours)
+    assert vars(ours.model.layers[0]).keys() == vars(model.model.layers[0]).keys()

@@ -115,8 +115,19 @@ def test_dropout_is_stocks_under_the_same_masks(monkeypatch, use_dora):
     ours = patched_copy(model)
     monkeypatch.setattr(torch.nn.functional, "dropout", drop)
     monkeypatch.setattr("hopkern.blocks.projection.dropout", operator)
-    assert_same(step(ours, **inputs), step(model, **inputs))
+    with hopkern.backend("reference"):
+        assert_same(step(ours, **inputs), step(model, **inputs))
     assert_same(*(x.eval()(**inputs, use_cache=False).logits[:, 5:9] for x in (ours, model)))
+
+
+def test_dropout_stays_pefts_where_it_has_no_kernel(fused):
+    model, inputs = (
+        with_lora(decoder("llama").bfloat16(), lora_dropout=0.3).train(),
+        padded_batch(16),
+    )
+    with pytest.warns(hopkern.FallbackWarning, match="only on Hopper"):
+        patched_copy(model)(**inputs)
+    assert not fused
 
 
 def gradients(model, ids, autocast=None):
@@ -163,6 +174,13 @@ def test_lora_on_an_fp8_base(device, fused, scheme):
             plain.get_submodule(name).weight.data = layer.dequantize().float()
     assert_as_close_as_dequantized(with_lora(ours), with_lora(plain), tokens(2, 24, device=device))
     assert all_fused(ours, fused)
+
+
+def test_lora_on_fp8_experts_that_are_not_fused():
+    model, ids = decoder("qwen3_next").bfloat16(), tokens(1, 12)
+    hopkern.quantize(model)
+    model = patched_copy(with_lora(model, target_modules=["in_proj_ba", "q_proj"]).train())
+    assert all(each.any() for each in step(model, input_ids=ids, labels=ids))
 
 
 @pytest.mark.parametrize(("kind", "nested"), [("nf4", True), ("fp4", False)])

@@ -47,7 +47,7 @@ def train(tmp_path):
         )
         if patch == "last":
             hopkern.patch(trainer.model)
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), hopkern.backend("reference"):
             warnings.filterwarnings("error", ".* fused layer .*", hopkern.FallbackWarning)
             trainer.train()
         return torch.tensor([[x[name] for name in names] for x in trainer.state.log_history[:2]])

@@ -137,11 +137,14 @@ def test_layer_that_was_never_loaded_gives_nan(device):
     assert FP8Linear(16, 8, device=device)(x).isnan().all()
 
 
-def test_says_that_it_has_no_gradient(device):
+def test_passes_gradients_only_in_training_and_while_frozen(device):
     layer = FP8Linear.from_linear(nn.Linear(32, 15, device=device))
-    result = layer(torch.ones(2, 32, dtype=torch.bfloat16, device=device, requires_grad=True))
-    with pytest.raises(RuntimeError, match="for inference"):
-        result.sum().backward()
+    x = torch.ones(2, 32, dtype=torch.bfloat16, device=device, requires_grad=True)
+    layer(x).sum().backward()
+    torch.testing.assert_close(x.grad[0].float(), layer.dequantize().sum(0), rtol=0.01, atol=0.01)
+    for result in (layer.eval()(x), layer.train().requires_grad_()(x)):
+        with pytest.raises(RuntimeError, match="for inference"):
+            result.sum().backward()
 
 
 def test_bad_arguments():

@@ -1,7 +1,7 @@
 """A transformers decoder's stack of layers: its documents, its masks and whether it has a cache."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -13,6 +13,7 @@ from hopkern.models._replacement import Replacement
 from hopkern.models._transformers import CACHE, cache_in
 
 _ARGUMENTS = ("input_ids", "attention_mask", "position_ids", CACHE, "inputs_embeds", "use_cache")
+_FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
 class CacheNotKept:
@@ -33,6 +34,8 @@ class TextModel(Replacement):
 
     change = "attention and packed documents"
     needs = ("config", "layers")
+    #: Whether the stock model takes a dict of masks. If not, it lets only a 4-D tensor through.
+    takes_masks: ClassVar[bool] = True
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         inputs = dict(**dict(zip(_ARGUMENTS[: len(args)], args, strict=True)), **kwargs)
@@ -76,45 +79,31 @@ class TextModel(Replacement):
         config = self.config
         if config._attn_implementation != "sdpa" or (self.training and config.attention_dropout):
             return False
-        for layer in self.layers:
-            if not isinstance(layer, DecoderLayer):
-                return False
-            module = layer._modules.get("self_attn")
-            if module is not None and (
-                type(module) is not layer.parts.attention or module._forward_pre_hooks
-            ):
-                return False
-        return True
+        return all(isinstance(x, DecoderLayer) and x.has_plain_attention() for x in self.layers)
 
     def _masks(self: Any, documents: Boundaries, mask: Any, causal: bool | None) -> dict[str, Any]:
         causal = getattr(self.config, "is_causal", True) if causal is None else causal
+        can_relay = self.takes_masks or all(isinstance(x, DecoderLayer) for x in self.layers)
         masks: dict[str, Any] = {"linear_attention": documents.keep}
         keywords: dict[str, Any] = {}
-        for kind in ("full_attention", "sliding_attention")[
-            : 1 + self._has_layers("sliding_attention")
-        ]:
+        for kind in (_FULL, _SLIDING) if self._has_layers(_SLIDING) else (_FULL,):
             masks[kind] = mask.get(kind) if isinstance(mask, dict) else mask
             # Any other is the caller's own.
             if masks[kind] is None or _documents.padding_in(masks[kind]) is not None:
                 masks[kind], keywords = _documents.attention_inputs(
-                    self.config, documents, causal, self.dtype, kind == "sliding_attention"
+                    self.config,
+                    documents,
+                    causal,
+                    self.dtype,
+                    slides=kind == _SLIDING,
+                    as_tensor=not can_relay,
                 )
-        return {**self.mask_inputs(masks), **keywords}
-
-    def mask_inputs(self, masks: dict[str, Any]) -> dict[str, Any]:
-        """The arguments that bring each kind of layer its mask."""
-        return {"attention_mask": masks}
-
-
-class TextModelWithOneMask(TextModel):
-    """The stock model takes no dict of masks, and lets only a 4-D tensor through."""
-
-    def mask_inputs(self, masks: dict[str, Any]) -> dict[str, Any]:
-        mask = masks["full_attention"]
-        if not isinstance(mask, DocumentMask):
-            return {"attention_mask": mask}
-        stand_in = torch.empty(0, 0, 0, 0, dtype=torch.bool, device=mask.boundaries.device)
-        return {"attention_mask": stand_in, _documents.RELAYED_MASK: mask}
+        if self.takes_masks:
+            return {"attention_mask": masks, **keywords}
+        if not isinstance(masks[_FULL], DocumentMask):
+            return {"attention_mask": masks[_FULL], **keywords}
+        stand_in = torch.empty(0, 0, 0, 0, dtype=torch.bool, device=documents.device)
+        return {"attention_mask": stand_in, _documents.RELAYED_MASK: masks[_FULL]}
 
 
 class VisionModel(Replacement):

@@ -3,18 +3,17 @@
 Whether it can be is decided at each call, since PEFT, hooks and the like may change after `patch`.
 """
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.forward_ad import unpack_dual
-from torch.utils.checkpoint import checkpoint
 from transformers.activations import SiLUActivation
 from transformers.cache_utils import Cache
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from hopkern._runtime.backend import current
+from hopkern._runtime.library import hopper_obstacle
 from hopkern._runtime.modes import is_watched
 from hopkern.blocks import layers, node
 from hopkern.blocks.checkpoint import Attention, Checkpoint
@@ -30,15 +29,14 @@ from hopkern.models._fusable import (
     require_plain,
     require_training_kernels,
 )
+from hopkern.models._own_checkpoint import CHECKPOINT, OwnCheckpoint, is_differentiated
 from hopkern.models._reader import Reader
-from hopkern.models._replacement import Obstacle, Replacement, stock_class
+from hopkern.models._replacement import Obstacle, stock_class
 from hopkern.models._transformers import CACHE_NAMES, cache_in
 from hopkern.ops.norm import Norm
 
 _ANGLES, _MASK = "position_embeddings", "attention_mask"
 _CACHED = Obstacle("the call has a cache: pass use_cache=False")
-# transformers' name for a layer's checkpoint, and the keyword by which ours passes it on.
-_WRAPPER, _CHECKPOINT = "_gradient_checkpointing_func", "hopkern_checkpoint"
 
 
 class Parts(NamedTuple):
@@ -61,7 +59,7 @@ class _Plan(NamedTuple):
     reads: list[Tensor]
 
 
-class DecoderLayer(Replacement):
+class DecoderLayer(OwnCheckpoint):
     """Without a cache, it runs as two or three blocks, or as one that is its own checkpoint.
 
     With a cache and no gradients, it runs as a step of decoding does.
@@ -72,7 +70,7 @@ class DecoderLayer(Replacement):
     parts: ClassVar[Parts]
 
     def forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
-        wrapper = kwargs.pop(_CHECKPOINT, None)
+        wrapper = kwargs.pop(CHECKPOINT, None)
         if RELAYED_MASK in kwargs:
             kwargs[_MASK] = kwargs.pop(RELAYED_MASK)
         usual = not torch.compiler.is_compiling() and not args
@@ -141,38 +139,17 @@ class DecoderLayer(Replacement):
             return self._with_experts(rows.view(x.shape))
         return decoding.mlp(rows, weights.mlp).view(x.shape)
 
-    @property
-    def _gradient_checkpointing_func(self: Any) -> Callable[..., Any]:
-        """Where PyTorch's checkpoint would do no more than ours, the call goes on to `forward`.
+    def has_plain_attention(self: Any) -> bool:
+        """Whether its attention, if it has any, does only what its mask says."""
+        if (module := self._modules.get("self_attn")) is None:
+            return True
+        is_stock = type(module) is self.parts.attention and not module._forward_pre_hooks
+        return is_stock and module.is_causal  # With no padding, SDPA would obey that.
 
-        So the layer's hooks, FSDP2's among them, run around the checkpoint.
-        """
-        if (wrapper := vars(self).get(_WRAPPER)) is None:
-            raise AttributeError(_WRAPPER)
-        if torch.compiler.is_compiling() or not self._may_be_own_checkpoint(wrapper):
-            return wrapper  # type: ignore[no-any-return]
-
-        def pass_on(function: Any, *args: Any) -> Any:
-            given = getattr(function, "keywords", {}).values()
-            if len(args) != 1 or any(map(_is_differentiated, given)):
-                return wrapper(function, *args)
-            return function(*args, **{_CHECKPOINT: wrapper})
-
-        return pass_on
-
-    @_gradient_checkpointing_func.setter
-    def _gradient_checkpointing_func(self, wrapper: Callable[..., Any]) -> None:
-        vars(self)[_WRAPPER] = wrapper
-
-    def _may_be_own_checkpoint(self: Any, wrapper: Any) -> bool:
-        if type(wrapper) is not partial or wrapper.func is not checkpoint:
-            return False
-        if wrapper.keywords != {"use_reentrant": False} or "forward" in vars(self):
-            return False
+    def can_recompute(self: Any) -> bool:
         # Attention's dropout would need the generator's state.
         has_dropout = getattr(self._modules.get("self_attn"), "attention_dropout", None)
-        has_experts = type(self._modules["mlp"]) is self.parts.experts
-        return not has_dropout and not has_experts and self._compiled_call_impl is None
+        return not has_dropout and type(self._modules["mlp"]) is not self.parts.experts
 
     def obstacle(self: Any) -> Obstacle | None:
         # A linear layer's weight may be quantized, and a norm's wider than the activations.
@@ -269,6 +246,8 @@ class DecoderLayer(Replacement):
             mixer, mlp = self.weights(reader)
             if reader.has_fp8 and not self.training:
                 return None  # The blocks would dequantize what those modules multiply in FP8.
+            if reader.needs_kernels and current() == "auto" and hopper_obstacle(x.device):
+                raise UnfusableError("LoRA dropout and 4-bit weights are fused only on Hopper")
             block: layers.DeltaNet | Attention
             if isinstance(mixer, DeltaWeights):
                 block = _delta_block(reader, mixer, x, kwargs)
@@ -286,19 +265,13 @@ def _linears(reader: Reader, owner: nn.Module, names: tuple[str, ...]) -> list[L
     return linears
 
 
-def _is_differentiated(x: object) -> bool:
-    if not isinstance(x, Tensor) or not x.is_floating_point():
-        return False
-    return x.requires_grad or unpack_dual(x).tangent is not None
-
-
 def _delta_block(
     reader: Reader, weights: DeltaWeights, x: Tensor, kwargs: dict[str, Any]
 ) -> layers.DeltaNet:
     offsets, places = layer_documents(x, kwargs)
     require(offsets is not None or kwargs.get("seq_idx") is None, "seq_idx comes with no offsets")
     if (mask := kwargs.get(_MASK)) is not None:
-        require(not _is_differentiated(mask), "attention_mask needs a derivative")
+        require(not is_differentiated(mask), "attention_mask needs a derivative")
         mask = mask.expand(x.shape[:2]).reshape(-1, 1)
         reader.reads.append(mask)
     return layers.DeltaNet(weights, reader.dtype, x.shape[1], mask, offsets, places)
@@ -316,7 +289,7 @@ def _attention_block(
     pairs = angles[0].shape[-1] // 2  # The second half repeats the first.
     _check_attention(module, 2 * pairs)
     for each in angles:
-        is_constant = each.dtype == x.dtype and not _is_differentiated(each)
+        is_constant = each.dtype == x.dtype and not is_differentiated(each)
         require(is_constant, "RoPE's angles need a derivative, or have another dtype")
     reader.reads += angles
     cos, sin = (

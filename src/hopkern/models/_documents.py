@@ -105,11 +105,17 @@ def layer_documents(x: Tensor, kwargs: dict[str, Any]) -> tuple[Tensor | None, T
 
 
 def attention_inputs(
-    config: Any, documents: Boundaries, causal: bool, dtype: torch.dtype, slides: bool = False
+    config: Any,
+    documents: Boundaries,
+    causal: bool,
+    dtype: torch.dtype,
+    *,
+    slides: bool,
+    as_tensor: bool,
 ) -> tuple[Any, dict[str, Any]]:
     """The mask and the keywords that keep the model's attention within the documents."""
     name = config._attn_implementation or "eager"
-    if name in ("sdpa", "hopkern"):
+    if name in ("sdpa", "hopkern") and not as_tensor:
         if not slides:
             return DocumentMask(documents, causal), {}
         size = config.sliding_window

@@ -12,8 +12,9 @@ class DecoderLayer(_decoder_layer.DecoderLayer):
     parts = _decoder_layer.Parts(stock.LlamaAttention, stock.LlamaMLP, stock.LlamaRMSNorm)
 
 
-class TextModel(_decoder.TextModelWithOneMask):
+class TextModel(_decoder.TextModel):
     replaces = "LlamaModel"
+    takes_masks = False
 
 
 class CausalLM(_causal_lm.FusedLoss):

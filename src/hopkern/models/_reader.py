@@ -41,6 +41,8 @@ class Reader:
         self.dtype = torch.get_autocast_dtype(kind) if self.is_autocast else x.dtype
         self.reads: list[Tensor] = []
         self.has_fp8 = False
+        #: Whether it has read what the references take far longer over than the modules do.
+        self.needs_kernels = False
         if self.dtype not in FUSED_DTYPES.get():
             raise UnfusableError("the model is not bf16 or fp16, and autocast is off")
         require(x.dtype in (self.dtype, torch.float32), "autocast's dtype is not the model's")
@@ -118,6 +120,7 @@ class Reader:
         assert state is not None
         is_repacked = getattr(state, "packing_format_for_cpu", False)
         require(not is_repacked, "has been repacked for inference on a CPU", module)
+        self.needs_kernels = True
         codes = stored.data.view(torch.uint8)
         require(2 * codes.numel() == shape[0] * shape[1], "has a weight that is sharded", module)
         form = FourBits(state.code.to(codes.device, torch.float32), state.blocksize)
@@ -156,6 +159,7 @@ class Reader:
             holder = module.lora_magnitude_vector[name]
             require_plain(holder, type(holder))
             magnitude, probability = self.parameter(holder, "weight"), probability * module.training
+        self.needs_kernels |= probability > 0
         weights = self.parameter(a, "weight"), self.parameter(b, "weight")
         return Adapter(*weights, float(scale), probability, self._bias(b), magnitude)
 

@@ -10,7 +10,7 @@ A pickle of a patched model names `_allocate` and each `Replacement`, so none of
 import functools
 import inspect
 import warnings
-from typing import Any, ClassVar, NamedTuple, SupportsIndex
+from typing import Any, ClassVar, NamedTuple, SupportsIndex, cast
 
 import torch
 from torch import nn
@@ -46,6 +46,16 @@ class Replacement(nn.Module):
 
     # The module's name, and the causes that its model has warned of. Older pickles have neither.
     _hopkern: tuple[str, set[str]] = ("", set())
+
+    def adopt(self) -> None:
+        """Takes over the stock module's state, as it is patched or unpickled.
+
+        What it adds to the instance has a name that begins with `_hopkern`.
+        """
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self.adopt()
 
     def obstacle(self) -> Obstacle | None:
         """What would keep a training call on the stock code, as the module stands."""
@@ -118,6 +128,7 @@ def apply(module: nn.Module, replacement: type[Replacement], name: str, warned: 
     bases: tuple[type, type] = (replacement, type(module))
     module.__class__ = _patched_class(*bases)
     vars(module)["_hopkern"] = name, warned
+    cast(Replacement, module).adopt()
     _wrappers.rebind_methods(module, _forwards(*bases))
     _wrappers.rebind_decorator(module, _forwards(*bases))
 
@@ -125,7 +136,8 @@ def apply(module: nn.Module, replacement: type[Replacement], name: str, warned: 
 def revert(module: Replacement) -> None:
     replacement, stock = type(module).__bases__
     module.__class__ = stock
-    vars(module).pop("_hopkern", None)
+    for name in [name for name in vars(module) if name.startswith("_hopkern")]:
+        del vars(module)[name]
     _wrappers.rebind_methods(module, _forwards(replacement, stock))
 
 

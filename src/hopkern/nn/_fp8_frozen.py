@@ -1,4 +1,4 @@
-"""The gradient of a checkpoint's FP8 layer, through which adapters below it are trained."""
+"""The gradient of a frozen FP8 layer, through which adapters below it are trained."""
 
 from typing import Any
 

@@ -118,7 +118,8 @@ class FP8Linear(nn.Linear):
             )
         held: Any = self._buffers  # Each read as an attribute would take a microsecond.
         codes, scale, input_scale = held["weight_codes"], self._scale(), held["input_scale"]
-        if self.from_checkpoint and torch.is_grad_enabled() and self._is_trained_through(input):
+        may_train = self.from_checkpoint or self.training
+        if may_train and torch.is_grad_enabled() and self._is_trained_through(input):
             return FrozenProduct.apply(input, codes, scale, input_scale, self.bias)  # type: ignore
         return fp8_linear(input, codes, scale, input_scale=input_scale, bias=self.bias)
 
