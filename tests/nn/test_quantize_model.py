@@ -10,10 +10,12 @@ import transformers as tf
 from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.nn.utils import prune
+from torch.utils._pytree import tree_leaves
 
 import hopkern
 from checks import relative_error
-from hopkern.nn import FP8Linear, _fp8_linear, _quantize
+from hopkern.nn import FP8Linear, _quantize
+from hopkern.ops.linear.operators import fp8_linear
 from models.tiny_qwen import qwen
 from ops.linear.oracle import SCHEMES, fp32_quotient, same_bits
 
@@ -245,9 +247,10 @@ def test_patch_and_quantize_in_either_order(device, order, lora):
 
     for step in (hopkern.patch, quantize)[::order]:
         step(model)
-    with mock.patch.object(_fp8_linear, "fp8_linear", wraps=hopkern.fp8_linear) as operator:
+    with mock.patch.object(fp8_linear, "_entry", wraps=fp8_linear._entry) as entry:
         found = model(ids, labels=ids)
-    assert {id(call.args[1]) for call in operator.call_args_list} == set(map(id, calls))
+    given = tree_leaves([call.args[1] for call in entry.call_args_list])
+    assert set(map(id, calls)) <= set(map(id, given))
     assert relative_error(found.logits, stock.logits) < 0.3
     assert relative_error(found.loss, stock.loss) < 0.05
 

@@ -5,11 +5,12 @@ from transformers.models.llama.configuration_llama import LlamaConfig
 
 from hopkern.models import _causal_lm, _decoder, _decoder_layer
 from hopkern.models._decoder_trial import decoder_family
+from hopkern.models._layer_weights import Parts
 
 
 class DecoderLayer(_decoder_layer.DecoderLayer):
     replaces = "LlamaDecoderLayer"
-    parts = _decoder_layer.Parts(stock.LlamaAttention, stock.LlamaMLP, stock.LlamaRMSNorm)
+    parts = Parts(stock.LlamaAttention, stock.LlamaMLP, stock.LlamaRMSNorm)
 
 
 class TextModel(_decoder.TextModel):

@@ -5,13 +5,12 @@ from transformers.models.qwen3.configuration_qwen3 import Qwen3Config
 
 from hopkern.models import _causal_lm, _decoder, _decoder_layer
 from hopkern.models._decoder_trial import decoder_family
+from hopkern.models._layer_weights import Parts
 
 
 class DecoderLayer(_decoder_layer.DecoderLayer):
     replaces = "Qwen3DecoderLayer"
-    parts = _decoder_layer.Parts(
-        stock.Qwen3Attention, stock.Qwen3MLP, stock.Qwen3RMSNorm, has_qk_norm=True
-    )
+    parts = Parts(stock.Qwen3Attention, stock.Qwen3MLP, stock.Qwen3RMSNorm, has_qk_norm=True)
 
 
 class TextModel(_decoder.TextModel):

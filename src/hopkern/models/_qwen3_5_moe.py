@@ -7,6 +7,7 @@ from transformers.models.qwen3_5_moe.configuration_qwen3_5_moe import Qwen3_5Moe
 
 from hopkern.models import _causal_lm, _decoder, _decoder_layer, _delta_net
 from hopkern.models._decoder_trial import EXPERTS, HYBRID, decoder_family
+from hopkern.models._layer_weights import Parts
 
 
 class GatedDeltaNet(_delta_net.GatedDeltaNet):
@@ -16,7 +17,7 @@ class GatedDeltaNet(_delta_net.GatedDeltaNet):
 
 class DecoderLayer(_decoder_layer.DecoderLayer):
     replaces = "Qwen3_5MoeDecoderLayer"
-    parts = _decoder_layer.Parts(
+    parts = Parts(
         *(stock.Qwen3_5MoeAttention, stock.Qwen3_5MoeMLP, stock.Qwen3_5MoeRMSNorm),
         is_zero_centered=True,
         has_qk_norm=True,

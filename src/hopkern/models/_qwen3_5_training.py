@@ -3,11 +3,12 @@
 from transformers.models.qwen3_5 import modeling_qwen3_5 as stock
 
 from hopkern.models import _causal_lm, _decoder_layer
+from hopkern.models._layer_weights import Parts
 
 
 class DecoderLayer(_decoder_layer.DecoderLayer):
     replaces = "Qwen3_5DecoderLayer"
-    parts = _decoder_layer.Parts(
+    parts = Parts(
         *(stock.Qwen3_5Attention, stock.Qwen3_5MLP, stock.Qwen3_5RMSNorm),
         is_zero_centered=True,
         has_qk_norm=True,

@@ -9,6 +9,7 @@ from transformers.models.qwen3_next.configuration_qwen3_next import Qwen3NextCon
 
 from hopkern.models import _causal_lm, _decoder, _decoder_layer, _delta_net
 from hopkern.models._decoder_trial import EXPERTS, HYBRID, decoder_family
+from hopkern.models._layer_weights import Parts
 
 
 class GatedDeltaNet(_delta_net.GatedDeltaNet):
@@ -35,7 +36,7 @@ class GatedDeltaNet(_delta_net.GatedDeltaNet):
 
 class DecoderLayer(_decoder_layer.DecoderLayer):
     replaces = "Qwen3NextDecoderLayer"
-    parts = _decoder_layer.Parts(
+    parts = Parts(
         *(stock.Qwen3NextAttention, stock.Qwen3NextMLP, stock.Qwen3NextRMSNorm),
         is_zero_centered=True,
         has_qk_norm=True,
