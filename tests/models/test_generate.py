@@ -6,12 +6,15 @@ import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache
+from dataclasses import replace
+from functools import cache, wraps
 from unittest import mock
 
 import pytest
 import torch
 import transformers
+from accelerate import Accelerator
+from accelerate.utils import convert_outputs_to_fp32
 from peft import PromptTuningConfig, get_peft_model
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -224,7 +227,7 @@ def test_embeddings_chunks_and_one_token(loops):
     pair = models("llama")
     assert_alike(pair, inputs_embeds=torch.randn(2, 4, 64))
     assert_alike(pair, **prompt(), prefill_chunk_size=4)
-    assert_alike(pair, input_ids=tokens(1, 1), max_new_tokens=1)
+    assert_alike(pair, input_ids=tokens(1, 1), max_new_tokens=1, tokenizer=object())
     assert len(loops) == 3
 
 
@@ -246,8 +249,34 @@ def test_each_call_reads_the_adapters_as_they_are(loops):
     assert len(loops) == 4
 
 
+@pytest.mark.usefixtures("plain_pytorch_rule", "_fresh_accelerator")
+@pytest.mark.filterwarnings("ignore::hopkern.FallbackWarning")
+def test_mixed_precision_in_another_dtype_and_the_model_that_it_leaves(loops):
+    patched, wide = models()
+    accelerator, inputs = Accelerator(mixed_precision="bf16", cpu=True), prompt(2)
+    stock, patched = (accelerator.prepare(x.half()) for x in (copy.deepcopy(wide), patched))
+    with hopkern.backend("reference"):
+        assert_as_close_as_stock(patched, stock, wide, inputs, 3)
+        patched = accelerator.unwrap_model(patched, keep_fp32_wrapper=False)
+        assert_as_close_as_stock(patched, stock, wide, inputs, 3)
+    assert len(loops) == 2
+
+
 def doubling_hook(model):
     model.model.layers[0].register_forward_hook(lambda module, args, out: 2 * out)
+    return model
+
+
+def doubling_forward(model):
+    """It looks like accelerate's mixed precision, and is also inside that."""
+    stock = model.forward
+
+    @wraps(stock)
+    def forward(*args, **kwargs):
+        result = stock(*args, **kwargs)
+        return replace(result, logits=2 * result.logits)
+
+    model._original_forward, model.forward = forward, convert_outputs_to_fp32(forward)
     return model
 
 
@@ -268,7 +297,9 @@ def learned_prompt(model):
         {"output_hidden_states": True},
         {"prompt_lookup_num_tokens": 2},
         {"attention_mask": torch.tensor([[1, 0, 0, 1, 1, 1]])},
+        {"logits_processor": [transformers.RepetitionPenaltyLogitsProcessor(2.0, 8)]},
         {"change": doubling_hook},
+        {"change": doubling_forward},
         {"change": learned_prompt},
     ],
     ids=lambda options: next(iter(options)),
@@ -342,7 +373,7 @@ def test_graphs_are_replayed_and_leave_no_more_memory_behind(device, monkeypatch
     del fused
     gc.collect()
     generate()
-    before = torch.cuda.memory_allocated(), torch.cuda.memory_reserved()
+    allocated = torch.cuda.memory_allocated()
     multiply = loop.multiply
 
     def fails_in_a_capture(*args, **options):
@@ -355,6 +386,10 @@ def test_graphs_are_replayed_and_leave_no_more_memory_behind(device, monkeypatch
         pytest.raises(torch.OutOfMemoryError),
     ):
         generate()
+    gc.collect()
+    for _ in range(2):  # The failure emptied the allocator's cache.
+        generate()
+    before = allocated, torch.cuda.memory_reserved()
     for _ in range(5):
         assert torch.equal(generate(), replayed)
     gc.collect()

@@ -17,7 +17,7 @@ from hopkern._runtime.modes import is_watched
 from hopkern.blocks.decoding import layers
 from hopkern.blocks.decoding.loop import Decoder, Generation, KeyValues, Prompt, Recurrence
 from hopkern.blocks.weights import LayerWeights
-from hopkern.models import _sampler
+from hopkern.models import _sampler, _wrappers
 from hopkern.models._decoder_layer import DecoderLayer
 from hopkern.models._fusable import UnfusableError, require, require_plain
 from hopkern.models._reader import Reader
@@ -26,7 +26,7 @@ from hopkern.models._transformers import CACHE, CACHE_NAMES, cache_in, is_plain_
 
 # The model's arguments that mean nothing more after the prompt, or that the loop follows.
 _KNOWN = {
-    *("attention_mask", "position_ids", "use_cache", "logits_to_keep", *CACHE_NAMES),
+    *("attention_mask", "position_ids", "use_cache", "logits_to_keep", "tokenizer", *CACHE_NAMES),
     *("inputs_embeds", "mm_token_type_ids", "mm_encoder_outputs"),
     *("pixel_values", "pixel_values_videos", "image_grid_thw", "video_grid_thw"),
 }
@@ -123,9 +123,8 @@ def _check_call(
 
 
 def _read_decoder(model: Any, text: Any) -> Decoder:
-    # accelerate's mixed precision wraps the forward pass, and changes nothing in 16 bits.
-    is_wrapped = "_original_forward" in vars(model) and "_old_forward" not in vars(model)
-    require(is_wrapped or "forward" not in vars(model), "other code has set its forward pass")
+    known = stock_class(model).forward, type(model).forward  # type: ignore[attr-defined]
+    require(not _wrappers.changes_logits(model, known), "other code has set its forward pass")
     require(not model._forward_pre_hooks and not model._forward_hooks, "it has hooks")
     for module in (model.model, text, text.rotary_emb, *text.layers):
         require(stock_class(module).__module__.startswith("transformers."), "it is unknown", module)
@@ -186,17 +185,20 @@ def _left_padding(mask: Tensor | None, rows: int, device: torch.device) -> Tenso
 
 def _prompt(text: Any, logits: Tensor, padding: Tensor, kwargs: dict[str, Any]) -> Prompt:
     cache, positions = cache_in(kwargs), kwargs["position_ids"].to(padding.device)
+    like = next(
+        text.embed_tokens.parameters()
+    )  # Autocast may have run the prompt in another dtype.
     caches: list[KeyValues | Recurrence] = []
     for layer, held in zip(text.layers, cache.layers, strict=True):
         if type(held) is DynamicLayer:
-            keys, values = held.keys.transpose(1, 2), held.values.transpose(1, 2)  # type: ignore[union-attr]
+            keys, values = (x.transpose(1, 2).to(like.dtype) for x in (held.keys, held.values))  # type: ignore[union-attr]
             caches.append(KeyValues(keys, values, layer.self_attn.scaling))
         else:
+            held.conv_states[0] = held.conv_states[0].to(like.dtype)
             held.recurrent_states[0] = held.recurrent_states[0].float()
             caches.append(Recurrence(held.conv_states[0], held.recurrent_states[0]))
     if hasattr(text.rotary_emb, "mrope_section"):  # Of four rows, the first is only for masks.
         positions = (positions[-3:] if positions.ndim == 3 else positions).expand(3, -1, -1)
-    like = next(text.embed_tokens.parameters())
 
     def angles(first: int, count: int) -> tuple[Tensor, Tensor]:
         offsets = torch.arange(first + 1, first + 1 + count, device=positions.device)

@@ -43,6 +43,8 @@ def read(processors: Any, criteria: Any, config: Any, prompt: Tensor, decoder: D
             require(_listed(each.eos_token_id) == end_tokens, "other tokens are held back")
             settings["min_steps"] = max(settings["min_steps"], _min_length(each) - prompt.shape[1])
         if name == "penalty":  # Versions differ in whether padding counts.
+            skipped = torch.as_tensor(0 if (n := each.prompt_ignore_length) is None else n)
+            require((skipped <= prompt.shape[1]).all(), "the penalty spares some new tokens")
             seen = each(prompt.to(device), torch.ones(len(prompt), classes, device=device)) != 1
     ends = torch.tensor(end_tokens, device=device) if end_tokens else None
     steps = max(max_length - prompt.shape[1], 1)

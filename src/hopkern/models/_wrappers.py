@@ -16,11 +16,32 @@ from torch import nn
 
 Forward = Callable[..., Any]
 
+# The modules that define the layers of accelerate's mixed precision, and TRL's chunked loss.
+_MIXED_PRECISION = ("accelerate.utils.operations", "torch.amp.autocast_mode")
+_CHUNKED_LOSS = "trl.trainer.sft_trainer"
+
 
 def is_overridden(module: nn.Module, known: Sequence[Forward]) -> bool:
     """Whether the instance has been given a forward pass that does more than wrap its class's."""
     forward = vars(module).get("_old_forward", vars(module).get("forward"))
     return not (forward is None or _is_method(forward, known) or _decorator(forward, known))
+
+
+def changes_logits(module: nn.Module, known: Sequence[Forward]) -> bool:
+    """Whether the instance's forward pass may, in a call without labels, by more than rounding."""
+    forward = vars(module).get("forward")
+    if forward is None:
+        return False
+    while (forward := getattr(forward, "__func__", forward)) is not None:
+        if forward in (*known, *map(inspect.unwrap, known)):
+            return False
+        # A decorator takes over `__module__`, and keeps its globals.
+        origin = getattr(forward, "__globals__", {}).get("__name__", type(forward).__module__)
+        if origin == _CHUNKED_LOSS:
+            forward = inspect.getclosurevars(forward).nonlocals.get("original_forward")
+        else:
+            forward = getattr(forward, "__wrapped__", None) if origin in _MIXED_PRECISION else None
+    return True
 
 
 def rebind_methods(module: nn.Module, known: Sequence[Forward]) -> None:

@@ -1,5 +1,6 @@
 """All of generation that only a GPU runs: a step's CUDA graph, and reads that do not wait."""
 
+import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from hopkern._runtime.backend import current
+from hopkern._runtime.modes import across_inference_mode
 from hopkern.blocks.decoding.products import has_gpu_kernels
 
 #: Held during a capture. PyTorch allows one at a time, and no use of the GPU's generator beside it.
@@ -30,23 +32,44 @@ class Recorder:
 
     def capture(self, step: Step) -> Step:
         """Returns what replays `step`, until the next capture."""
-        # `torch.cuda.graph` would wait for the GPU and empty the allocator's cache.
-        with CAPTURE_LOCK, torch.cuda.stream(self._stream):
-            graph = torch.cuda.CUDAGraph()
-            pool = None if self._graph is None else self._graph.pool()
+        with CAPTURE_LOCK, _no_collection(), torch.cuda.stream(self._stream):
             try:
-                with torch.inference_mode(False):  # It makes tensors that later captures write.
-                    graph.capture_begin(pool, capture_error_mode="thread_local")
-                step()
-            finally:
-                if torch.cuda.is_current_stream_capturing():  # also after Ctrl-C
-                    graph.capture_end()
-                    self._graph = graph
+                self._capture(step)
+            except torch.OutOfMemoryError:  # In a capture, the allocator cannot empty its cache.
+                torch.cuda.empty_cache()
+                self._capture(step)
         return self._replay
+
+    def _capture(self, step: Step) -> None:
+        """`torch.cuda.graph` would wait for the GPU and empty that cache each time."""
+        # A capture that fails to end leaves its pool unusable.
+        graph, last, self._graph = torch.cuda.CUDAGraph(), self._graph, None
+        pool = None if last is None else last.pool()
+        try:
+            # All graphs share two tensors of the generator's, which this makes or writes.
+            with across_inference_mode():
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+            step()
+        finally:
+            if torch.cuda.is_current_stream_capturing():  # also after Ctrl-C
+                graph.capture_end()
+                self._graph = graph
 
     def _replay(self) -> None:
         assert self._graph is not None
         self._graph.replay()
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Garbage may hold a graph, and to destroy one would invalidate this thread's capture."""
+    was_enabled = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 _idle: dict[torch.device, list[Recorder]] = {}
