@@ -16,8 +16,12 @@ def cuda(monkeypatch):
     state = SimpleNamespace(seed=None, open_pools=[], is_capturing=False, is_invalid=False)
 
     class Graph:
+        def register_generator_state(self, generator):
+            state.seed = torch.empty(1) if state.seed is None else state.seed
+
         def capture_begin(self, pool, capture_error_mode):
-            state.seed = (torch.empty(1) if state.seed is None else state.seed).fill_(1)
+            self.register_generator_state(None)
+            state.seed.fill_(1)
             assert pool not in state.open_pools
             own = state.pool = pool or object()
             self.pool = lambda: own
@@ -32,6 +36,7 @@ def cuda(monkeypatch):
             state.open_pools.remove(self.pool())
 
     monkeypatch.setattr(torch.cuda, "CUDAGraph", Graph)
+    monkeypatch.setattr(torch.cuda, "default_generators", [None])
     monkeypatch.setattr(torch.cuda, "Stream", mock.Mock())
     monkeypatch.setattr(torch.cuda, "stream", nullcontext)
     monkeypatch.setattr(torch.cuda, "empty_cache", mock.Mock())
@@ -40,7 +45,7 @@ def cuda(monkeypatch):
 
 
 def test_other_graphs_may_come_from_inside_or_outside_inference_mode(cuda):
-    recorder = Recorder(torch.device("cuda"))
+    recorder = Recorder(torch.device("cuda", 0))
     with torch.inference_mode():
         recorder.capture(mock.Mock())
         assert not cuda.seed.is_inference()
@@ -51,12 +56,12 @@ def test_other_graphs_may_come_from_inside_or_outside_inference_mode(cuda):
 
 def test_cached_memory_is_given_up_before_a_capture_fails(cuda):
     step = mock.Mock(side_effect=[torch.OutOfMemoryError, None])
-    Recorder(torch.device("cuda")).capture(step)
+    Recorder(torch.device("cuda", 0)).capture(step)
     assert (step.call_count, torch.cuda.empty_cache.call_count) == (2, 1)
 
 
 def test_a_pool_outlives_an_interruption_but_not_an_invalid_capture(cuda):
-    recorder = Recorder(torch.device("cuda"))
+    recorder = Recorder(torch.device("cuda", 0))
     with pytest.raises(KeyboardInterrupt):
         recorder.capture(mock.Mock(side_effect=KeyboardInterrupt))
     first, cuda.is_invalid = cuda.pool, True

@@ -4,8 +4,7 @@ PyTorch has no public way to ask most of this, so the private ones stand here al
 tests/runtime/test_modes.py fails if one of them changes.
 """
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -42,10 +41,3 @@ def has_tangents(tensors: Iterable[Tensor]) -> bool:
     return forward_ad._current_level >= 0 and (
         is_transforming() or any(forward_ad.unpack_dual(x).tangent is not None for x in tensors)
     )
-
-
-@contextmanager
-def across_inference_mode() -> Iterator[None]:
-    """New tensors are ordinary ones, and those that inference mode made can still be written."""
-    with torch.inference_mode(False), torch._C._AutoDispatchBelowADInplaceOrView():
-        yield

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from hopkern._runtime.backend import current
-from hopkern._runtime.modes import across_inference_mode
 from hopkern.blocks.decoding.products import has_gpu_kernels
 
 #: Held during a capture. PyTorch allows one at a time, and no use of the GPU's generator beside it.
@@ -28,6 +27,7 @@ class Recorder:
     def __init__(self, device: torch.device) -> None:
         # Streams come from a shared pool, of which few programs use the urgent ones.
         self._stream = torch.cuda.Stream(device, priority=-1)
+        self._index = device.index
         self._graph: torch.cuda.CUDAGraph | None = None
 
     def capture(self, step: Step) -> Step:
@@ -45,9 +45,12 @@ class Recorder:
         # A capture that fails to end leaves its pool unusable.
         graph, last, self._graph = torch.cuda.CUDAGraph(), self._graph, None
         pool = None if last is None else last.pool()
+        # All graphs share two tensors of the generator's. The first to register makes them, and
+        # each capture writes them. Made in inference mode, they can be written only there.
+        with torch.inference_mode(False):
+            graph.register_generator_state(torch.cuda.default_generators[self._index])
         try:
-            # All graphs share two tensors of the generator's, which this makes or writes.
-            with across_inference_mode():
+            with torch.inference_mode():
                 graph.capture_begin(pool, capture_error_mode="thread_local")
             step()
         finally:
