@@ -17,7 +17,7 @@ from checks import assert_accurate, relative_error
 from hopkern.blocks import vision
 from hopkern.models import _vision
 from models.compare import variants
-from models.tiny_vision import FAMILIES, PIXELS, VARIANTS, VIT, encoder, like, of_timm
+from models.tiny_vision import EVA, FAMILIES, PIXELS, TEXT, VARIANTS, VIT, encoder, like, of_timm
 
 DINOV2 = FAMILIES["dinov2"]
 
@@ -132,6 +132,35 @@ def test_hidden_states_a_mask_and_any_size(calls):
         for triple in zip(*results, strict=True):
             assert_accurate(*triple)
     assert [args.tokens.mask is not None for args in calls] == 4 * [True]
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [torch.arange(7) >= torch.tensor([[0], [3]]), torch.ones(2, 1, 7, 7, dtype=torch.bool).triu()],
+    ids=["left padding", "4-D"],
+)
+def test_a_mask_means_what_it_does_to_eager_attention(mask):
+    ours, stock = patched(VARIANTS["clip, text"])
+    for model in (ours, stock):
+        model.set_attn_implementation("eager")
+    with pytest.warns(hopkern.FallbackWarning, match="its mask is made for 'eager'"):
+        assert torch.equal(*(model(TEXT, attention_mask=mask)[0] for model in (ours, stock)))
+
+
+def test_the_report_knows_that_grouped_queries_are_not_fused():
+    tiny = of_timm(EVA, use_rot_pos_emb=True, attn_type="rope", qkv_fused=False, num_kv_heads=1)
+    models = variants(tiny.model(), "cpu", torch.float16)
+    assert_accurate(*map(tiny.run, models))
+    assert hopkern.unpatch(models[0]).fallbacks["blocks.0"] == "attn has grouped queries"
+
+
+def test_calibration_does_not_use_up_the_warning_about_hooks():
+    ours, _ = patched(DINOV2)
+    with warnings.catch_warnings(action="error", category=hopkern.FallbackWarning):
+        hopkern.quantize(ours, calibration=[PIXELS])
+    ours.encoder.layer[1].norm1.register_forward_hook(lambda *_: None)
+    with pytest.warns(hopkern.FallbackWarning, match="norm1 has hooks"):
+        DINOV2.run(ours)
 
 
 @pytest.mark.parametrize("name", ["dinov2", "dinov3", "siglip", "qwen3.5", "eva", "depth anything"])

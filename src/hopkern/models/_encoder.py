@@ -72,7 +72,9 @@ def call_obstacle(
     for key, value in (*enumerate(args), *kwargs.items()) if args or kwargs else ():
         if value is not None and value is not False and key not in _NOT_FOR_ATTENTION:
             return Obstacle(f"hopkern does not know its argument {key!r}")
-    if mask is not None and (type(mask) is not Tensor or mask.ndim != 4):
+    # The others add even a bool mask to the scores, and round the sum in a row that sees no key.
+    is_sdpas = name in ("sdpa", "hopkern") and type(mask) is Tensor and mask.ndim == 4
+    if mask is not None and not is_sdpas:
         return Obstacle(f"its mask is made for {name!r}")
     # `output_attentions` collects through hooks, and does not reach every model's layers.
     if name == "eager" and (kwargs.get("output_attentions") or is_intercepted(attention)):

@@ -44,6 +44,8 @@ def read_attention(
         raise UnfusableError(_NOT_FUSED)
     if parts.get("gate") is not None:
         raise UnfusableError("has a gate", module)
+    if own.get("num_kv_groups", 1) > 1:
+        raise UnfusableError("has grouped queries", module)
     if own["training"] and getattr(parts["attn_drop"], "p", 0):
         raise UnfusableError(DROPS, module)
     require_idle(parts["proj_drop"])

@@ -17,6 +17,7 @@ from torch import nn
 
 from hopkern._runtime.backend import FallbackWarning
 from hopkern.models import _wrappers
+from hopkern.nn._quantize import CALIBRATING
 
 
 class Obstacle(NamedTuple):
@@ -64,6 +65,8 @@ class Replacement(nn.Module):
     def fall_back(self, obstacle: Obstacle) -> None:
         """Warns, once for each cause in a model."""
         if torch.compiler.is_compiling():  # A warning would break the graph.
+            return
+        if CALIBRATING.get():  # The hooks are hopkern's own, and will go.
             return
         name, warned = self._hopkern
         if obstacle.cause not in warned:

@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
+from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -16,6 +17,8 @@ from hopkern.nn._fp8_share import matrices, report_share
 from hopkern.nn._in_place import disable_fast_paths
 from hopkern.nn._reparametrized import current_tensors, make_permanent, recomputed_names
 from hopkern.ops.linear.reference import quantize_weight, scale_for, weight_scheme
+
+CALIBRATING = ContextVar("hopkern.calibrating", default=False)
 
 
 class QuantizeReport(list[str]):
@@ -205,12 +208,14 @@ def _calibrate(
 
     hooks = [layer.register_forward_pre_hook(record, with_kwargs=True) for layer in layers.values()]
     modes = {module: module.training for module in model.modules()}
+    token = CALIBRATING.set(True)
     try:
         model.eval()
         with torch.no_grad():
             for batch in batches:
                 _call(model, batch)
     finally:
+        CALIBRATING.reset(token)
         for hook in hooks:
             hook.remove()
         for module, training in modes.items():

@@ -103,6 +103,7 @@ class DepthAnything(Dinov2):
     heads: bool = False  # the whole network: also depth, rays and cameras
 
     def new_model(self) -> Any:
+        peers.load("depth_anything_3.utils.logger").logger.level = 0  # or it prints in timed calls
         configs = peers.load("depth_anything_3.cfg")
         path = peers.load("depth_anything_3.registry").MODEL_REGISTRY[f"da3-{self.size}"]
         config = configs.load_config(path)
