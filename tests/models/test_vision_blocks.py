@@ -43,8 +43,8 @@ def _no_gradients():
         yield
 
 
-def patched(tiny, dtype=torch.float16):
-    stock = tiny.model().to(dtype)
+def patched(tiny, dtype=torch.float16, device="cpu"):
+    stock = tiny.model().to(device, dtype)
     ours = copy.deepcopy(stock)
     hopkern.patch(ours)
     return ours, stock
@@ -67,11 +67,12 @@ def test_their_variants(calls, name):
     check(VARIANTS[name], variants(VARIANTS[name].model(), "cpu", torch.bfloat16), calls)
 
 
+@pytest.mark.native
 @pytest.mark.parametrize("name", ["dinov2", "clip", "eva", "qwen3.5", "depth anything"])
-def test_fp32_weights_under_autocast(calls, name):
+def test_fp32_weights_under_autocast(device, calls, name):
     tiny = FAMILIES[name]
-    ours, stock = patched(tiny, torch.float32)
-    with torch.autocast("cpu", torch.bfloat16):
+    ours, stock = patched(tiny, torch.float32, device)
+    with torch.autocast(torch.device(device).type, torch.bfloat16):
         result, plain = tiny.run(ours), tiny.run(stock)
     assert result.dtype == plain.dtype
     assert_accurate(result, tiny.run(stock), plain)
@@ -86,6 +87,7 @@ def test_dyt_for_every_norm(calls, into):
     check(tiny, variants(model, "cpu", torch.float16), calls)
 
 
+@pytest.mark.native
 @pytest.mark.parametrize(
     ("name", "dtype", "options"),
     [
@@ -96,12 +98,15 @@ def test_dyt_for_every_norm(calls, into):
         ("depth anything", torch.float16, {}),
     ],
 )
-def test_fp8(calls, name, dtype, options):
+def test_fp8(device, calls, name, dtype, options):
     tiny = FAMILIES[name]
-    ours, stock = patched(tiny, dtype)
+    ours, stock = patched(tiny, dtype, device)
     exact = tiny.run(copy.deepcopy(stock).float())
-    for model in (ours, stock):
-        hopkern.quantize(model, **options)
+    if "calibration" in options:
+        options = options | {"calibration": [like(x, stock) for x in options["calibration"]]}
+    with hopkern.backend("auto"):  # A GPU has no kernel for fp32 attention.
+        for model in (ours, stock):
+            hopkern.quantize(model, **options)
     calls.clear()
     result, plain = tiny.run(ours), tiny.run(stock)
     assert result.dtype == plain.dtype

@@ -19,15 +19,21 @@ def check(subject):
 
     is_decoder = "attention and packed documents" in report.changes.values()
 
-    def references(name):
-        is_apart = name == "packed" and is_decoder
-        return [subject.documents_alone if is_apart else subject.expected[name]]
+    def compared(ours, stock):
+        def references(name):
+            is_apart = name == "packed" and is_decoder
+            return [subject.documents_alone if is_apart else run(subject.cases[name], stock)]
 
-    verdict = compare(subject, model, references=references)
-    if verdict.kind == "right" and is_decoder:
-        on_sdpa = subject.build("sdpa")  # Documents reach it in another way than "eager".
+        if (verdict := compare(subject, ours, references=references)).kind == "wrong":
+            return verdict
+        with hopkern.backend("reference"):  # which fuses fp32
+            return compare(subject, ours, references=references)
+
+    verdict = compared(model, subject.stock)
+    if verdict.kind == "right" and subject.library == "transformers":
+        on_sdpa = subject.build("sdpa")  # Documents and masks reach it in another way than "eager".
         hopkern.patch(on_sdpa)
-        verdict = compare(subject, on_sdpa, references=references)
+        verdict = compared(on_sdpa, subject.build("sdpa"))
     hopkern.unpatch(model)
     if not _is_stock(subject, model) or error(
         run(subject.cases["plain"], model), subject.expected["plain"]
