@@ -23,12 +23,15 @@ def check(case, result):
 
 
 @pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_gradients_are_those_of_one_process(kind, tmp_path, subtests):
+def test_gradients_are_those_of_one_process(kind, tmp_path):
     """It is one test, so that one launch serves every case however the tests are shared out."""
     processes = 2 if kind == "cpu" else min(2, torch.cuda.device_count())
     torchrun(processes, "--module", "models.distributed_cases", kind, tmp_path)
     for rank in range(processes):
         results = torch.load(tmp_path / f"{rank}.pt")
         for name, case in CASES.items():
-            with subtests.test(name, rank=rank):
+            try:
                 check(case, results[name])
+            except AssertionError as error:
+                error.add_note(f"{name}, rank {rank}")
+                raise
