@@ -83,21 +83,36 @@ def test_other_blocks(tmp_path, monkeypatch, blocks, match, on_gpu):
 
 
 @pytest.mark.parametrize("method", ["gptq", "awq", "fbgemm_fp8", "bitsandbytes"])
-def test_other_quantizers_do_not_stop_a_family(method, recwarn):
+def test_other_quantizers(method):
     other, family = tiny(), qwen()
     for model in (other, family):
         model.hf_quantizer = SimpleNamespace(
             quantization_config=SimpleNamespace(quant_method=method)
         )
     assert_refused(other, method)
-    assert hopkern.patch(family).changes
-    assert any(method in str(each.message) for each in recwarn) == (method != "bitsandbytes")
+    if method != "bitsandbytes":
+        assert_refused(family, method)
+        with pytest.raises(ValueError, match="keep_linears=True"):
+            hopkern.patch(family)
+    assert hopkern.patch(family, keep_linears=method != "bitsandbytes").changes
+
+
+def test_keeping_a_checkpoints_linear_layers(tmp_path, monkeypatch):
+    as_on_a_gpu(monkeypatch)
+    example.write_transformers(qwen(), tmp_path, [], weight_block_size=(128, 128))
+    model = load(tmp_path)
+    assert hopkern.patch(model, keep_linears=True).changes
+    assert not fp8_layers(model)
+    hopkern.patch(model)
+    assert fp8_layers(model)
 
 
 def test_scales_that_transformers_has_dropped(tmp_path):
     qwen().save_pretrained(tmp_path)
     edit_config(tmp_path, {"quant_method": "w4afp8"})
     assert_refused(model := load(tmp_path), "w4afp8")
+    with pytest.raises(ValueError, match="dropped its scales"):
+        hopkern.patch(model, keep_linears=True)
     assert hopkern.quantize(type(model)(copy.deepcopy(model.config)))  # with new weights
 
 

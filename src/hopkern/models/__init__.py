@@ -65,11 +65,15 @@ class PatchReport:
         return "\n".join(lines) or "nothing changed"
 
 
-def patch(model: nn.Module) -> PatchReport:
+def patch(model: nn.Module, *, keep_linears: bool = False) -> PatchReport:
     """Make `model`, and no other instance of its class, run on hopkern's operators.
 
     The FP8 layers of a checkpoint become `FP8Linear`, in any architecture. No other parameters or
     state-dict keys change. Patching twice changes nothing more.
+
+    Args:
+        model: changed in place.
+        keep_linears: leave quantized linear layers to their own library, whatever their format.
 
     Raises:
         ValueError: the model has no module that hopkern knows, or is in a format not taken.
@@ -92,7 +96,7 @@ def patch(model: nn.Module) -> PatchReport:
                 left[name] = _OVERRIDDEN
             else:
                 raise RuntimeError(f"cannot patch {name or 'the model'}: {_OVERRIDDEN}")
-    move = plan_move(model, has_family=bool(plan) or patched_before)
+    move = plan_move(model, has_family=bool(plan) or patched_before, keep_linears=keep_linears)
     if not plan and not patched_before and move is None:
         raise ValueError(
             f"model must contain one of {_SUPPORTED}, or the layers of an FP8 checkpoint, but "

@@ -1,12 +1,10 @@
 """`patch`'s part for a model from an FP8 checkpoint, of any architecture."""
 
-import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
 from torch import nn
 
-from hopkern._runtime.backend import FallbackWarning
 from hopkern.nn._fp8_checkpoint import TAKEN, check_scales_were_loaded, find_checkpoint
 from hopkern.nn._fp8_formats import FormatError
 from hopkern.nn._fp8_share import report_share
@@ -21,23 +19,21 @@ class Move(NamedTuple):
     run: Callable[[], None] = lambda: None
 
 
-def plan_move(model: nn.Module, *, has_family: bool) -> Move | None:
+def plan_move(model: nn.Module, *, has_family: bool, keep_linears: bool) -> Move | None:
     """None if the model has no layer from an FP8 checkpoint that the kernels take.
 
-    A model of a family can be patched whatever holds its linear layers, and may have been
-    dequantized in order to be trained.
+    A model of a family may have been dequantized in order to be trained.
     """
     check_scales_were_loaded(model)
+    if keep_linears:
+        return None
     try:
         checkpoint = find_checkpoint(model, with_dequantized=not has_family)
     except FormatError as error:
-        if not has_family:
-            raise ValueError(f"cannot patch a model that has {error}. {TAKEN}") from None
-        cause = f"the model has {error}"
-        if "bitsandbytes" not in cause:  # Those who fine-tune on it have chosen its layers.
-            message = f"linear layers run their stock code, because {cause}. {TAKEN}"
-            warnings.warn(message, FallbackWarning, stacklevel=3)
-        return None
+        if has_family and "bitsandbytes" in str(error):  # QLoRA's recipes run on its layers.
+            return None
+        advice = ". Pass keep_linears=True to patch its other modules" * has_family
+        raise ValueError(f"cannot patch a model that has {error}. {TAKEN}{advice}") from None
     modules = dict(model.named_modules())
     if checkpoint is None or not any(map(checkpoint.was_fp8, modules.values())):
         return None
