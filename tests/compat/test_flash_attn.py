@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import hopkern
+from hopkern._runtime import backend as choice
 from hopkern.compat.flash_attn import (
     flash_attn_func,
     flash_attn_kvpacked_func,
@@ -318,3 +319,13 @@ def test_dropout_is_a_fallback():
 def test_errors_use_flash_attns_names(options, error, message):
     with pytest.raises(error, match=message):
         flash_attn_func(*dense("cpu", 3, 3), **options)
+
+
+def test_a_compiled_call_with_dropout_says_that_it_falls_back(monkeypatch):
+    monkeypatch.setattr(choice, "warned", set())
+    q = randn(1, 4, 2, 8, device="cpu")
+    run = torch.compile(lambda x: flash_attn_func(x, x, x, 0.1), fullgraph=True, backend="eager")
+    with hopkern.backend("cpu"), pytest.raises(RuntimeError, match="no kernel has dropout"):
+        run(q)
+    with pytest.warns(hopkern.FallbackWarning, match="no kernel has dropout"):
+        run(q)

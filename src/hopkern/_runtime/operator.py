@@ -215,8 +215,7 @@ class Operator(Generic[Args]):
         if differentiates and isinstance(self.backward, str):
             raise NotImplementedError(f"hopkern cannot differentiate {self.name}: {self.backward}")
         if differentiates or (self.mutates and is_transforming()):
-            if not torch.compiler.is_compiling():
-                fall_back(self.name, "forward-mode AD or torch.func cannot follow the kernel")
+            fall_back(self.name, "forward-mode AD or torch.func cannot follow the kernel")
             return self.reference(args)
         results_in_order = self._library(*flat)
         return by_name(

@@ -45,8 +45,7 @@ def dispatch_extras(args: AttentionArgs, extras: Extras) -> Result:
     args = attention.prepare(args)
     if torch.is_grad_enabled():
         _refuse_to_train_a_cache(args)
-    if not torch.compiler.is_compiling():
-        fall_back("attention", "no kernel has dropout, ALiBi or an additive bias")
+    fall_back("attention", "no kernel has dropout, ALiBi or an additive bias")
     results = reference.attention(args, extras)
     return results["out"], results.get("lse")
 
