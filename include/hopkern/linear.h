@@ -58,6 +58,11 @@ struct LinearOptions {
   std::optional<Tensor> residual;       // out's shape and dtype, not FP8. It may be `out` itself
   // One element, which an FP8 `out` needs: it then holds clamp(result * (1 / scale), -448, 448).
   std::optional<Tensor> output_scale;
+
+  // For an FP8 weight: allows errors that are small beside those of its operands, but not beside
+  // out's rounding. Sums may stay in the tensor cores, which keep 14 bits of each step, and an FP8
+  // result's activation may be off by 2^-10 of its argument.
+  bool coarse = false;
 };
 
 // x is [..., K], and `out` is [..., N] and may overlap it. Beside a 16-bit weight they have its

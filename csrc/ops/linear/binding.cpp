@@ -54,6 +54,7 @@ void run_linear(Call& call, const Record& in, bool is_fp8) {
     if (extras.has("norm")) options.norm = norm_in(extras.record("norm"));
     if (extras.has("channel_scale")) options.channel_scale = extras.tensor("channel_scale");
     if (extras.has("output_scale")) options.output_scale = extras.tensor("output_scale");
+    options.coarse = extras.flag("coarse");
   }
   const Tensor out = call.output("out");
   if (is_fp8) {

@@ -22,6 +22,7 @@ from ops.linear.oracle import (
 EPSILON = 1e-2  # large enough to show in the result
 # Nothing hides the sums' own error in fp32. The tensor cores truncate, and keep 14 bits of FP8's.
 FP32_ERROR = {"16-bit": 2e-5, "fp8": 1e-3}
+COARSE_ERROR = 3e-3  # what the option may add: a tenth of what rounding one operand to FP8 costs
 
 
 @dataclass
@@ -41,6 +42,7 @@ class Layer:
     channel_scale: bool = False
     norm: str | None = None  # "rms", "offset" (RMS with 1 + weight), "bare" (no weight) or "layer"
     fp32_x: bool = False
+    coarse: bool = False
 
     @property
     def out_dtype(self):
@@ -91,14 +93,16 @@ class Layer:
             float(self.norm == "offset"),
             get("norm_bias"),
         )
-        extras = Extras(norm, get("channel_scale"), get("output_scale"))
+        extras = Extras(norm, get("channel_scale"), get("output_scale"), self.coarse)
         main, value = (
             [get(prefix + name) for name in Projection._fields] for prefix in ("", "value_")
         )
         options = {"activation": self.activation, "residual": get("residual")}
         if self.scheme is not None:
             options |= {"input_scale": get("input_scale"), "out_dtype": self.out_dtype}
-        if any(x is not None for x in extras) or (self.fp32_out and not self.residual):
+        if any(x is not None and x is not False for x in extras) or (
+            self.fp32_out and not self.residual
+        ):
             options |= {"out_dtype": self.out_dtype, "extras": extras}
             args = LinearArgs(x, *main, value=Projection(*value) if self.pair else None, **options)
             operator = operators.linear if self.scheme is None else operators.fp8_linear
@@ -163,6 +167,7 @@ class Layer:
             allowed += sum(
                 relative_error(self.exact(tensors, nudge=x), exact) for x in (-5e-7, 5e-7)
             )
+        allowed += COARSE_ERROR * self.coarse
         error = relative_error(result, exact)
         assert error <= allowed, f"error {error:.3g}, allowed {allowed:.3g}"
 

@@ -23,6 +23,7 @@ std::vector<Problem> many_problems() {
         for (const bool gated : {false, true}) {
           problems.push_back({rows, channels, depth, false, gated});
           problems.push_back({rows, channels, depth, true, gated});
+          problems.push_back({rows, channels, depth, true, gated, false, true, 0, true});
           problems.push_back({rows, channels, depth, true, gated, false, false, gated ? 16 : 128});
         }
       }
@@ -44,7 +45,7 @@ bool split_fits(const Problem& problem, const Plan& plan) {
 
 bool persistent_fits(const Problem& problem, const Plan& plan) {
   const bool swapped = plan.kernel == Kernel::kSwapped;
-  const Widths widths = swapped_widths(problem.fp8, plan.warpgroups(), plan.passes());
+  const Widths widths = swapped_widths(problem.has_fp8_tiles(), plan.warpgroups(), plan.passes());
   return swapped == problem.swappable && problem.depth > 0 && plan.cluster.split == 1 &&
          !plan.fused && SharedLayout(plan).stages >= 3 &&
          (!swapped || (plan.width >= widths.least && plan.width <= widths.most));

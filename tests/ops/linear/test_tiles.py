@@ -33,6 +33,15 @@ def test_each_width_of_tile(device, monkeypatch, channels, scheme):
         Layer((rows,), 144, width, scheme=scheme, **ending).check(device)
 
 
+@pytest.mark.parametrize("channels", [248, 376])
+def test_each_width_with_coarse_sums(device, monkeypatch, channels):
+    monkeypatch.setenv("HOPKERN_EMULATED_SMS", "2")
+    endings = itertools.cycle([*ENDINGS, *FINE_ENDINGS, {"activation": "gelu", "fp8_out": True}])
+    for rows, ending in zip(range(61, 257, 8), endings, strict=False):
+        width = channels // 16 * 8 if ending.get("activation") == "swiglu" else channels
+        Layer((rows,), 272, width, scheme="channel", coarse=True, **ending).check(device)
+
+
 @pytest.mark.parametrize("scheme", [None, "tensor", "block"])
 @pytest.mark.parametrize(("m", "n"), [(40, 200), (100, 328), (300, 136), (390, 600)])
 def test_clusters_share_rows_that_begin_inside_a_sector(device, monkeypatch, m, n, scheme):

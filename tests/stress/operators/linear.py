@@ -49,6 +49,7 @@ def draw_linear(rng, on_cpu):
 
 def draw_fused_fp8_linear(rng, on_cpu):
     spec = draw_linear(rng, on_cpu) | {"scheme": rng.choice(SCHEMES), "static": rng.random() < 0.5}
+    spec["coarse"] = rng.random() < 0.3
     if not on_cpu and (spec["scheme"], spec["activation"], spec["pair"]) == (
         "block",
         "swiglu",
@@ -79,6 +80,14 @@ _TILE_EDGES = [
     {"leading": [m], "k": k, "n": n, "residual": True}
     for m, k, n in (map(int, shape.split("x")) for shape in _TILES.split())
 ]
+_COARSE_EDGES = [
+    {"leading": [m], "k": 144, "n": n, "scheme": "channel", "coarse": True, **options}
+    for m, n, options in [
+        (138, 6160, {"dtype": torch.float16, "residual": True}),
+        (80, 28736, {"activation": "gelu", "fp8_out": True}),
+        (158, 9376, {"fp32_out": True, "residual": True}),
+    ]
+]
 _FULL = [
     {"leading": [32], "k": 1024, "n": 3584, **_GATED},
     {"leading": [1370], "k": 1024, "n": 4096, "activation": "gelu", "residual": True},
@@ -89,7 +98,7 @@ OPERATORS = {
     "fused_fp8_linear": Operator(
         linear,
         draw_fused_fp8_linear,
-        edges=[spec | {"scheme": "block"} for spec in _EDGES],
+        edges=[spec | {"scheme": "block"} for spec in _EDGES] + _COARSE_EDGES,
         full=[spec | {"scheme": "channel"} for spec in _FULL],
     ),
 }

@@ -54,7 +54,7 @@ HOPKERN_DEVICE StagedRows in_pass(StagedRows rows, int pass) {
   return {rows.address + pass * kGroupRows * kBlockBytes / 16};
 }
 
-// ---- 16 bits
+// ---- 16 bits, and FP8 with coarse sums
 
 // `when_issued` runs once the last product is on its way.
 template <class T, int kN, int kPasses, class Reader, class Callback>

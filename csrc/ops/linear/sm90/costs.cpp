@@ -36,11 +36,12 @@ class Model {
 
  private:
   [[nodiscard]] bool is_split() const { return plan_.kernel == Kernel::kSplit; }
+  [[nodiscard]] bool promotes() const { return problem_.fp8 && !plan_.coarse; }
 
   // ---- One step of one tile
 
   [[nodiscard]] double products() const {
-    const double column = !problem_.fp8        ? costs_.column_16_bit
+    const double column = !promotes()          ? costs_.column_16_bit
                           : problem_.swappable ? costs_.column_fp8
                                                : costs_.column_scaled;
     const double bare = plan_.groups * (costs_.group + column * plan_.width);
@@ -74,7 +75,7 @@ class Model {
   // One warpgroup's pace, however idle the rest of the SM is.
   [[nodiscard]] double loop() const {
     const int columns = plan_.width * (is_split() ? 1 : plan_.passes());
-    if (!problem_.fp8) return costs_.loop + costs_.loop_column * columns;
+    if (!promotes()) return costs_.loop + costs_.loop_column * columns;
     const bool overlaps = promotes_under_products(problem_, plan_);
     return costs_.fp8_loop + (overlaps ? costs_.hidden_promotion : costs_.promotion) * columns;
   }

@@ -71,6 +71,7 @@ struct Output {
   Activation activation = Activation::kNone;
   bool value_first = false;  // of SwiGLU's parts
   bool scaled = false;       // by a channel_scale or an output_scale
+  bool coarse = false;       // as in LinearOptions
 
   [[nodiscard]] HOPKERN_HOST_DEVICE bool gated() const { return activation == Activation::kSwiglu; }
 
@@ -87,7 +88,7 @@ struct Output {
   // The tensor cores keep 14 bits of an FP8 sum and truncate the rest. Over a block, that stays far
   // below bf16's rounding. It is above fp16's when x has outliers or the products have one sign.
   [[nodiscard]] HOPKERN_HOST_DEVICE bool needs_fine_sums() const {
-    return dtype == DType::kFloat16 || dtype == DType::kFloat32;
+    return !coarse && (dtype == DType::kFloat16 || dtype == DType::kFloat32);
   }
 };
 
@@ -207,6 +208,7 @@ void launch_split_fp8(const gpu::Call& call, const Product& product, const Plan&
 // For these, K is not zero.
 void launch_swapped_16_bit(const gpu::Call& call, const Product& product, const Plan& plan);
 void launch_swapped_fp8(const gpu::Call& call, const Product& product, const Plan& plan);
+void launch_swapped_coarse(const gpu::Call& call, const Product& product, const Plan& plan);
 void launch_promoting(const gpu::Call& call, const Product& product, const Plan& plan);
 
 }  // namespace hopkern::gemm

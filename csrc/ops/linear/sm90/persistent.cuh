@@ -101,7 +101,7 @@ HOPKERN_DEVICE void consume(const Params& params, Shared<C>& shared) {
 template <class C>
 __global__ void __launch_bounds__((C::kWarpgroups + 1) * kWarpgroup, 1)
     linear_persistent(const __grid_constant__ Params params) {
-  static_assert(sizeof(Shared<C>) <= SharedLayout::kHeaderBytes);
+  static_assert(sizeof(Shared<C>) <= SharedLayout::header_bytes(C::kCoarse));
   auto& shared = dynamic_shared<Shared<C>>();
   const Cluster& cluster = params.tiling.cluster;
   release_next_grid();

@@ -33,7 +33,7 @@ struct Params {
 template <class C>
 struct Shared {
   HOPKERN_DEVICE unsigned char* slot(const Params& params, int index) {
-    return bytes() + SharedLayout::kHeaderBytes + index * params.layout.slot_bytes;
+    return bytes() + SharedLayout::header_bytes(C::kCoarse) + index * params.layout.slot_bytes;
   }
 
   // The weight's rows, then x's.

@@ -159,8 +159,10 @@ class Candidates {
     Plan plan{.kernel = Kernel::kSwapped,
               .groups = groups,
               .tile_channels = groups * kGroupRows,
-              .ping_pong = ping_pong};
-    const Widths widths = swapped_widths(problem_.fp8, plan.warpgroups(), plan.passes());
+              .ping_pong = ping_pong,
+              .coarse = problem_.coarse};
+    const Widths widths =
+        swapped_widths(problem_.has_fp8_tiles(), plan.warpgroups(), plan.passes());
     int tiles = 0;
     for (int width = widths.least; width <= widths.most; width = widths.after(width)) {
       // A wider tile that needs as many of itself only adds work.
@@ -172,8 +174,9 @@ class Candidates {
   }
 
   void add_swapped() {
-    for (const int groups : {1, 2, 3}) add_swapped(groups, groups == 1 && !problem_.fp8);
-    if (problem_.fp8) return;
+    for (const int groups : {1, 2, 3})
+      add_swapped(groups, groups == 1 && !problem_.has_fp8_tiles());
+    if (problem_.has_fp8_tiles()) return;
     add_swapped(2, true);
     add_swapped(4, false);
   }
@@ -234,7 +237,8 @@ Plans plans_in_fp8(const Problem& problem, const Choices& plains, const Choices&
 
 SharedLayout::SharedLayout(const Plan& plan)
     : slot_bytes(round_up(plan.width, 16) * kGroupRows * 2),
-      first_stage(kHeaderBytes + (plan.ping_pong ? plan.passes() : plan.warpgroups()) * slot_bytes),
+      first_stage(header_bytes(plan.coarse) +
+                  (plan.ping_pong ? plan.passes() : plan.warpgroups()) * slot_bytes),
       stage_bytes((plan.tile_rows + plan.tile_channels) * kBlockBytes),
       stages(std::min((gpu::kMaxSharedBytes - first_stage) / stage_bytes, kMaxStages)) {}
 

@@ -29,7 +29,9 @@ struct Problem {
   bool activated = false;
   bool swappable = true;   // no operand has block scales, and FP8 sums are promoted once a block
   int block_channels = 0;  // with the weight's block scales, a tile's channels must divide this
+  bool coarse = false;     // swapped FP8 tiles do not promote, so they are those of 16 bits
 
+  [[nodiscard]] bool has_fp8_tiles() const { return fp8 && !coarse; }
   [[nodiscard]] int64_t row_bytes() const { return int64_t{depth} * (fp8 ? 1 : 2); }
   [[nodiscard]] int blocks() const { return static_cast<int>(ceil_div(row_bytes(), kBlockBytes)); }
 
@@ -72,6 +74,7 @@ struct Plan {
   bool streams = true;     // the weight is the first to leave L2
   bool exclusive = false;  // a block takes a whole SM, though half would do
   bool overlaps = true;    // persistent blocks may start before the previous launch has ended
+  bool coarse = false;     // the swapped kernel of a coarse problem
 
   // A persistent tile's warpgroups, each of which takes its groups one pass after another.
   [[nodiscard]] int warpgroups() const { return ping_pong ? 1 : groups == 4 ? 2 : groups; }
@@ -116,8 +119,11 @@ HOPKERN_HOST_DEVICE constexpr Widths swapped_widths(bool fp8, int warpgroups, in
 
 // A persistent block's shared memory: a header, slots in which output waits for TMA, then stages.
 struct SharedLayout {
-  static constexpr int kHeaderBytes = 3 * 1024;
   static constexpr int kMaxStages = 12;
+
+  HOPKERN_HOST_DEVICE static constexpr int header_bytes(bool coarse) {
+    return (coarse ? 4 : 3) * 1024;
+  }
 
   explicit SharedLayout(const Plan& plan);
 

@@ -64,6 +64,8 @@ void launch_product(const gpu::Call& call, const Product& product, const Plan& p
   const bool fp8 = product.problem.fp8;
   if (plan.kernel == Kernel::kPromoting) {
     launch_promoting(call, product, plan);
+  } else if (plan.coarse) {
+    launch_swapped_coarse(call, product, plan);
   } else if (plan.kernel == Kernel::kSwapped) {
     (fp8 ? launch_swapped_fp8 : launch_swapped_16_bit)(call, product, plan);
   } else {

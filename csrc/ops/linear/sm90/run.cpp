@@ -72,9 +72,9 @@ const Plans& cached_plans(const Problem& problem, const Capacity& capacity) {
   constexpr int kSlotBits = 10;
   thread_local std::vector<Entry> entries(1 << kSlotBits);
   uint64_t hash = 0;
-  for (const int each :
-       {problem.rows, problem.channels, problem.depth, problem.block_channels,
-        problem.fp8 + 2 * problem.gated + 4 * problem.activated + 8 * problem.swappable}) {
+  for (const int each : {problem.rows, problem.channels, problem.depth, problem.block_channels,
+                         problem.fp8 + 2 * problem.gated + 4 * problem.activated +
+                             8 * problem.swappable + 16 * problem.coarse}) {
     hash = (hash + each) * 0x9e3779b97f4a7c15U;  // Fibonacci hashing
   }
   Entry& entry = entries[hash >> (64 - kSlotBits)];
@@ -131,7 +131,8 @@ void place_output(Call& call, const LinearArgs& args, const Tensor& out, Product
                     .stride = product.out.stride(0),
                     .dtype = out.dtype,
                     .activation = options.activation,
-                    .scaled = options.channel_scale || options.output_scale};
+                    .scaled = options.channel_scale || options.output_scale,
+                    .coarse = options.coarse};
   product.factors.channel_scale = vector_in(options.channel_scale);
   if (options.output_scale) {
     product.factors.output_scale = static_cast<const float*>(options.output_scale->data);
@@ -180,6 +181,7 @@ Product product_of(Call& call, const LinearArgs& args, const Tensor& out) {
   if (!problem.fp8) return product;
   problem.swappable = !has_block_scales(args) && args.input_granularity != Granularity::kBlock &&
                       !product.output.needs_fine_sums();
+  problem.coarse = problem.swappable && args.options.coarse;
   if (has_block_scales(args)) {
     problem.block_channels =
         problem.gated ? 2 * std::gcd(kBlock, args.value->block_offset) : kBlock;

@@ -106,13 +106,15 @@ HOPKERN_DEVICE void write_fp32(const Params& params, Accumulator<kWidth>& sum, i
 }
 
 // The tile's width is chosen at run time: each has a main loop of its own, and all share the rest.
-template <bool kFp8, int kConsumers, int kTilePasses>
+template <bool kFp8, int kConsumers, int kTilePasses, bool kCoarseSums>
 struct Swapped {
   static constexpr bool kSwapped = true;
   static constexpr int kWarpgroups = kConsumers;
   static constexpr int kPasses = kTilePasses;
-  static constexpr bool kPingPongs = !kFp8 && kWarpgroups == 2;
-  static constexpr int kMostWidth = swapped_widths(kFp8, kWarpgroups, kPasses).most;
+  static constexpr bool kCoarse = kCoarseSums;
+  static constexpr bool kPromotes = kFp8 && !kCoarse;
+  static constexpr bool kPingPongs = !kPromotes && kWarpgroups == 2;
+  static constexpr int kMostWidth = swapped_widths(kPromotes, kWarpgroups, kPasses).most;
   using Tables = EpilogueTables<kMostWidth, kWarpgroups * kPasses * kGroupRows, kFp8>;
   using Sums = Accumulator<kMostWidth>;
 
@@ -127,12 +129,12 @@ struct Swapped {
   }
 
   // Returns whether it has written the tile too.
-  template <int kWidth = swapped_widths(kFp8, kWarpgroups, kPasses).least>
+  template <int kWidth = swapped_widths(kPromotes, kWarpgroups, kPasses).least>
   HOPKERN_DEVICE static bool sum_blocks(const Params& params, Shared<Swapped>& shared,
                                         Reader<Swapped>& reader, const Tile& tile, int warpgroup,
                                         Sums (&wide)[kPasses]) {
     if constexpr (kWidth < kMostWidth) {
-      constexpr int kNext = swapped_widths(kFp8, kWarpgroups, kPasses).after(kWidth);
+      constexpr int kNext = swapped_widths(kPromotes, kWarpgroups, kPasses).after(kWidth);
       if (params.tiling.tile_rows > kWidth) {
         return sum_blocks<kNext>(params, shared, reader, tile, warpgroup, wide);
       }
@@ -140,15 +142,20 @@ struct Swapped {
     Accumulator<kWidth> sums[kPasses];
 #pragma unroll
     for (auto& sum : sums) sum.fill(0.0F);
-    if constexpr (!kFp8) {
+    if constexpr (!kPromotes) {
       // Ping-pong: this warpgroup's products run while the other one does its epilogue.
       const bool ping_pong = kPingPongs && params.ping_pong;
       if (ping_pong && tile.turn > 0) named_sync(1 + warpgroup, 2 * kWarpgroup);
-      with_16_bit_type(params.dtype, [&]<class T>(T) {
+      const auto accumulate = [&]<class T>(T) {
         accumulate_16_bit<T>(sums, reader, [&] {
           if (ping_pong && !tile.is_last) named_arrive(2 - warpgroup, 2 * kWarpgroup);
         });
-      });
+      };
+      if constexpr (kFp8) {
+        accumulate(gpu::Float8{});
+      } else {
+        with_16_bit_type(params.dtype, accumulate);
+      }
     } else if constexpr (kWarpgroups == 1 || (kWarpgroups == 2 && kWidth <= 128)) {
       accumulate_overlapped(sums[0], reader);  // these have the registers for two products
       // They also serve the shortest launches, where jumps through cold code would show.
@@ -166,7 +173,7 @@ struct Swapped {
       accumulate_in_turn<false>(sums[0], reader);
     }
 #pragma unroll
-    for (int pass = 0; pass < kPasses; ++pass) widen<!kFp8>(wide[pass], sums[pass]);
+    for (int pass = 0; pass < kPasses; ++pass) widen<!kPromotes>(wide[pass], sums[pass]);
     return false;
   }
 
@@ -191,6 +198,11 @@ struct Swapped {
   HOPKERN_DEVICE static void finish(const Output& output, const Tables& tables, Sums& sum,
                                     int count, int channel) {
     scale_and_add_bias(tables, sum, count, channel);
+    if (kCoarse && output.dtype == DType::kFloat8E4M3 && output.activation != Activation::kNone &&
+        !output.gated()) {
+      return activate_coarsely(sum, count, output.activation,
+                               {tables.output_scales[channel], tables.output_scales[channel + 8]});
+    }
     activate<2>(sum, count, output);
     if (output.scaled) [[unlikely]] {
       const float scales[2]{tables.output_scales[channel], tables.output_scales[channel + 8]};
@@ -220,7 +232,7 @@ struct Swapped {
         slot.write_16_bit<BFloat16>(sum, count);
       } else if (output.dtype == DType::kFloat8E4M3) {
         slot.write_fp8(sum, count);
-      } else if constexpr (!kFp8) {
+      } else if constexpr (!kPromotes) {
         output.dtype == DType::kFloat16
             ? slot.write_16_bit<Half>(sum, count)
             : write_fp32(params, sum, count, tile.row, tile.channel + channel);
@@ -232,9 +244,9 @@ struct Swapped {
   }
 };
 
-template <bool kFp8, int kWarpgroups, int kPasses>
+template <bool kFp8, int kWarpgroups, int kPasses, bool kCoarse = false>
 void launch_swapped(const Call& call, const Product& product, const Plan& plan) {
-  using C = Swapped<kFp8, kWarpgroups, kPasses>;
+  using C = Swapped<kFp8, kWarpgroups, kPasses, kCoarse>;
   if (product.out.dtype == DType::kFloat32) return launch_tiles<C>(call, product, plan, {});
   launch_tiles<C>(call, product, plan, {plan.tile_rows, kGroupRows >> product.output.gated()});
 }
