@@ -13,6 +13,7 @@
 #include "gpu/call.h"
 #include "hopkern/attention.h"
 #include "hopkern/dyt.h"
+#include "ops/attention/entries.h"
 #include "ops/rope/entries.h"
 
 namespace hopkern::vision {
@@ -48,38 +49,33 @@ Tensor by_token(Tensor table) {
   return table;
 }
 
-// The residual stream, which is x + pending.
-struct Stream {
-  Tensor x;
-  std::optional<Tensor> pending;
-};
-
 // A linear layer's input, with its scale if that is FP8.
 struct Input {
   Tensor values;
   std::optional<Tensor> scale;
 };
 
+// Whether the branch's last layer gets its input's scale from a bound, which is known before that
+// input is made. DyT's results can be any number of times below theirs.
+bool has_bound(const Branch& branch) {
+  return is_fp8(branch.inputs.each[0]) && is_fp8(branch.output) && !branch.output.input_scale &&
+         !branch.inner_norm && branch.norm.kind != RowNorm::kDyt;
+}
+
 // The block's launches. With no context, it only lays out their tensors.
 class Sequence {
  public:
-  Sequence(const BlockArgs& args, Workspace& workspace, const Context* context)
-      : args_(args), workspace_(workspace), context_(context), stream_{args.x} {}
+  Sequence(const BlockArgs& args, bool is_on_gpu, Workspace& workspace, const Context* context)
+      : args_(args), is_on_gpu_(is_on_gpu), workspace_(workspace), context_(context) {}
 
   void run() {
     const Tensor& x = args_.x;
     const Tensor middle = workspace_.rows(x, x.size(-1), x.dtype);
-    if (is_added_later(args_.attention.branch) || is_added_later(args_.mlp.branch)) {
-      later_ = workspace_.rows(x, x.size(-1), kBFloat16);
-    }
+    if (has_bound(args_.mlp.branch)) hidden_scale_ = workspace_.vector(1, kFloat32);
     const int64_t mark = workspace_.mark();
     run_attention(middle);
     workspace_.free_since(mark);
     run_mlp(middle);
-    if (stream_.pending) {
-      launch(linear_input,
-             LinearInputArgs{.x = stream_.x, .branch = stream_.pending, .sum = args_.out});
-    }
   }
 
  private:
@@ -88,21 +84,13 @@ class Sequence {
     if (context_ != nullptr) function(*context_, args...);
   }
 
-  // FP8 products are much faster into bf16 than into any finer dtype (docs/linear.md), and their
-  // own error is far above its rounding. So they write bf16, and the next launch adds that to a
-  // stream of another dtype.
-  [[nodiscard]] bool is_added_later(const Branch& branch) const {
-    return is_fp8(branch.output) && args_.x.dtype != kBFloat16;
+  [[nodiscard]] DType inner_dtype() const {
+    return args_.dtype == kFloat32 ? kBFloat16 : args_.dtype;
   }
 
-  [[nodiscard]] DType inner_dtype(const Branch& branch) const {
-    return is_fp8(branch.inputs.each[0]) && is_fp8(branch.output) ? kBFloat16 : args_.dtype;
-  }
-
-  // Norms the stream for a branch's first layers, and makes the copies that `parameters` needs. A
-  // pending branch is added into `sum`.
-  Input begin(const Branch& branch, const Parameters& parameters, const Tensor& sum, float gain) {
-    const Tensor x = stream_.x;
+  // Norms x for a branch's first layers, and makes the copies that `parameters` needs.
+  Input begin(const Tensor& x, const Branch& branch, const Parameters& parameters, float gain,
+              const std::optional<ResultBound>& bound) {
     const bool quantizes = is_fp8(branch.inputs.each[0]);
     Input h{workspace_.rows(x, x.size(-1), quantizes ? kFloat8E4M3 : args_.dtype)};
     if (quantizes) h.scale = workspace_.column(x, kFloat32);
@@ -114,38 +102,30 @@ class Sequence {
     launch(linear_input,
            LinearInputArgs{
                .x = x,
-               .branch = stream_.pending,
-               .sum = stream_.pending ? std::optional(sum) : std::nullopt,
-               .norm = &branch.norm,
+               .norm = branch.norm,
                .h = h.values,
                .gain = gain,
                .scales = h.scale,
                .static_scales = {static_scales.data(), count == branch.inputs.count ? count : 0},
-               .conversions = parameters.conversions()});
-    if (stream_.pending) stream_ = {sum};
+               .conversions = parameters.conversions(),
+               .bound = bound ? &*bound : nullptr});
     return h;
   }
 
-  // Adds a branch's last layer to the stream, which then is in `sum` or has it pending.
-  void end(const Branch& branch, const Projection& output, const std::optional<RowNorm>& norm,
-           const Tensor& inner, const Tensor& sum) {
-    LinearOptions options{.input_scale = branch.output.input_scale, .channel_scale = branch.scale};
+  // sum = x + the branch's last layer.
+  void end(const Tensor& x, const Branch& branch, const Projection& output,
+           const std::optional<RowNorm>& norm, const Input& inner, const Tensor& sum) {
+    LinearOptions options{
+        .input_scale = inner.scale, .channel_scale = branch.scale, .residual = x, .coarse = true};
     if (norm && norm->kind == RowNorm::kDyt) {
-      squash(inner, *norm);
+      squash(inner.values, *norm);
     } else if (norm) {
       options.norm = {.centered = norm->kind == RowNorm::kLayer,
                       .epsilon = norm->epsilon,
                       .weight = norm->weight,
                       .bias = norm->bias};
     }
-    if (is_added_later(branch)) {
-      launch(linear, inner, output, later_, options);
-      stream_.pending = later_;
-    } else {
-      options.residual = stream_.x;
-      launch(linear, inner, output, sum, options);
-      stream_.x = sum;
-    }
+    launch(linear, inner.values, output, sum, options);
   }
 
   // DyT, in place.
@@ -186,44 +166,75 @@ class Sequence {
     }
   }
 
-  void attend(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out) const {
+  Input attend(const Tensor& q, const Tensor& k, const Tensor& v,
+               const std::optional<Tensor>& scale) {
+    // On a CPU, the projection quantizes its input as it packs it.
+    const bool quantizes = scale && is_on_gpu_ && !args_.attention.branch.inner_norm;
+    const Tensor mixed =
+        workspace_.rows(args_.x, q.size(2) * q.size(3), quantizes ? kFloat8E4M3 : q.dtype);
     const auto rows = [&](const Tensor& heads) {
       return args_.starts ? without_batch(heads) : heads;
     };
-    launch(attention, AttentionArgs{.q = rows(q),
-                                    .k = rows(k),
-                                    .v = rows(v),
-                                    .out = rows(out),
-                                    .q_rows = {args_.starts},
-                                    .k_rows = {args_.starts},
-                                    .scale = args_.attention.scale,
-                                    .causal = args_.causal,
-                                    .mask = args_.mask,
-                                    .clear_unused_rows = args_.starts.has_value()});
+    const AttentionArgs call{.q = rows(q),
+                             .k = rows(k),
+                             .v = rows(v),
+                             .out = rows(heads_of(mixed, q.size(2), 0, 1)),
+                             .q_rows = {args_.starts},
+                             .k_rows = {args_.starts},
+                             .scale = args_.attention.scale,
+                             .causal = args_.causal,
+                             .mask = args_.mask,
+                             .clear_unused_rows = args_.starts.has_value()};
+    quantizes ? launch(attn::attention_to_fp8, call, *scale) : launch(attention, call);
+    return {mixed, scale};
+  }
+
+  // Attention's result is a mean of values.
+  ResultBound bound_on_values() {
+    const Attention& layer = args_.attention;
+    const Layer& last = layer.branch.inputs.all().back();
+    const int64_t width = channels_of(last) / (layer.branch.inputs.count == 1 ? 3 : 1);
+    ResultBound bound{.channels = channels_in(last, channels_of(last) - width, width),
+                      .scale = workspace_.vector(1, kFloat32)};
+    if (layer.biases) bound.channels.bias = layer.biases->back();
+    return bound;
   }
 
   void run_attention(const Tensor& middle) {
     const Attention& layer = args_.attention;
     const Branch& branch = layer.branch;
-    const DType dtype = inner_dtype(branch);
     Parameters parameters(workspace_, args_.dtype);
     const auto usable = [&](const std::optional<RowNorm>& norm) {
-      return norm ? std::optional(parameters.for_input(*norm, dtype)) : std::nullopt;
+      return norm ? std::optional(parameters.for_input(*norm, inner_dtype())) : std::nullopt;
     };
     Projection inputs = parameters.joined(branch.inputs.all());
     if (layer.biases) inputs.bias = parameters.joined(*layer.biases);
     const Projection output = parameters.rounded(branch.output);
     const auto q_norm = usable(layer.q_norm), k_norm = usable(layer.k_norm);
     const auto inner_norm = usable(branch.inner_norm);
+    const auto bound = has_bound(branch) ? std::optional(bound_on_values()) : std::nullopt;
+    if (hidden_scale_) parameters.clear(*hidden_scale_);
 
-    const Input h = begin(branch, parameters, middle, 1);
-    const Tensor qkv = workspace_.rows(args_.x, inputs.weight.size(0), dtype);
-    launch(linear, h.values, inputs, qkv, LinearOptions{.input_scale = h.scale});
+    const Input h = begin(args_.x, branch, parameters, 1, bound);
+    const Tensor qkv = workspace_.rows(args_.x, inputs.weight.size(0), inner_dtype());
+    launch(linear, h.values, inputs, qkv, LinearOptions{.input_scale = h.scale, .coarse = true});
     Tensor q = heads_of(qkv, layer.heads, 0, 3), k = heads_of(qkv, layer.heads, 1, 3);
     norm_and_turn(q, k, q_norm, k_norm);
-    const Tensor mixed = workspace_.rows(args_.x, qkv.size(-1) / 3, dtype);
-    attend(q, k, heads_of(qkv, layer.heads, 2, 3), heads_of(mixed, layer.heads, 0, 1));
-    end(branch, output, inner_norm, mixed, middle);
+    const Input mixed = attend(q, k, heads_of(qkv, layer.heads, 2, 3),
+                               bound ? bound->scale : branch.output.input_scale);
+    end(args_.x, branch, output, inner_norm, mixed, middle);
+  }
+
+  // No activation is further from 0 than its argument.
+  [[nodiscard]] ResultBound bound_on_hidden(int64_t width, const Tensor& scale) const {
+    const std::span<const Layer> inputs = args_.mlp.branch.inputs.all();
+    ResultBound bound{
+        .channels = channels_in(inputs.back(), channels_of(inputs.back()) - width, width),
+        .is_tight = true,
+        .scale = scale};
+    if (args_.mlp.activation == Activation::kSwiglu)
+      bound.gate = channels_in(inputs.front(), 0, width);
+    return bound;
   }
 
   void run_mlp(const Tensor& middle) {
@@ -234,29 +245,33 @@ class Sequence {
     Parameters parameters(workspace_, args_.dtype);
     const Projection up = parameters.rounded(branch.inputs.each[0], sharpness);
     const Projection down = parameters.rounded(branch.output);
-    LinearOptions options{.activation = activation};
+    LinearOptions options{.activation = activation, .coarse = true};
     if (is_pair) options.value = parameters.rounded(branch.inputs.each[1]);
     if (sharpness != 1) options.channel_scale = parameters.constant(1 / sharpness, width);
+    const std::optional<Tensor>& scale = hidden_scale_ ? hidden_scale_ : branch.output.input_scale;
     std::optional<RowNorm> inner_norm;
     if (branch.inner_norm) {
-      inner_norm = parameters.for_input(*branch.inner_norm, inner_dtype(branch));
+      inner_norm = parameters.for_input(*branch.inner_norm, inner_dtype());
     } else {
-      options.output_scale = branch.output.input_scale;  // A static one lets the epilogue quantize.
+      options.output_scale = scale;
     }
+    const auto bound =
+        hidden_scale_ ? std::optional(bound_on_hidden(width, *hidden_scale_)) : std::nullopt;
 
-    const Input h = begin(branch, parameters, middle, sharpness);
+    const Input h = begin(middle, branch, parameters, sharpness, bound);
     options.input_scale = h.scale;
     const Tensor inner =
-        workspace_.rows(args_.x, width, options.output_scale ? kFloat8E4M3 : inner_dtype(branch));
+        workspace_.rows(args_.x, width, options.output_scale ? kFloat8E4M3 : inner_dtype());
     launch(linear, h.values, up, inner, options);
-    end(branch, down, inner_norm, inner, args_.out);
+    end(middle, branch, down, inner_norm, {inner, scale}, args_.out);
   }
 
   const BlockArgs& args_;
+  bool is_on_gpu_;
   Workspace& workspace_;
   const Context* context_;
-  Stream stream_;
-  Tensor later_;  // holds a pending branch
+  std::optional<Tensor>
+      hidden_scale_;  // The first norm's launch clears it, and the second's raises it.
 };
 
 // What the layout depends on. The operators check the rest.
@@ -307,13 +322,14 @@ struct Block {
 template <class Machine>
 void run(Machine /*machine*/, const Context& context, const Block& block) {
   const BlockArgs& args = block.args;
+  constexpr bool kIsOnGpu = std::is_base_of_v<gpu::Target, Machine>;
   Workspace sizes(args.x.device, nullptr);
-  Sequence(args, sizes, nullptr).run();
+  Sequence(args, kIsOnGpu, sizes, nullptr).run();
   const auto run_in = [&](auto&& call) {
     Workspace workspace(args.x.device, call.template scratch<char>(sizes.peak()));
-    Sequence(args, workspace, &context).run();
+    Sequence(args, kIsOnGpu, workspace, &context).run();
   };
-  if constexpr (std::is_base_of_v<gpu::Target, Machine>) {
+  if constexpr (kIsOnGpu) {
     run_in(gpu::Call(context, args.x.device));
   } else {
     run_in(cpu::Call(context));

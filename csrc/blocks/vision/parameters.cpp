@@ -31,6 +31,23 @@ bool has_block_scales(const Layer& layer) {
 
 }  // namespace
 
+Fp8Channels channels_in(const Layer& layer, int64_t first, int64_t count) {
+  const auto& [weight, scale, bias] = layer.projection;
+  Fp8Channels channels{narrowed(weight, 0, first, count), scale_of(layer), first};
+  if (bias) {
+    check_shape("bias", *bias, {weight.size(0)});
+    channels.bias = narrowed(*bias, 0, first, count);
+  }
+  if (has_block_scales(layer)) {
+    channels.rows_per_scale = gemm::kBlock;
+  } else {
+    channels.scales = unsqueeze(as_vector(channels.scales, weight.size(0)), 1);
+    channels.scales.shape[1] = ceil_div(weight.size(1), gemm::kBlock);
+    channels.scales.strides[1] = 0;
+  }
+  return channels;
+}
+
 Tensor Parameters::converted(const std::optional<Tensor>& from, const Tensor& to, float factor) {
   conversions_.reserve(LinearInputArgs::kMaxConversions);
   conversions_.push_back({from, to, factor});

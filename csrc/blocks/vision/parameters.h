@@ -14,6 +14,9 @@ inline bool is_fp8(const Layer& layer) {
   return layer.projection.weight.dtype == DType::kFloat8E4M3;
 }
 
+// `count` of an FP8 layer's channels, from `first` on.
+Fp8Channels channels_in(const Layer& layer, int64_t first, int64_t count);
+
 class Parameters {
  public:
   Parameters(Workspace& workspace, DType dtype) : workspace_(workspace), dtype_(dtype) {}
@@ -32,6 +35,9 @@ class Parameters {
 
   // [size], all one fp32 value.
   Tensor constant(float value, int64_t size);
+
+  // Sets an fp32 vector to 0.
+  void clear(const Tensor& vector) { converted(std::nullopt, vector, 0); }
 
   [[nodiscard]] std::span<const Conversion> conversions() const { return conversions_; }
 

@@ -1,3 +1,4 @@
+#include "core/check.h"
 #include "core/dispatch.h"
 #include "hopkern/attention.h"
 #include "ops/attention/checks.h"
@@ -14,6 +15,16 @@ void attention(const Context& context, const AttentionArgs& args) {
   check_attention_inputs(context, args);
   attn::check_outputs(args);
   dispatch(context, args.q, attn::Forward{args});
+}
+
+void attn::attention_to_fp8(const Context& context, const AttentionArgs& args,
+                            const Tensor& scale) {
+  check_attention_inputs(context, args);
+  check_dtype("out", args.out, {DType::kFloat8E4M3});
+  check_dtype("input_scale", scale, {DType::kFloat32});
+  check_device("input_scale", scale, args.q.device);
+  HOPKERN_REQUIRE(scale.numel() == 1, "input_scale must have one element, got ", shape_of(scale));
+  dispatch(context, args.q, ForwardToFp8{args, scale});
 }
 
 void attention_backward(const Context& context, const AttentionArgs& args,

@@ -12,6 +12,15 @@ struct Forward {
   const AttentionArgs& args;
 };
 
+// For blocks. args.out is FP8, with rows on multiples of 8 bytes and memory of its own. It receives
+// clamp(result / scale, -448, 448), for one fp32 scale.
+struct ForwardToFp8 {
+  const AttentionArgs& args;
+  const Tensor& scale;
+};
+
+void attention_to_fp8(const Context& context, const AttentionArgs& args, const Tensor& scale);
+
 // args.k, args.v and args.lse are present, and args.cache is not.
 struct Backward {
   const AttentionArgs& args;
@@ -34,6 +43,9 @@ template <cpu::Isa isa>
 void run(cpu::Target<isa> target, const Context& context, const Forward& forward);
 void run(sm90::Target target, const Context& context, const Forward& forward);
 std::string obstacle(sm90::Target target, const Forward& forward);
+
+void run(sm90::Target target, const Context& context, const ForwardToFp8& forward);
+std::string obstacle(sm90::Target target, const ForwardToFp8& forward);
 
 template <cpu::Isa isa>
 void run(cpu::Target<isa> target, const Context& context, const Backward& backward);

@@ -1,5 +1,6 @@
 #include "core/check.h"
 #include "core/dispatch.h"
+#include "ops/linear_input/bound.h"
 #include "ops/linear_input/entries.h"
 
 namespace hopkern {
@@ -33,7 +34,7 @@ void check_norm(const RowNorm& norm, const Tensor& x) {
 }
 
 void check_scales(const LinearInputArgs& args) {
-  HOPKERN_REQUIRE(args.scales.has_value() == (args.h && args.h->dtype == kFloat8E4M3),
+  HOPKERN_REQUIRE(args.scales.has_value() == (args.h.dtype == kFloat8E4M3),
                   "scales must be given for an FP8 h and only then");
   if (!args.scales) return;
   Tensor like = args.x;
@@ -60,23 +61,39 @@ void check_conversion(const Conversion& conversion, Device device) {
   check_device("a parameter", *from, device);
 }
 
+void check_channels(const Fp8Channels& channels, int64_t count, const Tensor& x) {
+  const auto& [weight, scales, first, rows_per_scale, bias] = channels;
+  check_tensor("weight", weight, {kFloat8E4M3}, {count, x.size(-1)}, x.device);
+  check_tensor("bias", bias, kPlain, {count}, x.device);
+  check_tensor("weight_scale", scales, {kFloat32}, {kAnySize, ceil_div(x.size(-1), kScaleBlock)},
+               x.device);
+  HOPKERN_REQUIRE((rows_per_scale == 1 || rows_per_scale == kScaleBlock) && first >= 0 &&
+                      first + count <= scales.size(0) * rows_per_scale,
+                  "weight_scale must cover its channels, got shape ", shape_of(scales));
+}
+
+void check_bound(const ResultBound& bound, const LinearInputArgs& args) {
+  HOPKERN_REQUIRE(args.norm.kind != RowNorm::kDyt, "a bound needs a layer or RMS norm");
+  HOPKERN_REQUIRE(bound.is_tight || !bound.gate, "a bound with a gate must be tight");
+  check_channels(bound.channels, bound.channels.weight.size(0), args.x);
+  if (bound.gate) check_channels(*bound.gate, bound.channels.weight.size(0), args.x);
+  check_scalar("a bound's scale", bound.scale, {kFloat32}, args.x.device);
+}
+
 }  // namespace
 
 void linear_input(const Context& context, const LinearInputArgs& args) {
   const Tensor& x = args.x;
   check_dtype("x", x, kPlain);
   HOPKERN_REQUIRE(x.rank > 0, "x must have at least 1 dimension, got a scalar");
-  HOPKERN_REQUIRE(args.branch.has_value() == args.sum.has_value(), "branch must come with sum");
-  HOPKERN_REQUIRE((args.norm != nullptr) == args.h.has_value(), "norm must come with h");
-  if (args.branch) check_rows("branch", *args.branch, {kBFloat16}, x);
-  if (args.sum) check_like("sum", *args.sum, x);
-  if (args.norm != nullptr) check_norm(*args.norm, x);
-  if (args.h) check_rows("h", *args.h, {kBFloat16, kFloat16, kFloat8E4M3}, x);
+  check_norm(args.norm, x);
+  check_rows("h", args.h, {kBFloat16, kFloat16, kFloat8E4M3}, x);
   check_scales(args);
   HOPKERN_REQUIRE(args.conversions.size() <= LinearInputArgs::kMaxConversions,
                   "conversions must be few, got ", args.conversions.size());
   for (const Conversion& conversion : args.conversions) check_conversion(conversion, x.device);
-  check_writable({{"sum", args.sum}, {"h", args.h}}, {x, args.branch});
+  if (args.bound != nullptr) check_bound(*args.bound, args);
+  check_writable({{"h", args.h}}, {x});
   dispatch(context, x, args);
 }
 

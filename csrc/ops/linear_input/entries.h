@@ -1,6 +1,6 @@
-// All that comes before a block's linear layers, in one launch: the residual sum, the norm, the
-// rounding or quantizing of its result, and the packing and rounding of weights.
-// Only blocks call it, so it is not among the installed headers.
+// All that comes before a block's linear layers, in one launch: the norm, the rounding or
+// quantizing of its result, the packing and rounding of weights, and a scale for the layers' FP8
+// result. Only blocks call it, so it is not among the installed headers.
 #pragma once
 
 #include <cstdint>
@@ -37,18 +37,34 @@ struct Conversion {
   float factor = 1;
 };
 
+// Some channels y = weight * norm(x) + bias of an FP8 layer.
+struct Fp8Channels {
+  Tensor weight;  // [N, K]
+  // An fp32 matrix. That of weight[n, k] is at [(first + n) / rows_per_scale, k / 128].
+  Tensor scales;
+  int64_t first = 0;
+  int rows_per_scale = 1;      // or 128
+  std::optional<Tensor> bias;  // [N]
+};
+
+// An FP8 scale that no x can overflow, since a layer or RMS norm's rows are no longer than sqrt(K).
+// bound.h has the formulas.
+struct ResultBound {
+  Fp8Channels channels;
+  std::optional<Fp8Channels> gate;  // for a bound on silu(gate) * y. It needs `is_tight`
+  // A tight bound reads the weights, and raises `scale`, which an earlier launch must have set to
+  // 0. The other kind reads only their scales, and is about six times as high.
+  bool is_tight = false;
+  Tensor scale;  // one fp32 element: the bound on |y| over 448
+};
+
 struct LinearInputArgs {
   static constexpr int kMaxConversions = 24;
   static constexpr int kMaxStaticScales = 3;
 
   Tensor x;  // [..., K], bf16, fp16 or fp32
-  // Both or neither: sum = x + branch, which the norm then reads. `sum` has x's dtype.
-  std::optional<Tensor> branch;  // bf16
-  std::optional<Tensor> sum;
-
-  // Both or neither: h = norm(x) * gain.
-  const RowNorm* norm = nullptr;
-  std::optional<Tensor> h;  // bf16, fp16 or FP8
+  const RowNorm& norm;
+  Tensor h;  // norm(x) * gain, in bf16, fp16 or FP8
   float gain = 1;
 
   // For an FP8 h: [..., 1] fp32, contiguous. It receives each row's scale, which is amax / 448, or
@@ -57,6 +73,7 @@ struct LinearInputArgs {
   std::span<const Tensor> static_scales;
 
   std::span<const Conversion> conversions;
+  const ResultBound* bound = nullptr;
 };
 
 void linear_input(const Context& context, const LinearInputArgs& args);

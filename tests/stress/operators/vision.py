@@ -233,7 +233,20 @@ OPERATORS = {
             {"shape": (1, 5, 1032), "heads": 1, "rope": "grid", "head_norm": "rms", **FP8},
             {"shape": (1, 3, 2056), "heads": 1, "norm": "rms", "activation": "swiglu"},
             {"norm": "derf", "head_norm": "dyt", "is_static": True, **FP8},
+            # Attention writes FP8: heads of 9 blocks of 8, packed, and from splits of its keys.
+            {"shape": (9, 64), "size": 72, "activation": "swiglu", **FP8},
+            {"shape": (1, 1400, 32), "heads": 1, "autocast": True, **FP8},
+            {
+                "size": 64,
+                "activation": "swiglu",
+                "is_apart": False,
+                "hidden": 136,
+                "scheme": "block",
+            },
         ],
-        full=[{"shape": (2, 1370, 768), "heads": 12, "size": 64, "hidden": 3072}],
+        full=[
+            {"shape": (2, 1370, 768), "heads": 12, "size": 64, "hidden": 3072, **options}
+            for options in ({}, FP8)
+        ],
     ),
 }

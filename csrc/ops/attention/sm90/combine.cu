@@ -4,6 +4,7 @@
 #include "ops/attention/sm90/kernels.h"
 #include "ops/attention/sm90/shared.cuh"
 #include "ops/attention/sm90/softmax.cuh"
+#include "ops/attention/sm90/store_row.cuh"
 
 namespace hopkern::attn {
 namespace {
@@ -51,8 +52,14 @@ HOPKERN_DEVICE void store(const CombineParams& p, const TilePlace& place, int ve
   const float4& out = sum.out;
   const Query query(p.group, place, p.vectors_per_row.quotient(vector));
   const int column = p.vectors_per_row.remainder(vector);
-  reinterpret_cast<uint2*>(query.in(p.output.out, place))[column] = {
-      pack<T>(out.x * factor, out.y * factor), pack<T>(out.z * factor, out.w * factor)};
+  char* row = query.in(p.output.out, place);
+  if (p.output.fp8_scale) {
+    reinterpret_cast<uint32_t*>(row)[column] =
+        pack_fp8(out, factor * fp8_multiplier(p.output.fp8_scale));
+  } else {
+    reinterpret_cast<uint2*>(row)[column] = {pack<T>(out.x * factor, out.y * factor),
+                                             pack<T>(out.z * factor, out.w * factor)};
+  }
   if (column == 0 && p.output.lse.data) {
     *reinterpret_cast<float*>(query.in(p.output.lse, place)) =
         (sum.max_lse + fast_log2(sum.weights)) * (1 / kLog2E);

@@ -13,7 +13,8 @@ template <class Storage, class Softmax>
 HOPKERN_DEVICE float2 finish_softmax(const Softmax& softmax, const Params& p, const Work& work,
                                      int first_row) {
   using T = typename Storage::Element;
-  const float v_scale = work.keys.steps == work.keys.cached_steps ? work.v_scale : 1;
+  float v_scale = work.keys.steps == work.keys.cached_steps ? work.v_scale : 1;
+  if (p.output.fp8_scale && work.slot < 0) v_scale *= fp8_multiplier(p.output.fp8_scale);
   const bool wants_lse = work.slot >= 0 || p.output.lse.data;
   if (!uniform(wants_lse || work.has_sink || work.is_invalid)) {
     return {softmax.finish(0, -INFINITY).factor * v_scale,
@@ -54,7 +55,11 @@ HOPKERN_DEVICE void store_output(const Accumulator<kColumns>& out, float2 factor
       continue;
     }
     char* to = Query(p.geometry.group, work.place, row).in(p.output.out, work.place);
-    store_row<T>(out, half, factor, to + first_column * sizeof(T), columns);
+    if (p.output.fp8_scale) {
+      store_row<Float8>(out, half, factor, to + first_column, columns);
+    } else {
+      store_row<T>(out, half, factor, to + first_column * sizeof(T), columns);
+    }
   }
 }
 
@@ -72,7 +77,7 @@ HOPKERN_DEVICE OutputBox find_output_box(const Params& p, const Work& work, int 
   const bool packed = static_cast<bool>(p.q_extents.starts);
   const bool inside = !packed || top + kWarpRows <= place.rows;  // or clipped by TMA
   const Query first(p.geometry.group, place, top);
-  return {p.has_row_maps && uniform(inside && work.slot < 0), top, uniform(first.head),
+  return {p.has_out_map && uniform(inside && work.slot < 0), top, uniform(first.head),
           uniform(place.q_start + first.token), uniform(packed ? 0 : place.batch)};
 }
 

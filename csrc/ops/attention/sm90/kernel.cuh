@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(Tuning::kConfig.threads(), 1)
     if (warp == 4 && p.k.data) prefetch_map(p.k_map);
     if (warp == 5 && p.k.data) prefetch_map(p.v_map);
     if (warp == 6 && p.has_row_maps) prefetch_map(p.q_map);
-    if (warp == 7 && p.has_row_maps) prefetch_map(p.out_map);
+    if (warp == 7 && p.has_out_map) prefetch_map(p.out_map);
   }
   __syncthreads();
   release_next_grid();

@@ -68,6 +68,7 @@ struct Output {
   Rows lse;
   int value_size = 0;
   bool clears_unused_rows = false;
+  const float* fp8_scale = nullptr;  // if `out` is FP8
 };
 
 // The results of splits, in two slots for each block.
@@ -87,7 +88,8 @@ struct Params {
   sm90::TensorMap v_map;
   sm90::TensorMap q_map;      // a box is a tile's rows
   sm90::TensorMap out_map;    // a box is a warp's rows
-  bool has_row_maps = false;  // the last two, which need boxes of whole tokens
+  bool has_row_maps = false;  // the last two need boxes of whole tokens
+  bool has_out_map = false;   // and that one 16 bits
   Divisor jobs_per_head;      // of a dense call
   Divisor blocks;  // the plan's. A ragged call's first loads wait for several divisions by it
   Geometry geometry;

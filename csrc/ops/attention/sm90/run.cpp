@@ -94,15 +94,18 @@ void set_rows(Params& p, gpu::Call& call, const AttentionArgs& args,
               std::optional<TileShape> tile) {
   const Tensor q = call.aligned(args.q);
   const bool is_packed = q.rank == 3;
-  const Tensor out = call.aligned_output(args.out, /*keep=*/is_packed && !args.clear_unused_rows);
+  const float* fp8_scale = p.output.fp8_scale;
+  const bool keeps = is_packed && !args.clear_unused_rows;
+  const Tensor out = fp8_scale != nullptr ? args.out : call.aligned_output(args.out, keeps);
   p.q = rows_of(q);
   p.output = {rows_of(out), args.lse ? rows_of(*args.lse, 0) : Rows{},
-              static_cast<int>(out.size(-1)), is_packed && args.clear_unused_rows};
+              static_cast<int>(out.size(-1)), is_packed && args.clear_unused_rows, fp8_scale};
   const int group = p.geometry.group.value;
   if (!tile || kWarpRows % group != 0) return;
   p.has_row_maps = true;
   p.q_map = map_of(q, tile->rows / group, group);
-  p.out_map = map_of(out, kWarpRows / group, group);
+  p.has_out_map = fp8_scale == nullptr;
+  if (p.has_out_map) p.out_map = map_of(out, kWarpRows / group, group);
 }
 
 void set_new_keys(Params& p, gpu::Call& call, const Tensor& k, const Tensor& v,
@@ -200,7 +203,8 @@ bool try_decode(Params& p, gpu::Call& call, const AttentionArgs& args, const Wor
   const auto is_plain = [&](const KvCache& cache) {
     return cache.k.dtype == args.q.dtype && is_one(cache.k_scale) && is_one(cache.v_scale);
   };
-  if (args.packed_mask || (args.cache && !is_plain(*args.cache))) return false;
+  if (p.output.fp8_scale != nullptr || args.packed_mask || (args.cache && !is_plain(*args.cache)))
+    return false;
   for (const DecodeVariant& variant : decode_variants()) {
     if (p.key_size > variant.key_size || args.out.size(-1) > variant.value_size) continue;
     const int cluster = plan_decode(workload, variant.keys, [&](int size) {
@@ -212,6 +216,23 @@ bool try_decode(Params& p, gpu::Call& call, const AttentionArgs& args, const Wor
     return true;
   }
   return false;
+}
+
+void run_forward(const Context& context, const AttentionArgs& args, const float* fp8_scale) {
+  const std::span<const Variant> variants = variants_for(args);
+  if (args.q.numel() == 0 || (count_sequences(args) == 0 && !args.clear_unused_rows)) return;
+  Params p{.geometry = geometry_of(args),
+           .key_size = static_cast<int>(args.q.size(-1)),
+           .v_in_k = true,
+           .output = {.fp8_scale = fp8_scale}};
+  set_extents(p, args);
+
+  gpu::Call call(context, args.q.device);
+  const Workload workload = workload_of(p, args, call.multiprocessors());
+  if (!try_decode(p, call, args, workload)) {
+    run_persistent(p, call, args, choose(p, variants, workload));
+  }
+  call.finish();
 }
 
 }  // namespace
@@ -229,19 +250,15 @@ std::string obstacle(sm90::Target /*target*/, const Forward& forward) {
 }
 
 void run(sm90::Target /*target*/, const Context& context, const Forward& forward) {
-  const auto& [args] = forward;
-  const std::span<const Variant> variants = variants_for(args);
-  if (args.q.numel() == 0 || (count_sequences(args) == 0 && !args.clear_unused_rows)) return;
-  Params p{
-      .geometry = geometry_of(args), .key_size = static_cast<int>(args.q.size(-1)), .v_in_k = true};
-  set_extents(p, args);
+  run_forward(context, forward.args, nullptr);
+}
 
-  gpu::Call call(context, args.q.device);
-  const Workload workload = workload_of(p, args, call.multiprocessors());
-  if (!try_decode(p, call, args, workload)) {
-    run_persistent(p, call, args, choose(p, variants, workload));
-  }
-  call.finish();
+std::string obstacle(sm90::Target target, const ForwardToFp8& forward) {
+  return obstacle(target, Forward{forward.args});
+}
+
+void run(sm90::Target /*target*/, const Context& context, const ForwardToFp8& forward) {
+  run_forward(context, forward.args, static_cast<const float*>(forward.scale.data));
 }
 
 }  // namespace hopkern::attn

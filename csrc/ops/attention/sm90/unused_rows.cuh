@@ -9,18 +9,19 @@ namespace hopkern::attn {
 using namespace gpu;
 
 // By a whole warp. The stores stream, so that they do not evict keys from the L2 cache.
+template <class Eight>  // columns
 HOPKERN_DEVICE void clear_row(const Params& p, int token) {
   const Rows& out = p.output.out;
   const Rows& lse = p.output.lse;
   const int value_size = p.output.value_size;
   const int heads = p.geometry.kv_heads.value * p.geometry.group.value;
-  const int heads_in_run = out.head_stride == 2 * value_size ? heads : 1;  // contiguous ones
+  const int heads_in_run = out.head_stride == value_size / 8 * int{sizeof(Eight)} ? heads : 1;
   const int64_t vectors = int64_t{heads_in_run} * (value_size / 8);
 #pragma unroll 1
   for (int head = 0; head < heads; head += heads_in_run) {
-    auto* run = reinterpret_cast<uint4*>(out.row(0, token, head));
+    auto* run = reinterpret_cast<Eight*>(out.row(0, token, head));
 #pragma unroll 4
-    for (int64_t i = lane_index(); i < vectors; i += kWarp) __stcs(run + i, uint4{});
+    for (int64_t i = lane_index(); i < vectors; i += kWarp) __stcs(run + i, Eight{});
   }
 #pragma unroll 1
   for (int head = lane_index(); lse.data && head < heads; head += kWarp) {
@@ -74,8 +75,9 @@ HOPKERN_DEVICE void for_each_unused_row(const Extents& extents, int batch, int w
 }
 
 HOPKERN_DEVICE void clear_unused_rows(const Params& p, int warp, int warps) {
-  for_each_unused_row(p.q_extents, p.geometry.batch, warp, warps,
-                      [&](int token) { clear_row(p, token); });
+  for_each_unused_row(p.q_extents, p.geometry.batch, warp, warps, [&](int token) {
+    p.output.fp8_scale ? clear_row<uint2>(p, token) : clear_row<uint4>(p, token);
+  });
 }
 
 }  // namespace hopkern::attn

@@ -2,10 +2,12 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <numeric>
 
 #include "arch/cpu/simd/convert.h"
 #include "arch/cpu/simd/functions.h"
 #include "arch/cpu/simd/matrix.h"
+#include "ops/linear_input/bound.h"
 #include "ops/linear_input/entries.h"
 
 namespace hopkern {
@@ -14,7 +16,6 @@ namespace {
 using namespace cpu;
 
 constexpr int64_t kJobRows = 16;
-constexpr float kLargest = 448;
 
 // Calls body(scratch of two rows, row) for each row of `tensor`.
 template <class Body>
@@ -77,6 +78,9 @@ class Norm {
     }
   }
 
+  [[nodiscard]] const float* weight() const { return vectors_[0]; }
+  [[nodiscard]] const float* bias() const { return vectors_[1]; }
+
  private:
   void center(float* x) const {
     Floats total{};
@@ -99,7 +103,56 @@ float scale_of(const float* h, int size, std::span<const Tensor> static_scales) 
   for (const Tensor& scale : static_scales) largest = std::max(largest, scalar_in(scale));
   if (!static_scales.empty()) return largest;
   for (int i = 0; i < size; ++i) largest = std::max(largest, std::abs(h[i]));
-  return largest / kLargest;
+  return largest / kLargestFp8;
+}
+
+Row scales_of(const Fp8Channels& channels, int64_t row) {
+  return nth_row(channels.scales, (channels.first + row) / channels.rows_per_scale);
+}
+
+float bias_of(const Fp8Channels& channels, int64_t row) {
+  return channels.bias ? read_one(row_at(*channels.bias), row) : 0;
+}
+
+// Leaves bound.h's a in `a`.
+Affine affine_of(const Fp8Channels& channels, int64_t row, const Norm& norm, float* a) {
+  const Row weights = nth_row(channels.weight, row);
+  const auto size = static_cast<int>(weights.size);
+  for (int i = 0; i < size; i += kScaleBlock) {
+    read(a + i, weights.slice(i, lesser(size - i, kScaleBlock)),
+         read_one(scales_of(channels, row), i / kScaleBlock));
+  }
+  const float offset = dot(a, norm.bias(), size) + bias_of(channels, row);
+  const float root = std::sqrt(static_cast<float>(size));
+  for (int i = 0; i < size; i += kLanes) store(a + i, load(a + i) * load(norm.weight() + i) * root);
+  return {dot(a, a, size), offset};
+}
+
+float find_tight_bound(Call& call, const ResultBound& bound, const Norm& norm) {
+  const Tensor& weight = bound.channels.weight;
+  auto* bounds = call.scratch<float>(weight.size(0));
+  for_each_row(call, weight, [&](const Matrix& a, int64_t row) {
+    const Affine y = affine_of(bound.channels, row, norm, a[0]);
+    bounds[row] = bound_of(y);
+    if (!bound.gate) return;
+    const Affine z = affine_of(*bound.gate, row, norm, a[1]);
+    bounds[row] = bound_of_product(y, z, dot(a[0], a[1], static_cast<int>(weight.size(1))));
+  });
+  return std::accumulate(bounds, bounds + weight.size(0), 0.0F, fmaxf);
+}
+
+float find_loose_bound(const Fp8Channels& channels, const Norm& norm) {
+  const auto size = static_cast<int>(channels.weight.size(1));
+  float scale = 0, bias = 0, shifts = 0;
+  for (int64_t row = 0; row < channels.weight.size(0); ++row) {
+    const Row scales = scales_of(channels, row);
+    for (int64_t i = 0; i < scales.size; ++i)
+      scale = std::max(scale, std::abs(scales.at<float>(i)));
+    bias = std::max(bias, std::abs(bias_of(channels, row)));
+  }
+  for (int i = 0; i < size; ++i) shifts += std::abs(norm.bias()[i]);
+  return loose_bound(static_cast<float>(size), dot(norm.weight(), norm.weight(), size), shifts,
+                     scale, bias);
 }
 
 }  // namespace
@@ -109,25 +162,24 @@ void run(cpu::ThisTarget /*target*/, const Context& context, const LinearInputAr
   Call call(context);
   for (const Conversion& conversion : args.conversions) convert(call, conversion);
   const auto size = static_cast<int>(args.x.size(-1));
-  std::optional<Norm> norm;
-  if (args.norm != nullptr) norm.emplace(call, *args.norm, size);
+  const Norm norm(call, args.norm, size);
+  if (const ResultBound* bound = args.bound; bound != nullptr && size > 0) {
+    *static_cast<float*>(bound->scale.data) =
+        (bound->is_tight ? find_tight_bound(call, *bound, norm)
+                         : find_loose_bound(bound->channels, norm)) /
+        kLargestFp8;
+  }
   for_each_row(call, args.x, [&](const Matrix& scratch, int64_t row) {
     float* x = scratch[0];
     read(x, nth_row(args.x, row));
-    if (args.branch && args.sum) {
-      read(scratch[1], nth_row(*args.branch, row));
-      add_scaled(x, scratch[1], 1, size);
-      write(nth_row(*args.sum, row), x);
-    }
-    if (!norm || !args.h) return;
-    norm->apply(x);
+    norm.apply(x);
     float factor = args.gain;
     if (args.scales) {
       const float scale = scale_of(x, size, args.static_scales);
       static_cast<float*>(args.scales->data)[row] = scale * args.gain;
       factor = std::min(1 / scale, std::numeric_limits<float>::max());  // zeros stay zeros
     }
-    write(nth_row(*args.h, row), x, factor);
+    write(nth_row(args.h, row), x, factor);
   });
 }
 

@@ -1,0 +1,60 @@
+// The blocks that copy and round weights.
+#pragma once
+
+#include "ops/linear_input/gpu/params.cuh"
+
+namespace hopkern::input {
+
+HOPKERN_DEVICE void convert_element(const Job& job, int index) {
+  const int64_t byte = job.columns.quotient(index) * job.from.stride +
+                       job.columns.remainder(index) * job.column_stride;
+  if (job.to.dtype == DType::kFloat8E4M3) {
+    job.to.data[index] = job.from.data[byte];
+    return;
+  }
+  const float value = job.factor * (job.from.data == nullptr ? 1 : job.from.scalar(byte));
+  if (job.to.dtype == DType::kFloat32) {
+    reinterpret_cast<float*>(job.to.data)[index] = value;
+  } else {
+    reinterpret_cast<uint16_t*>(job.to.data)[index] = static_cast<uint16_t>(
+        job.to.dtype == DType::kFloat16 ? pack<Half>(value, 0) : pack<BFloat16>(value, 0));
+  }
+}
+
+HOPKERN_DEVICE void convert(const Params& p) {
+  int index = 0;
+  while (static_cast<int>(blockIdx.x) >= p.jobs[index].end_block) ++index;
+  const Job& job = p.jobs[index];
+  const int block =
+      static_cast<int>(blockIdx.x) - (index == 0 ? p.first_job_block : p.jobs[index - 1].end_block);
+  if (job.unit == Job::kElement) {
+    const int element = block * kThreads + static_cast<int>(threadIdx.x);
+    wait_for_previous_grid();
+    if (element < job.units) convert_element(job, element);
+    return;
+  }
+  const int first = block * kThreads * kPackets + static_cast<int>(threadIdx.x);
+  const int unit_bytes = job.from.dtype == DType::kFloat32 ? 32 : 16;
+  const int ahead = block * kThreads * kPackets + static_cast<int>(threadIdx.x) * kPackets;
+  if (ahead < job.units && ahead % (kLineBytes / unit_bytes) == 0) {
+    prefetch_line(job.from.data + int64_t{ahead} * unit_bytes);
+  }
+  wait_for_previous_grid();
+  Bits bits[kPackets]{};
+#pragma unroll
+  for (int i = 0; i < kPackets; ++i) {
+    if (first + i * kThreads < job.units) bits[i] = job.from.fetch(0, first + i * kThreads);
+  }
+#pragma unroll
+  for (int i = 0; i < kPackets; ++i) {
+    const int unit = first + i * kThreads;
+    if (unit >= job.units) break;
+    if (job.unit == Job::kBytes16) {
+      reinterpret_cast<uint4*>(job.to.data)[unit] = bits[i].low;
+    } else {
+      job.to.put(0, unit, job.from.widened(bits[i]), job.factor);
+    }
+  }
+}
+
+}  // namespace hopkern::input

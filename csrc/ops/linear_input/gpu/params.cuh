@@ -1,0 +1,181 @@
+// The kernel's arguments, and what the threads of a block share.
+#pragma once
+
+#include "gpu/channels.cuh"
+#include "gpu/warp.cuh"
+#include "ops/linear_input/bound.h"
+#include "ops/linear_input/entries.h"
+
+namespace hopkern::input {
+
+using namespace gpu;
+
+inline constexpr int kThreads = 128;
+inline constexpr int kWarps = kThreads / kWarp;
+inline constexpr int kPackets = 4;  // of kChannels values, for each thread
+inline constexpr int kMaxDepth = kThreads * kPackets * kChannels;
+inline constexpr int kLineBytes = 128;
+
+// A packet as it was loaded. Nothing waits for the load until it is widened.
+struct Bits {
+  uint4 low, high;  // `high` only for fp32
+};
+
+// Values of any dtype with aligned rows, or with no data, nothing.
+struct Values {
+  char* data = nullptr;
+  int64_t stride = 0;  // in bytes
+  DType dtype = DType::kFloat32;
+
+  HOPKERN_DEVICE Bits fetch(int row, int64_t packet) const {
+    const bool is_wide = dtype == DType::kFloat32;
+    const uint4* from = reinterpret_cast<const uint4*>(data + row * stride) + (packet << is_wide);
+    return {from[0], is_wide ? from[1] : uint4{}};
+  }
+
+  HOPKERN_DEVICE Channels widened(const Bits& bits) const {
+    if (dtype == DType::kFloat32) return bits_as<Channels>(bits);
+    return dtype == DType::kFloat16 ? widen<Half>(bits.low) : widen<BFloat16>(bits.low);
+  }
+
+  HOPKERN_DEVICE void put(int row, int64_t packet, Channels x, float factor) const {
+#pragma unroll
+    for (float& value : x.at) value *= factor;
+    char* to = data + row * stride;
+    if (dtype == DType::kFloat32) {
+      reinterpret_cast<Bits*>(to)[packet] = bits_as<Bits>(x);
+    } else if (dtype == DType::kFloat8E4M3) {
+      const auto two = [&](int i) -> uint32_t {
+        return __nv_cvt_float2_to_fp8x2({x.at[i], x.at[i + 1]}, __NV_SATFINITE, __NV_E4M3);
+      };
+      reinterpret_cast<uint2*>(to)[packet] = {two(0) | two(2) << 16, two(4) | two(6) << 16};
+    } else if (dtype == DType::kFloat16) {
+      store(reinterpret_cast<Half*>(to) + packet * kChannels, x);
+    } else {
+      store(reinterpret_cast<BFloat16*>(to) + packet * kChannels, x);
+    }
+  }
+
+  // Asks L2 for a vector of `packets`, by the whole block.
+  HOPKERN_DEVICE void prefetch(int packets) const {
+    const int byte = static_cast<int>(threadIdx.x) * kLineBytes;
+    const int bytes = packets * kChannels * (dtype == DType::kFloat32 ? 4 : 2);
+    if (data != nullptr && byte < bytes) prefetch_line(data + byte);
+  }
+
+  // One value, at any multiple of its size.
+  HOPKERN_DEVICE float scalar(int64_t byte = 0) const {
+    if (dtype == DType::kFloat32) return *reinterpret_cast<const float*>(data + byte);
+    const uint32_t bits = *reinterpret_cast<const uint16_t*>(data + byte);
+    return (dtype == DType::kFloat16 ? unpack<Half>(bits) : unpack<BFloat16>(bits)).x;
+  }
+};
+
+struct Job {
+  enum Unit : uint8_t { kBytes16, kPacket, kElement };
+
+  Values from, to;
+  int64_t column_stride;  // of `from`, in bytes. This and `columns` are for kElement
+  Divisor columns;
+  int units;
+  int end_block;
+  float factor;
+  Unit unit;
+};
+
+// As Fp8Channels.
+struct Weights {
+  const uint8_t* data;  // with aligned rows
+  int64_t stride;
+  const float* scales;
+  int64_t scale_strides[2];
+  int first;
+  int scale_shift;
+  Values bias;  // whose stride leads to the next channel
+
+  HOPKERN_DEVICE const float* scales_of(int channel) const {
+    return scales + ((first + channel) >> scale_shift) * scale_strides[0];
+  }
+
+  HOPKERN_DEVICE float bias_of(int channel) const {
+    return bias.data == nullptr ? 0 : bias.scalar(channel * bias.stride);
+  }
+};
+
+struct Bound {
+  Weights parts[2];  // the second is the gate, or the first again
+  int channels;
+  bool is_gated, is_tight;
+  float* scale;
+};
+
+// The first blocks take the bound, the next the jobs, and the last the rows of x.
+struct Params {
+  Values x, h, weight, bias, alpha, shift;
+  float* scales;
+  const float* static_scales[LinearInputArgs::kMaxStaticScales];  // all or none, with repeats
+  int rows;
+  int packets;     // of a row
+  int lanes_log2;  // of the threads of a row
+  float epsilon, gain;
+  RowNorm::Kind kind;
+  int first_job_block, first_row_block;
+  Bound bound;
+  Job jobs[LinearInputArgs::kMaxConversions];
+};
+
+struct Shared {
+  float partials[4][kWarps];  // one set for each reduction
+  // The weight's and the bias's packets in fp32. Each half of a packet has its own plane, so that a
+  // warp's reads meet in no bank.
+  uint4 planes[4 * kMaxDepth / kChannels];
+};
+
+// The block's threads bring the norm's weight and bias into shared memory, once for all its rows.
+HOPKERN_DEVICE void share_vectors(const Params& p) {
+  uint4* planes = dynamic_shared<Shared>().planes;
+  for (int packet = static_cast<int>(threadIdx.x); packet < p.packets; packet += kThreads) {
+    const auto fetch = [&](const Values& vector, float absent) {
+      const uint32_t word = bits_as<uint32_t>(absent);  // An absent vector's dtype is fp32.
+      const uint4 four{word, word, word, word};
+      return vector.data == nullptr ? Bits{four, four} : vector.fetch(0, packet);
+    };
+    const Bits weight_bits = fetch(p.weight, 1), bias_bits = fetch(p.bias, 0);
+    const auto weight = bits_as<Bits>(p.weight.widened(weight_bits));
+    const auto bias = bits_as<Bits>(p.bias.widened(bias_bits));
+    planes[packet] = weight.low;
+    planes[packet + p.packets] = weight.high;
+    planes[packet + 2 * p.packets] = bias.low;
+    planes[packet + 3 * p.packets] = bias.high;
+  }
+  __syncthreads();
+}
+
+// A packet of the norm's weight (0) or bias (1), after share_vectors().
+HOPKERN_DEVICE Channels shared_vector(const Params& p, int which, int packet) {
+  const uint4* place = dynamic_shared<Shared>().planes + 2 * which * p.packets + packet;
+  return bits_as<Channels>(Bits{place[0], place[p.packets]});
+}
+
+// From each warp's value to that of its run of `warps`. The whole block calls it.
+template <class Combine>
+HOPKERN_DEVICE float across_warps(float value, int warps, int set, Combine combine) {
+  if (warps == 1) return value;
+  float* partials = dynamic_shared<Shared>().partials[set];
+  const int warp = static_cast<int>(threadIdx.x / kWarp), first = warp & -warps;
+  if (lane_index() == 0) partials[warp] = value;
+  __syncthreads();
+  value = partials[first];
+  for (int i = 1; i < warps; ++i) value = combine(value, partials[first + i]);
+  return value;
+}
+
+HOPKERN_DEVICE float sum_in_warps(float value, int warps, int set) {
+  return across_warps(lane_sum(value), warps, set, [](float a, float b) { return a + b; });
+}
+
+HOPKERN_DEVICE float max_in_warps(float value, int warps, int set) {
+  return across_warps(lane_max(value), warps, set, [](float a, float b) { return fmaxf(a, b); });
+}
+
+}  // namespace hopkern::input
