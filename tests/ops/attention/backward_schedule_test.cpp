@@ -53,16 +53,20 @@ TEST(BackwardSchedule, EachUnitsJobsComeOnceAndInTheirOrder) {
 }
 
 TEST(BackwardPlan, SplitsOnlyWhereBlocksWouldIdle) {
-  const auto splits = [](int batch, int group, int queries, int keys) {
-    return choose_splits(
+  const auto plan = [](int batch, int group, int queries, int keys) {
+    return choose_plan(
         {.geometry = {.batch = batch, .kv_heads = Divisor(2), .group = Divisor(group)},
          .typical = {.queries = queries, .new_keys = keys},
          .shape = {64, 128},
-         .multiprocessors = 132});
+         .multiprocessors = 132,
+         .lengths_are_known = true});
   };
-  EXPECT_EQ(splits(64, 4, 4096, 4096).count(), 1);
-  EXPECT_EQ(splits(1, 8, 1024, 1024).heads, 8);
-  EXPECT_GE(splits(1, 1, 16384, 77).rows, 16);
+  EXPECT_EQ(plan(66, 4, 4096, 4096).splits.count(), 1);
+  EXPECT_EQ(plan(1, 8, 1024, 1024).splits.heads, 8);
+  EXPECT_GE(plan(1, 1, 16384, 77).splits.rows, 16);
+  const Plan uneven = plan(12, 1, 4429, 4429);  // 6.4 waves
+  EXPECT_EQ(uneven.whole_heads, 22);
+  EXPECT_GT(uneven.splits.rows, 1);
 }
 
 }  // namespace

@@ -95,6 +95,15 @@ def test_grouped_heads_in_a_batch(device, heads):
     check_dense_gradients(q, k, v, causal=True, sinks=sinks_for(q))
 
 
+@pytest.mark.usefixtures("few_multiprocessors")
+def test_a_last_wave_of_one_head(device):
+    """Only that head is split, in a launch of its own."""
+    blocks = (
+        torch.cuda.get_device_properties().multi_processor_count if device.type == "cuda" else 4
+    )
+    check_dense_gradients(*dense(device, 1000, 9, batch=blocks + 1, heads=(1, 1), sizes=(72, 8)))
+
+
 @pytest.mark.parametrize("with_lse", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 def test_sinks(device, dtype, with_lse):

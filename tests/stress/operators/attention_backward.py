@@ -112,6 +112,7 @@ OPERATORS = {
         ],
         full=[
             {"shape": {"queries": 1369, "keys": 1369, "heads": (16, 16), "dtype": torch.float16}},
+            {"shape": {"queries": 2200, "keys": 2200, "heads": (8, 8), "sizes": (128, 128)}},
             {
                 "shape": {"queries": 1999, "keys": 1999, "heads": (8, 2), "sizes": (256, 256)},
                 "causal": True,

@@ -18,7 +18,7 @@ struct SplitSum {
 
 struct SplitParams {
   SplitSum sums[2];
-  int64_t rows;  // batch x keys x KV heads
+  Range heads;
   int keys;
   Divisor kv_heads;
   Splits splits;
@@ -33,14 +33,16 @@ __global__ void __launch_bounds__(kThreads) add_splits(const __grid_constant__ S
   const int vector = static_cast<int>(index - row * sum.vectors);
   wait_for_previous_grid();
   release_next_grid();
-  if (row >= p.rows) return;
-  const int head = p.kv_heads.remainder(static_cast<int>(row));
-  const int token = p.kv_heads.quotient(static_cast<int>(row));
+  if (row >= int64_t{p.heads.count()} * p.keys) return;
+  const int unit = p.heads.begin + static_cast<int>(row / p.keys);
+  const int key = static_cast<int>(row % p.keys);
+  const int batch = p.kv_heads.quotient(unit);
+  const int head = p.kv_heads.remainder(unit);
   float2 totals[4] = {};
   const auto add = [&](int i, float2 pair) {
     totals[i] = {totals[i].x + pair.x, totals[i].y + pair.y};
   };
-  const char* from = sum.from.row(token / p.keys, token % p.keys, head * p.splits.count());
+  const char* from = sum.from.row(batch, key, head * p.splits.count());
 #pragma unroll 4
   for (int split = 0; split < p.splits.count(); ++split, from += sum.from.head_stride) {
     if (p.splits.are_wide()) {
@@ -55,7 +57,7 @@ __global__ void __launch_bounds__(kThreads) add_splits(const __grid_constant__ S
     }
   }
   const auto pair = [&](int i) { return pack<T>(totals[i].x, totals[i].y); };
-  auto* to = reinterpret_cast<uint4*>(sum.to.row(token / p.keys, token % p.keys, head));
+  auto* to = reinterpret_cast<uint4*>(sum.to.row(batch, key, head));
   to[vector] = {pair(0), pair(1), pair(2), pair(3)};
 }
 
@@ -96,18 +98,17 @@ __global__ void __launch_bounds__(kSinkThreads)
 
 }  // namespace
 
-void sum_splits(const Call& call, DType dtype, const Problem& problem, const Rows& k_grad,
-                const Rows& v_grad) {
-  const Geometry& geometry = problem.geometry;
+void sum_splits(const Call& call, DType dtype, const Problem& problem, Range heads,
+                const Rows& k_grad, const Rows& v_grad) {
   const int keys = problem.k_extents.limit;
-  const SplitParams p{
-      .sums = {{problem.k_grad, k_grad, problem.key_size / 8},
-               {problem.v_grad, v_grad, problem.value_size / 8}},
-      .rows = int64_t{problem.sections ? 1 : geometry.batch} * keys * geometry.kv_heads.value,
-      .keys = keys,
-      .kv_heads = geometry.kv_heads,
-      .splits = problem.splits};
-  const int64_t threads = p.rows * greater(p.sums[0].vectors, p.sums[1].vectors);
+  const SplitParams p{.sums = {{problem.k_grad, k_grad, problem.key_size / 8},
+                               {problem.v_grad, v_grad, problem.value_size / 8}},
+                      .heads = heads,
+                      .keys = keys,
+                      .kv_heads = problem.geometry.kv_heads,
+                      .splits = problem.splits};
+  const int64_t threads =
+      int64_t{heads.count()} * keys * greater(p.sums[0].vectors, p.sums[1].vectors);
   const LaunchShape shape{
       .grid = {ceil_div(threads, kThreads), 2}, .threads = kThreads, .dependent_launch = true};
   with_half(dtype, [&]<class T>(T) { launch<add_splits<T>>(call, shape, p); });

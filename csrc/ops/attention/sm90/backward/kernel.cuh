@@ -29,16 +29,16 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
     if (warp == 11) prefetch_map(p.out_grad_map);
   }
   __syncthreads();
-  // The queries' kernel reads nothing that the keys' writes, and starts only after that one's wait.
+  // A second launch reads nothing that the first writes, and starts only after that one's wait.
   // So it takes over each SM as it comes free, and waits at its end, for the kernels that follow.
-  if (kPass != Pass::kQueries) wait_for_previous_grid();
+  if (p.launch == 0) wait_for_previous_grid();
   release_next_grid();
 
   if (warp < 4) {
     shrink_registers<24>();
     if (warp == 0) {
       Scheduler<Storage>(p, shared).run();
-      if (kPass == Pass::kQueries) wait_for_previous_grid();
+      if (p.launch > 0) wait_for_previous_grid();
     } else if (elect_one()) {
       if (warp == 1) {
         load_tiles(p, shared);

@@ -35,9 +35,9 @@ struct Results {
 // Fills the scratch memory, and the gradients' rows that no job writes.
 void prepare(const gpu::Call& call, DType dtype, const Problem& problem, const Results& results);
 
-// Adds the splits in problem.k_grad and problem.v_grad.
-void sum_splits(const gpu::Call& call, DType dtype, const Problem& problem, const Rows& k_grad,
-                const Rows& v_grad);
+// Adds the splits in problem.k_grad and problem.v_grad. `heads` counts KV heads through the batch.
+void sum_splits(const gpu::Call& call, DType dtype, const Problem& problem, Range heads,
+                const Rows& k_grad, const Rows& v_grad);
 
 void sum_sink_gradients(const gpu::Call& call, const Problem& problem, const Tensor& sinks,
                         const Tensor& gradients);

@@ -60,7 +60,7 @@ struct Problem {
   // Scratch memory.
   Section* sections = nullptr;  // [batch + 1] if packed, longest first. The last has the totals
   Offsets* offsets = nullptr;
-  int* next_job = nullptr;       // [2], one for each launch
+  int* next_job = nullptr;       // [2], one for each launch of products
   RowPair* row_pairs = nullptr;  // [heads, capacity.queries, kPaddedRows / 2]
   // dQ in fp32, in pieces of 64 x 64 as a warpgroup holds them, and how many key tiles each has.
   float* sums = nullptr;  // [heads, capacity.sums, pieces, 64 * 64]
@@ -75,6 +75,9 @@ struct Params {
   sm90::TensorMap out_grad_map;
   Problem problem;
   Order order;
+  Range units;        // of this launch, counted through the batch. Packed rows have one sequence's
+  int jobs = 0;       // at most
+  int launch = 0;     // 1 if it follows other products, which it overlaps
   Divisor job_heads;  // the query heads of a key tile's job
 
   float scale = 1;    // times log2(e)

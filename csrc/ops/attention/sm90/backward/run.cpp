@@ -53,7 +53,8 @@ Workload workload_of(const Problem& p, bool packed, const Variant& variant, int 
                       .new_keys = ceil_div(p.k_extents.limit, sequences)},
           .shape = variant.keys.shape,
           .multiprocessors = multiprocessors,
-          .has_query_kernel = variant.queries.launch != nullptr};
+          .has_query_kernel = variant.queries.launch != nullptr,
+          .lengths_are_known = !packed && !p.k_extents.ends};
 }
 
 // One allocation, in parts that begin on cache lines.
@@ -76,12 +77,13 @@ void allocate_scratch(Problem& p, bool packed, gpu::Call& call) {
   place(call.scratch<char>(place(nullptr)));
 }
 
-// Where the jobs write a gradient that ends up in `total`.
-Rows split_rows(gpu::Call& call, Tensor total, Splits splits) {
-  if (splits.count() == 1) return rows_of(total);
-  total.shape[total.rank - 2] *= splits.count();
-  if (splits.are_wide()) total.dtype = DType::kFloat32;
-  return rows_of(call.scratch_like(total));
+// Where the splits of `heads`, which count through the batch, write their parts of `total`.
+Rows split_rows(gpu::Call& call, const Tensor& total, Range heads, Splits splits) {
+  const int64_t row = total.size(-1) * size_of(splits.are_wide() ? DType::kFloat32 : total.dtype);
+  const int64_t part = total.size(-3) * row;
+  const int64_t head = splits.count() * part;
+  return {call.scratch<char>(heads.count() * head) - heads.begin * head,
+          total.rank == 4 ? total.size(-2) * head : 0, row, part};
 }
 
 struct Operands {
@@ -91,9 +93,12 @@ struct Operands {
   Tensor out_grad;
 };
 
+// Each unit has `tiles` jobs at most.
 void multiply(const gpu::Call& call, Params& p, const Operands& operands, const Kernel& kernel,
-              int64_t jobs) {
-  if (jobs == 0) return;
+              Range units, int tiles) {
+  p.units = units;
+  p.jobs = bounded("tiles times heads", int64_t{units.count()} * tiles, kUnbounded);
+  if (p.jobs == 0) return;
   // With no queries, the jobs only clear their keys' rows.
   if (operands.q.numel() > 0) {
     p.q_map = sm90::clipping_map(batched(operands.q), kernel.shape.rows);
@@ -101,9 +106,8 @@ void multiply(const gpu::Call& call, Params& p, const Operands& operands, const 
   }
   p.k_map = sm90::clipping_map(batched(operands.k), kernel.shape.keys);
   p.v_map = sm90::clipping_map(batched(operands.v), kernel.shape.keys);
-  const int blocks =
-      std::min(bounded("tiles times heads", jobs, kUnbounded), call.multiprocessors());
-  kernel.launch(call, operands.q.dtype, p, blocks);
+  kernel.launch(call, operands.q.dtype, p, std::min(p.jobs, call.multiprocessors()));
+  ++p.launch;
 }
 
 Problem problem_of(const AttentionArgs& args, int64_t keys, const Variant& variant) {
@@ -133,27 +137,45 @@ void differentiate(const Context& context, const AttentionArgs& args,
   Problem& p = params.problem;
   p.mask = mask_of(call, args);
   const Workload workload = workload_of(p, is_packed(args), variant, call.multiprocessors());
-  p.splits = choose_splits(workload);
-  params.job_heads = Divisor(p.geometry.group.value / p.splits.heads);
-  params.order = choose_order(workload, p.splits);
+  const Plan plan = choose_plan(workload);
   const Operands operands{call.aligned(args.q), call.aligned(*args.k), call.aligned(*args.v),
                           call.aligned(gradients.out)};
   const Tensor k_grad = call.aligned_output(gradients.k);
   const Tensor v_grad = call.aligned_output(gradients.v);
   p.q_grad = rows_of(call.aligned_output(gradients.q));
-  p.k_grad = split_rows(call, k_grad, p.splits);
-  p.v_grad = split_rows(call, v_grad, p.splits);
   allocate_scratch(p, is_packed(args), call);
 
+  // Packed sequences share one run of tiles, like a batch of one.
+  const int batch = is_packed(args) ? 1 : p.geometry.batch;
+  const int heads =
+      bounded("batch times heads", int64_t{batch} * p.geometry.kv_heads.value, kUnbounded);
+  const int key_tiles = p.capacity.keys / std::max(batch, 1);
+  const Range whole{0, plan.whole_heads};
+  const Range rest{whole.end, heads};
+  const auto use = [&](Splits splits) {
+    const bool is_split = splits.count() > 1;
+    p.splits = splits;
+    p.k_grad = is_split ? split_rows(call, k_grad, rest, splits) : rows_of(k_grad);
+    p.v_grad = is_split ? split_rows(call, v_grad, rest, splits) : rows_of(v_grad);
+    params.job_heads = Divisor(p.geometry.group.value / splits.heads);
+    params.order = choose_order(workload, splits);
+  };
+  use(whole.count() > 0 ? Splits{} : plan.splits);
   prepare(call, dtype, p,
           {rows_of(call.aligned(args.out)), rows_of(operands.out_grad), rows_of(*args.lse, 0),
            gradients.lse ? rows_of(*gradients.lse, 0) : Rows{}});
-  const int64_t key_units = int64_t{p.geometry.kv_heads.value} * p.splits.count();
-  multiply(call, params, operands, variant.keys, p.capacity.keys * key_units);
-  if (variant.queries.launch && p.capacity.keys > 0) {
-    multiply(call, params, operands, variant.queries, int64_t{p.capacity.queries} * p.heads);
+  if (whole.count() > 0) {
+    multiply(call, params, operands, variant.keys, whole, key_tiles);
+    use(plan.splits);
   }
-  if (p.splits.count() > 1) sum_splits(call, dtype, p, rows_of(k_grad), rows_of(v_grad));
+  const int splits = plan.splits.count();
+  multiply(call, params, operands, variant.keys, {rest.begin * splits, rest.end * splits},
+           key_tiles);
+  if (variant.queries.launch && p.capacity.keys > 0) {
+    multiply(call, params, operands, variant.queries, {0, batch * p.heads},
+             p.capacity.queries / batch);
+  }
+  if (splits > 1) sum_splits(call, dtype, p, rest, rows_of(k_grad), rows_of(v_grad));
   if (args.sinks && gradients.sinks) {
     sum_sink_gradients(call, p, call.contiguous(*args.sinks),
                        call.contiguous_output(*gradients.sinks));

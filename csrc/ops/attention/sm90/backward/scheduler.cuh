@@ -26,9 +26,9 @@ class Scheduler {
   HOPKERN_DEVICE bool take_job() {
     // A job that is taken long before it starts would hold up those that add to its dQ later.
     shared_.step_pipeline.acquire(posted_ + 2);
-    const int index = uniform(lane_index() == 0 ? atomicAdd(p_.next_job + !kC.keeps_keys(), 1) : 0);
+    const int index = uniform(lane_index() == 0 ? atomicAdd(p_.next_job + params_.launch, 1) : 0);
     const int units = kC.keeps_keys() ? p_.geometry.kv_heads.value * p_.splits.count() : p_.heads;
-    if (index >= p_.capacity.*kKind * units) return false;
+    if (index >= params_.jobs) return false;
     Section section;
     Job job;
     if (p_.sections) {
@@ -40,7 +40,8 @@ class Scheduler {
     } else {
       const int tiles = kC.keeps_keys() ? ceil_div(p_.k_extents.limit, kC.keys)
                                         : ceil_div(p_.q_extents.limit, kC.rows);
-      job = job_at(index, p_.geometry.batch * units, tiles, params_.order);
+      job = job_at(index, params_.units.end - params_.units.begin, tiles, params_.order);
+      job.unit += params_.units.begin;
       section = dense_section(p_, job.unit / units);
       job.unit %= units;
     }
