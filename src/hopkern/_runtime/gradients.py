@@ -83,8 +83,8 @@ def adopt(operator: Any, args: Any, outputs: Outputs) -> Outputs:
     """Makes a node of the graph of a direct call that has run."""
     tensors: Outputs = {}
     rest = operator.layout.strip(args, tensors)
-    sources = [name for name, x in tensors.items() if x.requires_grad]
-    _Node.apply((operator, tensors, rest, outputs, sources), *map(tensors.get, sources))  # type: ignore[no-untyped-call]
+    sources = {name: x for name, x in tensors.items() if x.requires_grad}
+    _Node.apply((operator, tensors, rest, outputs, (*sources,)), *sources.values())  # type: ignore[no-untyped-call]
     return outputs
 
 

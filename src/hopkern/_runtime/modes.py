@@ -7,7 +7,7 @@ tests/runtime/test_modes.py fails if one of them changes.
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_autocast_enabled
 from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
@@ -24,6 +24,13 @@ def is_watched() -> bool:
         or _are_functorch_transforms_active()
         or forward_ad._current_level >= 0
     )
+
+
+def autocast_dtype(x: object) -> torch.dtype | None:
+    """That of x's device, if autocast is on there."""
+    if getattr(x, "is_cuda", False):  # The default device, which takes half the time to ask about.
+        return torch.get_autocast_dtype("cuda") if is_autocast_enabled() else None
+    return torch.get_autocast_dtype("cpu") if is_autocast_enabled("cpu") else None
 
 
 def is_transforming() -> bool:

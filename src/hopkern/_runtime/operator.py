@@ -13,13 +13,13 @@ from operator import attrgetter
 from typing import Any, Generic, TypeVar, get_type_hints
 
 import torch
-from torch import Tensor, is_autocast_enabled, is_grad_enabled
+from torch import Tensor, is_grad_enabled
 from torch.autograd.graph import increment_version
 
 from hopkern._runtime import gradients
 from hopkern._runtime.backend import current, fall_back
 from hopkern._runtime.library import binding
-from hopkern._runtime.modes import has_tangents, is_transforming, is_watched
+from hopkern._runtime.modes import autocast_dtype, has_tangents, is_transforming, is_watched
 from hopkern._runtime.outputs import Outputs, by_name, check_output, copy_outputs, fill_gaps
 from hopkern._runtime.records import Layout
 
@@ -27,7 +27,7 @@ Args = TypeVar("Args", bound=tuple[Any, ...])
 # One way to cut a call into independent parts: the dimension of each input and output that is cut.
 Split = Mapping[str, int]
 
-_NOT_PLAIN = 1  # a bit of an entry's answer, which csrc/binding/entry.h describes
+_NOT_PLAIN, _WANTS_GRADIENT = 1, 2  # bits of an entry's answer: see csrc/binding/entry.h
 _FAULTS = (TypeError, ValueError, AttributeError, IndexError)
 
 
@@ -69,6 +69,7 @@ class Operator(Generic[Args]):
         self._entry = getattr(binding, self.name, _without_kernel)
         self.mutated = [] if self.mutates is None else [self.mutates.replace(".", "_")]
         self._pool: Any = self.mutates and attrgetter(self.mutates)
+        self._has_plain_node = bool(self.backward and not (self.with_gradients or self.mutates))
         returns = ", ".join(["Tensor"] * len(self.outputs))
         self._library = torch.library.custom_op(
             f"hopkern::{self.name}",
@@ -81,10 +82,8 @@ class Operator(Generic[Args]):
             gradients.register(self, self._library)
 
     def __call__(self, args: Args, into: Outputs | None = None) -> Outputs:
-        if self.autocast is not None:
-            device = "cuda" if getattr(args[0], "is_cuda", False) else "cpu"
-            if is_autocast_enabled(device):
-                args = self.autocast(args, torch.get_autocast_dtype(device), into)
+        if self.autocast is not None and (dtype := autocast_dtype(args[0])):
+            args = self.autocast(args, dtype, into)
         if is_watched():
             return self._indirect(args, into, _NOT_PLAIN)
         try:
@@ -93,6 +92,8 @@ class Operator(Generic[Args]):
             raise self._explained(error, args) from None
         if type(answer) is dict and not self._pool:
             return answer
+        if answer == _WANTS_GRADIENT and into is None and self._has_plain_node:
+            return gradients.adopt(self, args, self.run(args))
         return self._finish(args, into, answer)
 
     def run(self, args: Args, into: Outputs | None = None) -> Outputs:
@@ -133,9 +134,8 @@ class Operator(Generic[Args]):
 
     def prepare(self, args: Args) -> Args:
         """The arguments after autocast, and checked if their tensors are plain."""
-        device = "cuda" if getattr(args[0], "is_cuda", False) else "cpu"
-        if self.autocast is not None and is_autocast_enabled(device):
-            args = self.autocast(args, torch.get_autocast_dtype(device), None)
+        if self.autocast is not None and (dtype := autocast_dtype(args[0])):
+            args = self.autocast(args, dtype, None)
         if not is_watched() and binding.is_plain(args):
             self.check(args)
         return args

@@ -8,8 +8,6 @@ from torch import Tensor
 from hopkern.ops.delta_rule import operators, pool, serving
 from hopkern.ops.delta_rule.args import RuleArgs
 
-_HALF_DTYPES = (torch.bfloat16, torch.float16)
-
 
 class _Keywords(TypedDict, total=False):
     scale: float | None
@@ -95,7 +93,7 @@ def gated_delta_rule(
     if (
         state_indices is None
         and isinstance(initial_state, Tensor)
-        and initial_state.dtype in _HALF_DTYPES
+        and initial_state.dtype in serving.HALF_DTYPES
     ):
         initial_state = initial_state.float()
     args = RuleArgs(

@@ -12,6 +12,8 @@ from torch import Tensor
 from hopkern.ops.delta_rule import operators, pool
 from hopkern.ops.delta_rule.args import DecodeArgs, RuleArgs
 
+HALF_DTYPES = (torch.bfloat16, torch.float16)
+
 
 class Call(NamedTuple):
     """A checked call on a pool."""
@@ -100,7 +102,7 @@ def extents(args: RuleArgs) -> tuple[Tensor, Tensor]:
 
 def advance(args: RuleArgs, indices: Tensor, name: str, out: Tensor | None = None) -> Tensor:
     """Token by token, in place, for a pool of any dtype."""
-    if getattr(args.initial_state, "dtype", None) not in (torch.bfloat16, torch.float16):
+    if getattr(args.initial_state, "dtype", None) not in HALF_DTYPES:
         into = None if out is None else {"out": out}
         return operators.gated_delta_rule_decode(DecodeArgs(indices, args), into)["out"]
     call = checked(args, indices, name)

@@ -3,8 +3,9 @@
 from typing import Any
 
 import torch
-from torch import Tensor, is_autocast_enabled
+from torch import Tensor
 
+from hopkern._runtime.modes import autocast_dtype
 from hopkern.ops.linear import operators
 from hopkern.ops.linear.args import LinearArgs, Projection, QuantizeArgs
 
@@ -137,12 +138,9 @@ def _pair(name: str, given: Any) -> Any:
 
 def _default_dtype(x: Any, residual: Any) -> torch.dtype:
     try:
-        device = "cuda" if x.is_cuda else "cpu"
-        dtype: torch.dtype = x.dtype if residual is None else residual.dtype
+        dtype: torch.dtype = (autocast_dtype(x) or x.dtype) if residual is None else residual.dtype
     except AttributeError:
         return torch.bfloat16  # The operator names the argument at fault.
-    if residual is None and is_autocast_enabled(device):
-        return torch.get_autocast_dtype(device)
     return dtype if dtype in _OUT_DTYPES else torch.bfloat16
 
 
