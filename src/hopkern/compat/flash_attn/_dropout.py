@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import dropout, pad
 
 from hopkern.ops.attention.args import AttentionArgs, Extras
-from hopkern.ops.attention.reference import dense, ragged
+from hopkern.ops.attention.reference import as_block, dense, ragged
 
 _TILE = 128  # flash-attn rounds both lengths up to this
 
@@ -15,32 +15,34 @@ _TILE = 128  # flash-attn rounds both lengths up to this
 def attend_and_show(args: AttentionArgs, extras: Extras) -> tuple[Tensor, Tensor, Tensor]:
     """The output, the LSE, and `[B, H, Tq, Tk]` weights that are negative where dropped."""
     q, ranges = args.q, ragged.query_ranges(args)
-    blocks = list(ragged.sequences(args, ranges))
+    whole = as_block(args)
+    blocks = list(ragged.sequences(args, ranges)) if whole is None else [whole]
     lengths = [(0, 0), *((block.q.shape[1], block.k.shape[1]) for block in blocks)]
     size = [-(-max(sides) // _TILE) * _TILE for sides in zip(*lengths, strict=True)]
-    shown = q.new_zeros(len(blocks), q.shape[-2], *size)
+    shown = q.new_zeros(len(ranges), q.shape[-2], *size)
     values = args.v if args.cache is None else args.cache.v
     assert values is not None
     out = q.new_zeros(*q.shape[:-1], values.shape[-1])
     lse = q.new_full(q.shape[:-1], -math.inf, dtype=torch.float32)
-    for b, (block, rows) in enumerate(zip(blocks, ranges, strict=True)):
+    for first, block in enumerate(blocks):
+        b = slice(first, first + block.q.shape[0])
         with torch.autocast(q.device.type, enabled=False):
             slopes = None if extras.alibi_slopes is None else extras.alibi_slopes[b]
             scores = _scores(block, args, slopes)
             weights, sums = dense.softmax_with_lse(pad(scores, (0, 1), value=-math.inf))
             kept = dropout(torch.ones_like(scores), extras.dropout)
             result = (weights[..., :-1] * kept) @ _by_query_head(block.v, q.shape[-2])
-        where = b if q.ndim == 4 else slice(rows.start, rows.stop)
-        out[where], lse[where] = result.transpose(0, 1), sums.t()
+        where = b if q.ndim == 4 else (None, slice(ranges[first].start, ranges[first].stop))
+        out[where], lse[where] = result.transpose(1, 2), sums.mT
         weights = _unnormalised(scores.detach(), q.shape[-1])
-        shown[b, :, : scores.shape[1], : scores.shape[2]] = weights.where(kept > 0, -weights)
+        shown[b, :, : scores.shape[2], : scores.shape[3]] = weights.where(kept > 0, -weights)
     return out, lse, shown
 
 
 def _by_query_head(x: Tensor, heads: int) -> Tensor:
-    """`[1, T, Hkv, D]` as `[H, T, D]`, in at least fp32."""
-    x = x[0].to(torch.promote_types(x.dtype, torch.float32))
-    return x.transpose(0, 1).repeat_interleave(heads // x.shape[1], dim=0)
+    """`[B, T, Hkv, D]` as `[B, H, T, D]`, in at least fp32."""
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    return x.transpose(1, 2).repeat_interleave(heads // x.shape[2], dim=1)
 
 
 def _scores(block: dense.Block, args: AttentionArgs, slopes: Tensor | None) -> Tensor:
@@ -48,10 +50,10 @@ def _scores(block: dense.Block, args: AttentionArgs, slopes: Tensor | None) -> T
     scores = q @ k.mT * (q.shape[-1] ** -0.5 if args.scale is None else args.scale)
     if args.softcap is not None:
         scores = args.softcap * torch.tanh(scores / args.softcap)
-    positions = torch.arange(q.shape[1], device=q.device)[:, None] + block.first_query
-    ahead = torch.arange(k.shape[1], device=q.device) - positions
+    positions = torch.arange(q.shape[2], device=q.device)[:, None] + block.first_query
+    ahead = torch.arange(k.shape[2], device=q.device) - positions
     if slopes is not None:
-        scores = scores - slopes[:, None, None] * ahead.abs()
+        scores = scores - slopes[..., None, None] * ahead.abs()
     left, right = args.window_left, 0 if args.causal else args.window_right
     hidden = (ahead < (-math.inf if left is None else -left)) | (
         ahead > (math.inf if right is None else right)

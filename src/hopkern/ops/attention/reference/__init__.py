@@ -19,7 +19,7 @@ def attention(args: AttentionArgs, extras: Extras = NO_EXTRAS) -> dict[str, Tens
     """Rows outside every sequence get zeros, and an LSE of -inf."""
     q, with_lse, rows = args.q, args.with_lse, None
     with torch.autocast(q.device.type, enabled=False):
-        if (block := _as_block(args)) is not None:
+        if (block := as_block(args)) is not None:
             values, sums = dense.attend(block, args, extras, with_lse)
         else:
             ranges = ragged.query_ranges(args)
@@ -66,7 +66,7 @@ def _weigh(args: MergeArgs) -> tuple[tuple[Tensor, Tensor], Tensor, Tensor]:
     return outs, *dense.softmax_with_lse(lses)
 
 
-def _as_block(args: AttentionArgs) -> dense.Block | None:
+def as_block(args: AttentionArgs) -> dense.Block | None:
     """The call as one block, if no index tensor has to be read."""
     if args.k is None or args.v is None or args.rows is not None:
         return None
