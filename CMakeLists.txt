@@ -63,7 +63,7 @@ if(HOPKERN_OPS STREQUAL "*")  # a block calls several operators
 endif()
 take(sources bindings "/binding.cpp$")
 take(sources cpu_kernels "/cpu/[^/]+$")
-take(sources gpu_host "/ops/[^/]+/(gpu|sm90)/(.+/)?run.cpp$")  # the rest, plans too, needs no CUDA
+take(sources gpu_host "/(ops|blocks)/[^/]+/(gpu|sm90)/(.+/)?run.cpp$")  # plans need no CUDA
 list(APPEND kernels ${PROJECT_SOURCE_DIR}/csrc/gpu/copy.cu ${PROJECT_SOURCE_DIR}/csrc/gpu/sums.cu)
 add_library(hopkern_objects OBJECT ${core} ${sources} csrc/gpu/device.cpp)
 target_include_directories(hopkern_objects PUBLIC include csrc)

@@ -80,6 +80,17 @@ Tensor Record::tensor(Field field) const {
   return view;
 }
 
+std::vector<Record> Record::records(Field field) const {
+  PyObject* value = find(field);
+  if (!PyTuple_Check(value)) wrong_type(field, "a tuple", value);
+  std::vector<Record> all;
+  all.reserve(PyTuple_Size(value));
+  for (Py_ssize_t i = 0; i < PyTuple_Size(value); ++i) {
+    all.emplace_back(PyTuple_GetItem(value, i), survey_);
+  }
+  return all;
+}
+
 int64_t Record::integer(Field field) const {
   PyObject* value = find(field);
   if (!is_number(value) || PyIndex_Check(value) == 0) wrong_type(field, "an int", value);

@@ -130,10 +130,10 @@ inline std::string channels_obstacle(const Tensor& x,
   return dtype_obstacle(x, parameters);
 }
 
-// Launches the kernel for `dtype`, and ends the call.
+// Launches the kernel for `dtype`, which must wait for the previous grid, and ends the call.
 template <auto kForHalf, auto kForBFloat16, int kSharedBytes = 0, class Params>
 void launch_last(Call& call, DType dtype, int64_t blocks, int threads, const Params& params) {
-  const LaunchShape shape{.grid = {blocks}, .threads = threads};
+  const LaunchShape shape{.grid = {blocks}, .threads = threads, .dependent_launch = true};
   if (dtype == DType::kFloat16) {
     launch<kForHalf, kSharedBytes>(call, shape, params);
   } else {

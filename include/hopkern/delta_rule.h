@@ -36,15 +36,22 @@ struct DeltaRuleOptions {
   bool sigmoid_beta = false;      // beta is a logit
   bool allow_neg_eigval = false;  // doubles that sigmoid
   bool state_v_first = false;     // every state is [N, HV, V, K]
+  // Contiguous uint8, of at least kept_states_bytes(). On a GPU the forward pass leaves each
+  // chunk's state here, and a backward pass with the same arguments need not find them again.
+  std::optional<Tensor> kept_states;
 };
+
+// About three times v's bytes. `sequences` is N, if there are cu_seqlens.
+HOPKERN_API int64_t kept_states_bytes(int64_t batch, int64_t tokens, int64_t value_heads,
+                                      int64_t value_size, std::optional<int64_t> sequences);
 
 // `out` has v's shape and dtype.
 HOPKERN_API void gated_delta_rule(const Context& context, const DeltaRuleInputs& inputs,
                                   const DeltaRuleOptions& options, const Tensor& out,
                                   const std::optional<Tensor>& final_state = std::nullopt);
 
-// Needs nothing from the forward pass. Each of `grads` has its input's shape and dtype, and an
-// optional one must be there if and only if its input is.
+// Needs nothing from the forward pass, but is faster with `kept_states`. Each of `grads` has its
+// input's shape and dtype, and an optional one must be there if and only if its input is.
 HOPKERN_API void gated_delta_rule_backward(const Context& context, const DeltaRuleInputs& inputs,
                                            const DeltaRuleOptions& options, const Tensor& grad_out,
                                            const std::optional<Tensor>& grad_final_state,

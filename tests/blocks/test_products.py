@@ -10,7 +10,7 @@ from hopkern.blocks.dora import projection_of
 from hopkern.blocks.head import head_of
 from hopkern.blocks.node import Gradients
 from hopkern.blocks.weights import Adapter, Linear
-from hopkern.ops.pack_linears import Weight
+from hopkern.ops.pack import Weight
 from ops.layer_calls import draw, each_dtype, random
 from ops.layer_oracle import exact
 
@@ -20,10 +20,11 @@ pytestmark = pytest.mark.no_cpu_kernel
 @pytest.mark.parametrize("summed", [True, False])
 @pytest.mark.parametrize(("trains_weight", "skips"), [(False, False), (True, True)])
 def test_linear_cross_entropy(device, monkeypatch, trains_weight, skips, summed):
+    classes = 203 if trains_weight else 200
     monkeypatch.setattr(linear_cross_entropy, "_CHUNK_ROWS", 16)
     x = draw(device, torch.bfloat16, 37, 64).clone().requires_grad_()
-    weight = (draw(device, torch.bfloat16, 203, 64) / 4).requires_grad_(trains_weight)
-    labels = torch.randint(203, (37,)).to(device)
+    weight = (draw(device, torch.bfloat16, classes, 64) / 4).requires_grad_(trains_weight)
+    labels = torch.randint(classes, (37,)).to(device)
     labels[::5] = -100
     leaves = [x, weight][: 1 + trains_weight]
     scale = torch.tensor(0.3, device=device) if summed else random(device, 37)
@@ -67,6 +68,7 @@ def build(device, dtype, size, adapters, trained):
     made = tuple(adapter(*each) if isinstance(each, tuple) else adapter(each) for each in adapters)
     linear = Linear(Weight(weight.float() if "fp32" in trained else weight), bias, made)
     leaves = [x for x in tree_leaves(linear) if torch.is_tensor(x)]
+    leaves[0].requires_grad_("weight" in trained)
     return linear, leaves[0 if "weight" in trained else 1 :]
 
 
@@ -91,15 +93,15 @@ def test_projection(device, dtype, case):
         *(build(device, dtype, size, *each) for size, each in pairs), strict=True
     )
     trained, projection = tree_leaves(trained), projection_of(linears, dtype)
-    residual, grad = (draw(device, dtype, 50, sum(projection.sizes)) for _ in range(2))
-    operand, x = projection.new_operand(grad)
-    operand.fill_(torch.nan)
-    y = projection.forward(operand, x.copy_(random(device, 50, 72)), residual)
+    residual, grad = (draw(device, dtype, 50, projection.outputs) for _ in range(2))
+    operand = projection.new_operand(grad).fill_(torch.nan)
+    x = operand[:, :72].copy_(random(device, 50, 72))
+    y = projection.added_to(residual, operand)
     gradients = Gradients([id(each) for each in trained])
-    grad_x = projection.backward(operand, grad, gradients)
+    grad_x, layers = projection.backward(operand, grad, gradients), projection.layers
     masks = [
-        projection.dropped(torch.ones_like(x), term).bool().double() / (1 - term.adapter.dropout)
-        for term in projection.terms
+        layers.dropped(torch.ones_like(x), term).bool().double() / (1 - term.adapter.dropout)
+        for term in layers.terms()
     ]
     dropping = [mask for mask in masks if not mask.all()]
     assert len({mask.sum(0).cpu().numpy().tobytes() for mask in dropping}) == len(dropping)

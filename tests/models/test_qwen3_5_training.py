@@ -87,14 +87,15 @@ def test_a_checkpoint_changes_no_bit(device, fused):
 
 
 @pytest.mark.usefixtures("_fuse_fp32")
-def test_a_checkpoint_saves_only_its_input():
+def test_a_checkpoint_saves_only_its_input_and_an_adapters_ranks():
     model, saved = patched_copy(trainable()), []
     model.gradient_checkpointing_enable()
     layer = model.get_base_model().model.layers[0]
     x = torch.randn(1, 20, CONFIG["hidden_size"])
     with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
         layer(x, position_embeddings=None)
-    assert [each.data_ptr() for each in saved] == [x.data_ptr()]
+    hidden, t = saved
+    assert (hidden.data_ptr(), t.shape) == (x.data_ptr(), (20, 8))
 
 
 @pytest.mark.usefixtures("_fuse_fp32")

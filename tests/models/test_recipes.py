@@ -106,15 +106,14 @@ def test_dropout_is_stocks_under_the_same_masks(monkeypatch, use_dora):
     def drop(x, probability, training=True, inplace=False):
         return x * (torch.arange(x.shape[-1]) % 3 > 0) / (1 - probability) if training else x
 
-    def operator(args, into):
-        y = drop(args.x, args.probability)
-        return {"out": y if into is None else into["out"].add_(y)}
+    def operator(args):
+        return {"out": drop(args.x, args.probability)}
 
     adapt, inputs = with_dora if use_dora else with_lora, padded_batch(16)
     model = adapt(decoder("llama"), lora_dropout=0.3, target_modules=["q_proj", *HEAD]).train()
     ours = patched_copy(model)
     monkeypatch.setattr(torch.nn.functional, "dropout", drop)
-    monkeypatch.setattr("hopkern.blocks.projection.dropout", operator)
+    monkeypatch.setattr("hopkern.blocks.projection_args.dropout", operator)
     with hopkern.backend("reference"):
         assert_same(step(ours, **inputs), step(model, **inputs))
     assert_same(*(x.eval()(**inputs, use_cache=False).logits[:, 5:9] for x in (ours, model)))

@@ -8,7 +8,6 @@ from hopkern.ops import conv, norm, rope
 from hopkern.ops import cross_entropy as loss
 from hopkern.ops import dropout as dropping
 from hopkern.ops import glu as gated
-from hopkern.ops import pack_linears as packing
 
 each_dtype = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=["fp16", "bf16"])
 
@@ -37,8 +36,8 @@ def given(**tensors):
     return {name: x for name, x in tensors.items() if x is not None}
 
 
-def rms_norm(x, layer, out, gate=None, rotation=(None, None)):
-    norm.rms_norm(norm.NormArgs(x, layer, gate, *rotation, out.dtype), given(out=out))
+def rms_norm(x, layer, out, gate=None, rotation=(None, None), mask=None):
+    norm.rms_norm(norm.NormArgs(x, layer, gate, *rotation, out.dtype, mask), given(out=out))
 
 
 def rms_norm_backward(
@@ -51,8 +50,9 @@ def rms_norm_backward(
     rotation=(None, None),
     grad_residual=None,
     grad_weight=None,
+    mask=None,
 ):
-    forward = norm.NormArgs(x, layer, gate, *rotation)
+    forward = norm.NormArgs(x, layer, gate, *rotation, mask=mask)
     args = norm.NormBackwardArgs(forward, grad, grad_residual, grad_weight is not None)
     norm.rms_norm_backward(args, given(x=grad_x, gate=grad_gate, weight=grad_weight))
 
@@ -84,11 +84,6 @@ def causal_conv_step(x, weight, history, out):
 def cross_entropy(logits, labels, ignored, losses, gradient_scale=1.0):
     args = loss.CrossEntropyArgs(logits, labels, ignored, gradient_scale)
     loss.cross_entropy(args, given(losses=losses))
-
-
-def pack_linears(linears, out):
-    margin = out.shape[1] - linears[0].weight.shape()[1]
-    packing.pack_linears(packing.PackArgs(out.dtype, margin, *linears), given(out=out))
 
 
 def dropout(x, seed, stream, probability, out, addend=None):

@@ -5,7 +5,7 @@ import torch
 
 from checks import assert_accurate
 from hopkern.ops.norm import Norm
-from hopkern.ops.pack_linears import AdaptedLinear, Weight
+from hopkern.ops.pack import PackArgs, Weight, pack
 from ops import layer_calls as calls
 from ops.layer_calls import random
 
@@ -44,6 +44,6 @@ def test_bad_arguments():
         calls.causal_conv_step(x, torch.ones(16, 4), torch.ones(4, 16, 3), out)
     with pytest.raises(ValueError, match="labels must be -100 or from 0 to 15, got 16"):
         calls.cross_entropy(out, labels, -100, torch.ones(4))
-    with pytest.raises(ValueError, match=r"out must have shape \[6, 18\]"):
-        calls.pack_linears([AdaptedLinear(Weight(x), torch.ones(2, 16), torch.ones(4, 2))], out)
+    with pytest.raises(ValueError, match=r"out must have shape \[4, 8\]"):
+        pack(PackArgs(Weight(x[:, :8]), x.dtype), {"out": out})
     assert (out == 1).all()

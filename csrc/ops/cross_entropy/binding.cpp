@@ -12,4 +12,15 @@ HOPKERN_OPERATOR(cross_entropy) {
   call.run(args.logits.device, cross_entropy, args);
 }
 
+HOPKERN_OPERATOR(linear_cross_entropy) {
+  const LinearCrossEntropyArgs args{.x = in.tensor("x"),
+                                    .weight = in.tensor("weight"),
+                                    .labels = in.tensor("labels"),
+                                    .ignored = in.integer("ignored"),
+                                    .gradient = in.tensor("gradient"),
+                                    .factors = in.tensor("factors"),
+                                    .losses = in.tensor("losses")};
+  call.run(args.x.device, linear_cross_entropy, args);
+}
+
 }  // namespace hopkern::binding

@@ -21,8 +21,23 @@ struct CrossEntropyArgs {
   Tensor losses;              // [rows], float32
 };
 
+// The same for the logits x weight^T, which are rounded to x's dtype.
+struct LinearCrossEntropyArgs {
+  Tensor x;       // [rows, K]
+  Tensor weight;  // [classes, K]
+  Tensor labels;
+  int64_t ignored = -100;
+  Tensor gradient;  // [rows, classes]. Times each row's factor, it is that of the logits
+  Tensor factors;   // [rows], float32
+  Tensor losses;
+};
+
+HOPKERN_API void linear_cross_entropy(const Context& context, const LinearCrossEntropyArgs& args);
+void run(sm90::Target target, const Context& context, const LinearCrossEntropyArgs& args);
+std::string obstacle(sm90::Target target, const LinearCrossEntropyArgs& args);
+
 HOPKERN_API void cross_entropy(const Context& context, const CrossEntropyArgs& args);
-void run(gpu::Target target, const Context& context, const CrossEntropyArgs& args);
-std::string obstacle(gpu::Target target, const CrossEntropyArgs& args);
+void run(sm90::Target target, const Context& context, const CrossEntropyArgs& args);
+std::string obstacle(sm90::Target target, const CrossEntropyArgs& args);
 
 }  // namespace hopkern

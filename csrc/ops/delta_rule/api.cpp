@@ -5,6 +5,7 @@
 
 #include "core/check.h"
 #include "core/dispatch.h"
+#include "core/layout.h"
 #include "gpu/device.h"
 #include "hopkern/delta_rule.h"
 #include "ops/delta_rule/entries.h"
@@ -55,6 +56,16 @@ void check_offsets(const Context& context, const Tensor& offsets, const Tensor& 
                   values->front(), " to ", values->back());
 }
 
+void check_kept(const Tensor& kept, const DeltaRuleInputs& inputs,
+                const DeltaRuleOptions& options) {
+  const Tensor& v = inputs.v;
+  check_tensor("kept_states", kept, {DType::kUInt8}, {kAnySize}, v.device);
+  const int64_t bytes =
+      kept_states_bytes(v.size(0), v.size(1), v.size(2), v.size(3), delta::packed_count(options));
+  HOPKERN_REQUIRE(kept.size(0) >= bytes && has_aligned_rows(kept), "kept_states must be at least ",
+                  bytes, " contiguous bytes from a multiple of 16, got ", kept.size(0));
+}
+
 void check_call(const Context& context, const DeltaRuleInputs& inputs,
                 const DeltaRuleOptions& options) {
   check_tokens(inputs);
@@ -63,6 +74,7 @@ void check_call(const Context& context, const DeltaRuleInputs& inputs,
   HOPKERN_REQUIRE(options.sigmoid_beta || !options.allow_neg_eigval,
                   "allow_neg_eigval must be false unless beta's sigmoid is fused, got true");
   if (options.cu_seqlens) check_offsets(context, *options.cu_seqlens, inputs.q);
+  if (options.kept_states) check_kept(*options.kept_states, inputs, options);
 }
 
 void check_state(const char* name, const std::optional<Tensor>& state, int64_t rows,
@@ -95,7 +107,8 @@ void gated_delta_rule(const Context& context, const DeltaRuleInputs& inputs,
   check_state("initial_state", inputs.initial_state, sequences, inputs, options);
   check_like("out", out, inputs.v);
   check_state("final_state", final_state, sequences, inputs, options);
-  check_apart({{"out", out}, {"final_state", final_state}}, inputs, inputs.initial_state);
+  check_apart({{"out", out}, {"final_state", final_state}, {"kept_states", options.kept_states}},
+              inputs, inputs.initial_state);
   dispatch(context, inputs.q, delta::Forward{inputs, options, out, final_state, {}});
 }
 
@@ -125,7 +138,7 @@ void gated_delta_rule_backward(const Context& context, const DeltaRuleInputs& in
                   {"grads.dt_bias", grads.dt_bias},
                   {"grads.initial_state", grads.initial_state}},
                  {inputs.q, inputs.k, inputs.v, inputs.g, inputs.beta, inputs.a_log, inputs.dt_bias,
-                  inputs.initial_state, grad_out, grad_final_state});
+                  inputs.initial_state, grad_out, grad_final_state, options.kept_states});
   dispatch(context, inputs.q, delta::Backward{inputs, options, grad_out, grad_final_state, grads});
 }
 

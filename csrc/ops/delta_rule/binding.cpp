@@ -1,5 +1,6 @@
 #include "binding/entry.h"
 #include "hopkern/delta_rule.h"
+#include "hopkern/error.h"
 
 namespace hopkern::binding {
 namespace {
@@ -15,28 +16,43 @@ DeltaRuleInputs read_inputs(const Record& in) {
           .initial_state = in.optional_tensor("initial_state")};
 }
 
-DeltaRuleOptions read_options(const Record& in) {
+DeltaRuleOptions read_options(const Record& in, const std::optional<Tensor>& kept_states = {}) {
   return {.cu_seqlens = in.optional_tensor("cu_seqlens"),
           .scale = in.optional_real("scale"),
           .normalize_qk = in.flag("normalize_qk"),
           .sigmoid_beta = in.flag("sigmoid_beta"),
           .allow_neg_eigval = in.flag("allow_neg_eigval"),
-          .state_v_first = in.flag("state_v_first")};
+          .state_v_first = in.flag("state_v_first"),
+          .kept_states = kept_states};
 }
 
 }  // namespace
 
+// Of v's four sizes, and the number of packed sequences or None.
+HOPKERN_FUNCTION(kept_states_bytes) {
+  if (arguments.size() != 5) throw TypeError("kept_states_bytes takes five arguments");
+  const auto size = [&](int i) {
+    const int64_t value = PyLong_AsLongLong(arguments[i]);
+    if (PyErr_Occurred() != nullptr) throw PythonError();
+    return value;
+  };
+  const auto sequences = arguments[4] == Py_None ? std::nullopt : std::optional(size(4));
+  return PyLong_FromLongLong(kept_states_bytes(size(0), size(1), size(2), size(3), sequences));
+}
+
 HOPKERN_OPERATOR(gated_delta_rule) {
   const DeltaRuleInputs inputs = read_inputs(in);
-  call.run(inputs.q.device, gated_delta_rule, inputs, read_options(in), call.output("out"),
+  call.run(inputs.q.device, gated_delta_rule, inputs,
+           read_options(in, call.out.optional_tensor("kept_states")), call.output("out"),
            call.out.optional_tensor("final_state"));
 }
 
 HOPKERN_OPERATOR(gated_delta_rule_backward) {
   const Record rule = in.record("rule");
   const DeltaRuleInputs inputs = read_inputs(rule);
-  call.run(inputs.q.device, gated_delta_rule_backward, inputs, read_options(rule),
-           in.tensor("grad_out"), in.optional_tensor("grad_final_state"), read_inputs(call.out));
+  call.run(inputs.q.device, gated_delta_rule_backward, inputs,
+           read_options(rule, in.optional_tensor("kept_states")), in.tensor("grad_out"),
+           in.optional_tensor("grad_final_state"), read_inputs(call.out));
 }
 
 HOPKERN_OPERATOR(gated_delta_rule_decode) {

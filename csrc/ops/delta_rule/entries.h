@@ -26,9 +26,13 @@ struct Backward {
   const DeltaRuleInputs& grads;
 };
 
+inline std::optional<int64_t> packed_count(const DeltaRuleOptions& options) {
+  return options.cu_seqlens ? std::optional(options.cu_seqlens->size(0) - 1) : std::nullopt;
+}
+
 // N, the number of states that a call advances.
 inline int64_t count_sequences(const DeltaRuleInputs& inputs, const DeltaRuleOptions& options) {
-  return options.cu_seqlens ? options.cu_seqlens->size(0) - 1 : inputs.q.size(0);
+  return packed_count(options).value_or(inputs.q.size(0));
 }
 
 template <cpu::Isa isa>

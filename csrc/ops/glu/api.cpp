@@ -14,7 +14,9 @@ void glu(const Context& context, const GluArgs& args) {
   check_like("out", args.out, x);
   if (args.grad_out) check_like("grad_out", *args.grad_out, x);
   if (args.grad_gate) check_like("grad_gate", *args.grad_gate, x);
-  check_writable({{"out", args.out}, {"grad_gate", args.grad_gate}}, {x, args.gate, args.grad_out});
+  if (args.product) check_like("product", *args.product, x);
+  check_writable({{"out", args.out}, {"grad_gate", args.grad_gate}, {"product", args.product}}, {},
+                 {x, args.gate, args.grad_out});
   dispatch(context, x, args);
 }
 

@@ -36,9 +36,13 @@ void rms_norm(const Context& context, const RmsNormArgs& args) {
   if (args.grad_gate) check_like("grad_gate", *args.grad_gate, y);
   check_tensor("grad_weight", args.grad_weight, {DType::kFloat32}, {x.size(-1)}, x.device);
   if (args.grad_residual) check_like("grad_residual", *args.grad_residual, x);
-  check_writable(
-      {{"out", args.out}, {"grad_gate", args.grad_gate}, {"grad_weight", args.grad_weight}},
-      {x, args.weight, args.gate, args.cos, args.sin, args.grad_out, args.grad_residual});
+  check_tensor("mask", args.mask, {DType::kFloat32}, {x.size(0)}, x.device);
+  const std::initializer_list<Output> outputs{
+      {"out", args.out}, {"grad_gate", args.grad_gate}, {"grad_weight", args.grad_weight}};
+  check_writable(outputs,
+                 {args.weight, args.gate, args.cos, args.sin, args.mask, args.grad_residual},
+                 {x, args.grad_out});
+  if (args.cos || args.grad_weight) check_writable(outputs, {x, args.grad_out});
   dispatch(context, x, args);
 }
 

@@ -9,6 +9,7 @@ RmsNormArgs read_layer(const Record& in, const Tensor& out) {
                    .gate = in.optional_tensor("gate"),
                    .cos = in.optional_tensor("cos"),
                    .sin = in.optional_tensor("sin"),
+                   .mask = in.optional_tensor("mask"),
                    .out = out};
   if (in.has("norm")) {
     const Record norm = in.record("norm");

@@ -4,6 +4,7 @@
 // With `grad_out` it runs backward, and writes x's gradient to `out`.
 // Tensors without a shape beside them have x's. All but the weight have the result's dtype, except
 // that x may be fp32, as a model's residual stream is under autocast. Then so are its gradients.
+// Without a rotation or the weight's gradient, an output may be the same view as x or `grad_out`.
 #pragma once
 
 #include <optional>
@@ -25,6 +26,7 @@ struct RmsNormArgs {
   std::optional<Tensor> gate;  // multiplies by silu(gate)
   std::optional<Tensor> cos;   // [rows, P]: channels i and i + P turn together, for i < P
   std::optional<Tensor> sin;   // [rows, P]
+  std::optional<Tensor> mask;  // [rows], fp32: multiplies the result
   Tensor out;
   std::optional<Tensor> grad_out;
   std::optional<Tensor> grad_gate;      // written

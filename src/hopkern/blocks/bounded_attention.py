@@ -1,5 +1,7 @@
 """Attention within `Boundaries`, which reach the kernel as lengths and bounds."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -57,6 +59,22 @@ def attend_within(
     documents = boundaries.documents().view(keep.shape)
     mask = (documents[:, :, None] == documents[:, None]) & keep[:, None]
     return _attend(args._replace(mask=mask[:, None]), dropout)
+
+
+def describe_causal(
+    q: Tensor, k: Tensor, v: Tensor, boundaries: Boundaries, **options: Any
+) -> AttentionArgs | None:
+    """`attend_within`'s call on `[rows, heads, size]`, with its LSE. None if there are holes."""
+    rows, offsets = None, boundaries.offsets
+    if boundaries.runs is not None:
+        rows = Rows(*boundaries.runs, *boundaries.runs)
+    elif boundaries.keep is not None:
+        return None
+    elif offsets is not None:
+        rows = Rows(offsets, None, offsets)
+    else:
+        q, k, v = (x.view(boundaries.batch, boundaries.tokens, *x.shape[1:]) for x in (q, k, v))
+    return AttentionArgs(q, k, v, causal=True, rows=rows, with_lse=True, **options)
 
 
 def _attend(args: AttentionArgs, dropout: float) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hopkern.blocks.weights import Adapter, Linear
-from hopkern.ops.pack_linears import AdaptedLinear, PackArgs, pack_linears
+from hopkern.ops.pack import dense
 
 
 class Head(NamedTuple):
@@ -27,10 +27,7 @@ class Head(NamedTuple):
 
 
 def head_of(x: Tensor, linear: Linear, dtype: torch.dtype) -> Head:
-    x, weight = x.to(dtype), linear.weight.values
-    if linear.weight.scale is not None:
-        weight = pack_linears(PackArgs(dtype, 0, AdaptedLinear(linear.weight)))["out"]
-    weight = weight.to(dtype)
+    x, weight = x.to(dtype), dense(linear.weight, dtype)
     terms = [term for adapter in linear.adapters for term in _adapted(x, weight, adapter)]
     if linear.new_rows is not None:
         indices, values = linear.new_rows

@@ -1,116 +1,61 @@
 """A decoder layer's blocks. Each is one node of the autograd graph, or part of a checkpoint.
 
 A step is otherwise bound by the host. Activations are `[rows, channels]`, row after row of the
-batch. A block's outputs and gradients lie side by side in one matrix, which is split into views.
+batch. A block's outputs and gradients lie side by side in one matrix, which may have spare columns.
 The residual stream may be fp32, as under autocast. All else is in `dtype`.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from hopkern.blocks import delta_net
 from hopkern.blocks.dora import projection_of
 from hopkern.blocks.node import Gradients, Tensors
-from hopkern.blocks.weights import AttentionWeights, DeltaWeights, Linear, MlpWeights
-from hopkern.ops.conv import ConvArgs, ConvBackwardArgs, causal_conv, causal_conv_backward
-from hopkern.ops.delta_rule.args import BackwardArgs, RuleArgs
-from hopkern.ops.delta_rule.operators import gated_delta_rule, gated_delta_rule_backward
+from hopkern.blocks.projection_args import Normed
+from hopkern.blocks.weights import AttentionWeights, DeltaWeights, MlpWeights
 from hopkern.ops.glu import GluArgs, GluBackwardArgs, glu, glu_backward
-from hopkern.ops.norm import Norm, NormArgs, NormBackwardArgs, rms_norm, rms_norm_backward
+from hopkern.ops.norm import NormArgs, NormBackwardArgs, rms_norm, rms_norm_backward
+
+#: From the gradient of a block's output, to that of its input. It may be called once.
+PullBack = Callable[[Tensor, Gradients], Tensor]
 
 
 def _heads(x: Tensor, size: int) -> Tensor:
     return x.view(x.shape[0], -1, size)
 
 
-def _through_norm(
-    layer: NormArgs,
-    grad_out: Tensor,
-    into: dict[str, Tensor],
-    gradients: Gradients,
-    grad_residual: Tensor | None = None,
-) -> None:
-    weight = layer.norm.weight if layer.norm and gradients.wants(layer.norm.weight) else None
-    if weight is not None:
-        into["weight"] = torch.empty_like(weight, dtype=torch.float32)
-    rms_norm_backward(NormBackwardArgs(layer, grad_out, grad_residual, weight is not None), into)
-    if weight is not None:
-        gradients.add(weight, into["weight"])
-
-
-class Entry:
-    """How every block begins: a norm, and then its projections."""
-
-    def __init__(
-        self, norm: Norm, linears: Sequence[Linear], dtype: torch.dtype, mask: Tensor | None = None
-    ) -> None:
-        self.norm, self.projection = norm, projection_of(linears, dtype)
-        self.mask = mask  # [rows, 1], zero for padding
-
-    def forward(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        operand, x = self.projection.new_operand(hidden)
-        rms_norm(NormArgs(hidden, self.norm, dtype=x.dtype), {"out": x})
-        if self.mask is not None:
-            x *= self.mask
-        return operand, self.projection.forward(operand, x)
-
-    def backward(
-        self,
-        hidden: Tensor,
-        operand: Tensor,
-        grad_y: Tensor,
-        grad_residual: Tensor | None,
-        gradients: Gradients,
-    ) -> Tensors:
-        grad_x, grad = (
-            self.projection.backward(operand, grad_y, gradients),
-            torch.empty_like(hidden),
-        )
-        if self.mask is not None:
-            grad_x *= self.mask
-        _through_norm(NormArgs(hidden, self.norm), grad_x, {"x": grad}, gradients, grad_residual)
-        return (grad,)
-
-    def split(self, y: Tensor) -> Tensors:
-        return y.split_with_sizes(self.projection.sizes, dim=1)
-
-
 class Mlp:
+    """It always recomputes. The forward pass can then gate in the product's epilogue, and never
+    stores what would be the layer's largest activation."""
+
     def __init__(self, weights: MlpWeights, dtype: torch.dtype) -> None:
-        self.entry = Entry(weights.norm, (weights.gate, weights.up), dtype)
+        self.norm, self.entry = weights.norm, projection_of((weights.gate, weights.up), dtype)
         self.exit = projection_of((weights.down,), dtype)
 
     def forward(self, inputs: Tensors) -> tuple[Tensors, Tensors]:
-        (hidden,) = inputs
-        first, y, last, gated = self._activate(hidden)
-        return (self.exit.forward(last, gated, hidden),), (hidden, first, y, last)
-
-    def replay(self, hidden: Tensor) -> Tensors:
-        """What the forward pass saves, without its output."""
-        first, y, last, gated = self._activate(hidden)
-        self.exit.complete_operand(last, gated)
-        return hidden, first, y, last
+        (hidden,), entry = inputs, self.entry
+        last = self.exit.new_operand(hidden)
+        entry.run(entry.new_operand(hidden), Normed(hidden, self.norm), None, True, last, None)
+        t = last.new_empty(last.shape[0], self.exit.ranks)
+        return (self.exit.added_to(hidden, last, t),), (hidden, t)
 
     def backward(self, saved: Tensors, grads: Tensors, gradients: Gradients) -> Tensors:
-        (hidden, first, y, last), (grad,) = saved, grads
-        grad_gated, grad_y = self.exit.backward(last, grad, gradients), torch.empty_like(y)
-        (gate, up), (grad_gate, grad_up) = self.entry.split(y), self.entry.split(grad_y)
-        into = {"x": grad_up, "gate": grad_gate}
-        glu_backward(GluBackwardArgs(GluArgs(up, gate, is_silu=True), grad_gated), into)
-        return self.entry.backward(hidden, first, grad_y, grad, gradients)
-
-    def _activate(self, hidden: Tensor) -> Tensors:
-        first, y = self.entry.forward(hidden)
-        gate, up = self.entry.split(y)
-        last, gated = self.exit.new_operand(hidden)
-        glu(GluArgs(up, gate, is_silu=True), {"out": gated})
-        return first, y, last, gated
+        (hidden, t), (grad,) = saved, grads
+        first = self.entry.new_operand(hidden)
+        y, call = self.entry.deferred(first, Normed(hidden, self.norm))
+        self.exit.backward(
+            y.new_empty(y.shape[0], self.exit.width), grad, gradients, None, t, y, call
+        )
+        return (self.entry.backward(first, y, gradients, Normed(hidden, self.norm, None, grad)),)
 
 
 class DeltaNet:
-    """`length` is a row's. Packed documents have `offsets`, and their tokens `positions`."""
+    """`length` is a row's. Packed documents have `offsets`, and their tokens `positions`.
+
+    `mask` is `[rows]` in fp32, and zero for padding.
+    """
 
     def __init__(
         self,
@@ -121,86 +66,53 @@ class DeltaNet:
         offsets: Tensor | None,
         positions: Tensor | None,
     ) -> None:
-        self.entry = Entry(weights.norm, weights.inputs, dtype, mask)
-        self.exit = projection_of((weights.out,), dtype)
-        self.weights, self.length, self.offsets, self.positions = (
-            weights,
-            length,
-            offsets,
-            positions,
+        self.norm, inputs, self.order, conv, a_log, dt_bias, out_norm, out, key_size = weights
+        self.entry, self.exit = projection_of(inputs, dtype), projection_of((out,), dtype)
+        self.layer = delta_net.Layer(
+            conv, a_log, dt_bias, out_norm, key_size, length, offsets, positions
         )
-        heads = weights.a_log.shape[0]
-        self.sizes = (weights.conv.shape[0], self.exit.width, heads, heads)  # qkv, z, a, b
-        self.taps, self.value_size = weights.conv.detach().squeeze(1), self.exit.width // heads
+        self.mask, self._has_backward = mask, torch.is_grad_enabled()
 
     def forward(self, inputs: Tensors) -> tuple[Tensors, Tensors]:
-        (hidden,), size = inputs, self.value_size
-        first, y = self.entry.forward(hidden)
-        if (order := self.weights.order) is not None:
-            y = y.index_select(1, order)
-        qkv, z, a, b = y.split_with_sizes(self.sizes, dim=1)
-        mixed = causal_conv(self._conv_args(qkv))["out"]
-        out = gated_delta_rule(self._rule_args(mixed, a, b))["out"].flatten(0, 1)
-        last, gated = self.exit.new_operand(hidden)
-        rms_norm(
-            NormArgs(out, self.weights.out_norm, _heads(z, size)), {"out": _heads(gated, size)}
-        )
-        return (self.exit.forward(last, gated, hidden),), (hidden, first, y, mixed, out, last)
+        out, first, last, saved = self._run(*inputs, self._has_backward)
+        return (out,), (*inputs, first, last, *[x for x in saved if x is not None])
 
     def backward(self, saved: Tensors, grads: Tensors, gradients: Gradients) -> Tensors:
-        (hidden, first, y, mixed, out, last), (grad,), weights = saved, grads, self.weights
-        grad_y, grad_mixed, grad_out = map(torch.empty_like, (y, mixed, out))
-        qkv, z, a, b = y.split_with_sizes(self.sizes, dim=1)
-        grad_qkv, grad_z, grad_a, grad_b = grad_y.split_with_sizes(self.sizes, dim=1)
+        hidden, first, last, *rest = saved
+        inner, grad_gated = delta_net.Saved(*rest), self.exit.backward(last, grads[0], gradients)
+        grad_y = delta_net.backward(self.layer, inner, grad_gated, gradients, is_last_use=False)
+        return (self._through_entry(hidden, first, grad_y, grads[0], gradients),)
 
-        grad_gated = self.exit.backward(last, grad, gradients)
-        z, grad_z, grad_gated = (_heads(x, self.value_size) for x in (z, grad_z, grad_gated))
-        into = {"x": grad_out, "gate": grad_z}
-        _through_norm(NormArgs(out, weights.out_norm, z), grad_gated, into, gradients)
+    def first_pass(self, hidden: Tensor) -> tuple[Tensor, Tensors]:
+        return self._run(hidden, False)[0], ()
 
-        rule, gates = (
-            self._rule_args(mixed, a, b),
-            {"a_log": weights.a_log, "dt_bias": weights.dt_bias},
-        )
-        into = self._rule_inputs(grad_mixed, grad_a, grad_b)
-        into |= {name: torch.empty_like(x) for name, x in gates.items()}
-        gated_delta_rule_backward(BackwardArgs(rule, grad_out.view_as(rule.v)), into)
-        for name, x in gates.items():
-            gradients.add(x, into[name])
+    def second_pass(self, hidden: Tensor, kept: Tensors) -> tuple[Tensor, PullBack]:
+        out, first, last, saved = self._run(hidden, True)
 
-        self._through_conv(qkv, grad_mixed, grad_qkv, gradients)
-        if weights.order is not None:
-            grad_y = grad_y.index_select(1, weights.order.argsort())
-        return self.entry.backward(hidden, first, grad_y, grad, gradients)
+        def pull_back(grad: Tensor, gradients: Gradients) -> Tensor:
+            nonlocal last
+            grad_gated = self.exit.backward(last, grad, gradients)
+            del last  # A step's memory peaks in the next call.
+            grad_y = delta_net.backward(self.layer, saved, grad_gated, gradients, is_last_use=True)
+            return self._through_entry(hidden, first, grad_y, grad, gradients)
 
-    def _through_conv(self, x: Tensor, grad: Tensor, grad_x: Tensor, gradients: Gradients) -> None:
-        into, trains = {"x": grad_x}, gradients.wants(self.weights.conv)
-        if trains:
-            into["weight"] = torch.empty_like(self.taps, dtype=torch.float32)
-        causal_conv_backward(ConvBackwardArgs(self._conv_args(x), grad, trains), into)
-        if trains:
-            gradients.add(self.weights.conv, into["weight"][:, None])
+        return out, pull_back
 
-    def _conv_args(self, qkv: Tensor) -> ConvArgs:
-        return ConvArgs(qkv, self.taps, self.length, self.positions)
+    def _run(self, hidden: Tensor, keeps: bool) -> tuple[Tensor, Tensor, Tensor, delta_net.Saved]:
+        first, last = self.entry.new_operand(hidden), self.exit.new_operand(hidden)
+        y = self.entry.forward(first, Normed(hidden, self.norm, self.mask))
+        if self.order is not None:
+            y = y.index_select(1, self.order)
+        saved = delta_net.forward(self.layer, y, last, keeps_states=keeps)
+        return self.exit.added_to(hidden, last), first, last, saved
 
-    def _rule_inputs(self, mixed: Tensor, a: Tensor, b: Tensor) -> dict[str, Any]:
-        (rows, heads), values, key_size = a.shape, self.exit.width, self.weights.key_size
-        batch = (rows // self.length, self.length) if self.offsets is None else (1, rows)
-        keys = (mixed.shape[1] - values) // 2
-        q, k, v = mixed.split_with_sizes((keys, keys, values), dim=1)
-        q, k = q.view(*batch, -1, key_size), k.view(*batch, -1, key_size)
-        v, a, b = v.view(*batch, heads, -1), a.view(*batch, heads), b.view(*batch, heads)
-        return {"q": q, "k": k, "v": v, "g": a, "beta": b}
-
-    def _rule_args(self, mixed: Tensor, a: Tensor, b: Tensor) -> RuleArgs:
-        return RuleArgs(
-            **self._rule_inputs(mixed, a, b),
-            a_log=self.weights.a_log,
-            dt_bias=self.weights.dt_bias,
-            cu_seqlens=self.offsets,
-            normalize_qk=True,
-            sigmoid_beta=True,
+    def _through_entry(
+        self, hidden: Tensor, first: Tensor, grad_y: Tensor, grad: Tensor, gradients: Gradients
+    ) -> Tensor:
+        if self.order is not None:
+            grad_y = grad_y.index_select(1, self.order.argsort())
+        return self.entry.backward(
+            first, grad_y, gradients, Normed(hidden, self.norm, self.mask, grad)
         )
 
 
@@ -208,35 +120,41 @@ class BeforeAttention:
     """Gives q, k, v and any gate of the output, each `[rows, heads, size]`."""
 
     def __init__(self, weights: AttentionWeights, cos: Tensor, sin: Tensor) -> None:
-        self.entry = Entry(weights.norm, (weights.q, weights.k, weights.v), cos.dtype)
+        self.entry = projection_of((weights.q, weights.k, weights.v), cos.dtype)
         self.weights, self.rotation = weights, (cos, sin)
 
     def forward(self, inputs: Tensors) -> tuple[Tensors, Tensors]:
         (hidden,) = inputs
-        first, y = self.entry.forward(hidden)
-        raw_q, raw_k, v, *gate = self._split(y)
+        first = self.entry.new_operand(hidden)
+        y = self.entry.forward(first, Normed(hidden, self.weights.norm))
+        raw_q, raw_k, *rest = self.split(y)
         q = rms_norm(NormArgs(raw_q, self.weights.q_norm, None, *self.rotation))["out"]
         k = rms_norm(NormArgs(raw_k, self.weights.k_norm, None, *self.rotation))["out"]
-        return (q, k, v.contiguous(), *gate), (hidden, first, y)
+        return (q, k, *rest), (hidden, first, y)
 
-    def backward(self, saved: Tensors, grads: Tensors, gradients: Gradients) -> Tensors:
+    def backward(
+        self, saved: Tensors, grads: Tensors, gradients: Gradients, grad_y: Tensor | None = None
+    ) -> Tensors:
+        """`grad_y` already holds the gradients that `grads` lacks."""
         hidden, first, y = saved
-        grad_y = torch.empty_like(y)
-        raw, into = self._split(y), self._split(grad_y)
+        grad_y = torch.empty_like(y) if grad_y is None else grad_y
+        raw, targets = self.split(y), self.split(grad_y)
         for i, norm in enumerate((self.weights.q_norm, self.weights.k_norm)):
-            layer = NormArgs(raw[i], norm, None, *self.rotation)
-            _through_norm(layer, grads[i], {"x": into[i]}, gradients)
-        for target, grad in zip(into[2:], grads[2:], strict=True):
+            layer, into = NormArgs(raw[i], norm, None, *self.rotation), {"x": targets[i]}
+            if norm is not None and gradients.wants(norm.weight):
+                into["weight"] = torch.empty_like(norm.weight, dtype=torch.float32)
+            rms_norm_backward(NormBackwardArgs(layer, grads[i], None, "weight" in into), into)
+            if norm is not None and "weight" in into:
+                gradients.add(norm.weight, into["weight"])
+        for target, grad in zip(targets[2:], grads[2:], strict=False):
             target.copy_(grad)
-        return self.entry.backward(hidden, first, grad_y, None, gradients)
+        return (self.entry.backward(first, grad_y, gradients, Normed(hidden, self.weights.norm)),)
 
-    def _split(self, y: Tensor) -> Tensors:
-        size = self.weights.head_size
-        q, k, v = self.entry.split(y)
-        if not self.weights.is_gated:
-            return _heads(q, size), _heads(k, size), _heads(v, size)
-        q, gate = _heads(q, 2 * size).split_with_sizes((size, size), dim=2)
-        return q, _heads(k, size), _heads(v, size), gate
+    def split(self, y: Tensor) -> Tensors:
+        size, sizes = self.weights.head_size, self.entry.sizes
+        heads = y.as_strided((y.shape[0], self.entry.outputs // size, size), (y.stride(0), size, 1))
+        q, k, v = heads.split_with_sizes([each // size for each in sizes], 1)
+        return (q[:, ::2], k, v, q[:, 1::2]) if self.weights.is_gated else (q, k, v)
 
 
 class AfterAttention:
@@ -248,16 +166,21 @@ class AfterAttention:
     def forward(self, inputs: Tensors) -> tuple[Tensors, Tensors]:
         hidden, out, *gate = inputs
         if not gate:
-            last, x = self.exit.operand_of(out.flatten(1))
-            return (self.exit.forward(last, x, hidden),), (last,)
-        last, x = self.exit.new_operand(hidden)
-        glu(GluArgs(out, gate[0], is_silu=False), {"out": x.view_as(out)})
-        return (self.exit.forward(last, x, hidden),), (last, out, *gate)
+            last = self.exit.operand_of(out.flatten(1))
+            return (self.exit.added_to(hidden, last),), (last,)
+        last = self.exit.new_operand(hidden)
+        x = last.as_strided(out.shape, (last.stride(0), self.head_size, 1))
+        glu(GluArgs(out, gate[0], is_silu=False), {"out": x})
+        return (self.exit.added_to(hidden, last),), (last, out, *gate)
 
-    def backward(self, saved: Tensors, grads: Tensors, gradients: Gradients) -> Tensors:
+    def backward(
+        self, saved: Tensors, grads: Tensors, gradients: Gradients, grad_gate: Tensor | None = None
+    ) -> Tensors:
         (last, *gated), (grad,) = saved, grads
         grad_x = _heads(self.exit.backward(last, grad, gradients), self.head_size)
         if not gated:
             return grad, grad_x
-        found = glu_backward(GluBackwardArgs(GluArgs(gated[0], gated[1], is_silu=False), grad_x))
-        return grad, found["x"], found["gate"]
+        grad_gate = torch.empty_like(grad_x) if grad_gate is None else grad_gate
+        args = GluBackwardArgs(GluArgs(gated[0], gated[1], is_silu=False), grad_x)
+        glu_backward(args, {"x": grad_x, "gate": grad_gate})
+        return grad, grad_x, grad_gate

@@ -1,15 +1,17 @@
 """A language model's last layer and its loss, a few rows of logits at a time."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from hopkern._runtime.backend import backend, current
+from hopkern._runtime.library import binding
+from hopkern.blocks.direct import refusal
 from hopkern.blocks.guards import refuse_second_derivative
 from hopkern.blocks.head import Head
-from hopkern.blocks.products import wide_product
+from hopkern.blocks.products import add_wide_product, wide_product
 from hopkern.ops.cross_entropy import CrossEntropyArgs, cross_entropy
 
 # Each chunk reads the whole weight twice, so smaller ones leave the tensor cores waiting.
@@ -17,6 +19,18 @@ _CHUNK_ROWS = 1024
 # The logits' gradient is rounded before the loss scale is known, and fp16 would flush small
 # probabilities to 0. It is at most 1, so this is the largest power of two that cannot overflow.
 _FP16_SCALE = 2.0**15
+
+
+class FusedArgs(NamedTuple):
+    """The loss as the epilogue of the logits' product. csrc/ops/cross_entropy/entries.h has it."""
+
+    x: Tensor
+    weight: Tensor
+    labels: Tensor
+    ignored: int
+    gradient: Tensor
+    factors: Tensor
+    losses: Tensor
 
 
 def linear_cross_entropy(
@@ -46,6 +60,7 @@ def _sweep(
     """Each row's loss, and those that are `wanted` of the gradients of x and the parts.
 
     They are the gradients of the sum of the losses times `factors`, times `_scale`, in fp32.
+    There are `factors` only where a part is wanted.
     """
     x, weight, parts = head
     grad_x, *grad_parts = (
@@ -57,16 +72,22 @@ def _sweep(
     for first in range(0, x.shape[0], _CHUNK_ROWS):
         rows = slice(first, first + _CHUNK_ROWS)
         chunk = x[rows]
-        logits = torch.mm(chunk, weight.T, out=buffer[: chunk.shape[0], :classes])
-        args = CrossEntropyArgs(logits, labels[rows], ignored, gradient_scale=_scale(x))
-        cross_entropy(args, {"losses": losses[rows]})
+        logits, own = buffer[: chunk.shape[0], :classes], losses[rows]
+        fused = FusedArgs(chunk, weight, labels[rows], ignored, logits, torch.empty_like(own), own)
+        # A part's gradient would need a pass over the logits' for their factors.
+        if not any(wanted[1:]) and refusal(binding.linear_cross_entropy, fused) is None:
+            if grad_x is not None:
+                torch.mul(wide_product(logits, weight), fused.factors[:, None], out=grad_x[rows])
+            continue
+        torch.mm(chunk, weight.T, out=logits)
+        cross_entropy(CrossEntropyArgs(logits, fused.labels, ignored, _scale(x)), {"losses": own})
         if factors is not None:
             logits *= factors[rows, None]
         if grad_x is not None:
             grad_x[rows] = wide_product(logits, weight)
         for grad, columns in zip(grad_parts, head.columns(), strict=True):
             if grad is not None:
-                grad += wide_product(logits.T, chunk[:, columns])
+                add_wide_product(grad, logits.T, chunk[:, columns])
     return losses, [grad_x, *grad_parts]
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from hopkern.ops.norm import Norm
-from hopkern.ops.pack_linears import Weight
+from hopkern.ops.pack import Weight
 
 
 class Adapter(NamedTuple):

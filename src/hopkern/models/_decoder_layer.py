@@ -15,6 +15,7 @@ from hopkern._runtime.backend import current
 from hopkern._runtime.library import hopper_obstacle
 from hopkern._runtime.modes import is_watched
 from hopkern.blocks import layers, node
+from hopkern.blocks.bounded_attention import describe_causal
 from hopkern.blocks.checkpoint import Attention, Checkpoint
 from hopkern.blocks.decoding import layers as decoding
 from hopkern.blocks.document_mask import DocumentMask
@@ -31,6 +32,7 @@ from hopkern.models._own_checkpoint import CHECKPOINT, OwnCheckpoint, is_differe
 from hopkern.models._reader import Reader
 from hopkern.models._replacement import Obstacle
 from hopkern.models._transformers import CACHE_NAMES, cache_in
+from hopkern.ops.attention.args import AttentionArgs
 
 _ANGLES, _MASK = "position_embeddings", "attention_mask"
 _CACHED = Obstacle("the call has a cache: pass use_cache=False")
@@ -181,8 +183,8 @@ def _delta_block(
     require(offsets is not None or kwargs.get("seq_idx") is None, "seq_idx comes with no offsets")
     if (mask := kwargs.get(_MASK)) is not None:
         require(not is_differentiated(mask), "attention_mask needs a derivative")
-        mask = mask.expand(x.shape[:2]).reshape(-1, 1)
         reader.reads.append(mask)
+        mask = mask.expand(x.shape[:2]).float().flatten()
     return layers.DeltaNet(weights, reader.dtype, x.shape[1], mask, offsets, places)
 
 
@@ -207,7 +209,19 @@ def _attention_block(
     )
     before = layers.BeforeAttention(weights, cos, sin)
     after = layers.AfterAttention(weights, reader.dtype)
-    return Attention(before, partial(_attend, module, x.shape, kwargs), after)
+    attend, describe = partial(_attend, module, x.shape, kwargs), partial(_describe, module, kwargs)
+    return Attention(before, attend, describe, after)
+
+
+def _describe(module: Any, kwargs: dict[str, Any], *qkv: Tensor) -> AttentionArgs | None:
+    mask = kwargs.get(_MASK)
+    if not isinstance(mask, DocumentMask) or not mask.causal:
+        return None
+    if mask.boundaries.device != qkv[0].device:
+        return None
+    left, right = mask.window
+    options = {"scale": module.scaling, "window_left": left, "window_right": right}
+    return describe_causal(*qkv, mask.boundaries, **options)  # type: ignore[call-arg]
 
 
 def _attend_with_cache(
@@ -222,7 +236,7 @@ def _attend_with_cache(
 
 def _attend(module: Any, shape: torch.Size, kwargs: dict[str, Any], *qkv: Tensor) -> Tensor:
     """From and to `[rows, heads, size]`. `shape` is the hidden states'."""
-    q, k, v = (each.unflatten(0, shape[:2]) for each in qkv)
+    q, k, v = (each.contiguous().unflatten(0, shape[:2]) for each in qkv)
     return _attend_batch(module, kwargs, q, k, v).flatten(0, 1)
 
 

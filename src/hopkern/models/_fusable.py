@@ -37,13 +37,15 @@ def require_plain(module: Any, kind: Any) -> None:
     """Calling `module` must run the forward pass of `kind`, and nothing else."""
     if type(module) is not kind:
         raise UnfusableError(f"is a {type(module).__name__}", module)
-    if "forward" in vars(module):
+    own = module.__dict__  # A step asks this of a thousand modules, and attributes are slower.
+    if "forward" in own:
         raise UnfusableError("has a forward pass that other code has set", module)
-    if module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+    if own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]:
         raise UnfusableError("has hooks", module)
-    for hook in module._forward_hooks.values():
+    if hooks := own["_forward_hooks"]:
         # transformers leaves its own on attention for good. They collect only "eager"'s weights.
-        require(getattr(hook, "__name__", "") == "output_capturing_hook", "has hooks", module)
+        names = {getattr(hook, "__name__", "") for hook in hooks.values()}
+        require(names == {"output_capturing_hook"}, "has hooks", module)
 
 
 def is_sharded_linear(module: nn.Module) -> bool:

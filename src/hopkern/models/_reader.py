@@ -4,6 +4,7 @@ It runs for each layer at each call, so it reads `_modules` and `_parameters` di
 attributes they would add milliseconds to a step.
 """
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.nn.modules.module import _has_any_global_hook
 from hopkern.blocks.weights import Adapter, Linear, NewRows
 from hopkern.models._fusable import FUSED_DTYPES, UnfusableError, require, require_plain
 from hopkern.nn._fp8_linear import FP8Linear
-from hopkern.ops.pack_linears import FourBits, Weight
+from hopkern.ops.pack import FourBits, Weight
 
 _LORA = ("peft.tuners.lora.layer.Linear", "peft.tuners.lora.bnb.Linear4bit")
 _DORA = "peft.tuners.lora.variants.DoraLinearVariant"
@@ -24,7 +25,12 @@ _FOUR_BITS = "bitsandbytes.nn.modules.Linear4bit"
 
 def _name(thing: object) -> str:
     """Of its class. Naming one, unlike importing it, needs no library and loads none."""
-    return f"{type(thing).__module__}.{type(thing).__qualname__}"
+    return _class_name(type(thing))
+
+
+@lru_cache(64)
+def _class_name(kind: Any) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
 
 
 class Reader:
@@ -77,12 +83,13 @@ class Reader:
             require_plain(module, nn.Linear)
             return self.own_weights(module)
         name = _name(module)
+        if name in _LORA:
+            require_plain(module, type(module))
+            return self._adapted(module)
         if name == _SAVED:
             return self.linear(self.in_use(module))
-        is_known = name in (*_LORA, _NEW_TOKENS, _FOUR_BITS) or type(module) is FP8Linear
+        is_known = name in (_NEW_TOKENS, _FOUR_BITS) or type(module) is FP8Linear
         require_plain(module, type(module) if is_known else nn.Linear)
-        if name in _LORA:
-            return self._adapted(module)
         if name == _NEW_TOKENS:
             return self._with_new_tokens(module.token_adapter)
         return self._four_bits(module) if name == _FOUR_BITS else self._fp8(module)
@@ -90,8 +97,10 @@ class Reader:
     def own_weights(self, module: nn.Module) -> Linear:
         """Those of an `nn.Linear`, whatever its class and hooks."""
         weight = self.parameter(module, "weight", may_be_fp32=False)
-        require(weight.ndim == 2, "has a weight that is sharded", module)  # by DeepSpeed
-        require(weight.shape[1] % 8 == 0, "has a width that is no multiple of 8", module)
+        if len(shape := weight.shape) != 2:
+            raise UnfusableError("has a weight that is sharded", module)  # by DeepSpeed
+        if shape[1] % 8:
+            raise UnfusableError("has a width that is no multiple of 8", module)
         return Linear(Weight(weight), self._bias(module, may_be_fp32=False))
 
     def _bias(self, module: nn.Module, *, may_be_fp32: bool = True) -> Tensor | None:
@@ -135,33 +144,39 @@ class Reader:
         if module.merged or module.disable_adapters:
             require(not module.merged or not module.disable_adapters, "is to be unmerged", module)
             return base
-        names = [name for name in module.active_adapters if name in parts["lora_A"]._modules]
-        adapters = tuple([self._adapter(module, name) for name in names])
+        adapters: tuple[Adapter, ...] = ()
+        for name in module.active_adapters:
+            if name in parts["lora_A"]._modules:
+                adapters += (self._adapter(module, parts, name),)
         if module.lora_variant and any(x.magnitude is not None for x in adapters):
             is_alone = len(adapters) == 1 and not base.weight.values.requires_grad
             require(is_alone, "has DoRA beside another adapter or a trained weight", module)
-        require(not base.adapters and base.new_rows is None, "has adapters within adapters", module)
+        if base.adapters or base.new_rows is not None:
+            raise UnfusableError("has adapters within adapters", module)
         return Linear(base.weight, base.bias, adapters, None, base.input_scale)
 
-    def _adapter(self, module: Any, name: str) -> Adapter:
-        parts, scale = module._modules, module.scaling[name]
-        dropout, a, b = (parts[key]._modules[name] for key in ("lora_dropout", "lora_A", "lora_B"))
+    def _adapter(self, module: Any, parts: dict[str, Any], name: str) -> Adapter:
+        a, b = parts["lora_A"]._modules[name], parts["lora_B"]._modules[name]
+        dropout, scale = parts["lora_dropout"]._modules[name], module.scaling[name]
         has_dropout = type(dropout) is nn.Dropout
         require_plain(dropout, nn.Dropout if has_dropout else nn.Identity)
         require_plain(a, nn.Linear)
         require_plain(b, nn.Linear)
-        require(a._parameters["bias"] is None, "has a bias", a)
-        require(not isinstance(scale, Tensor), "has a tensor for its LoRA scale", module)
+        if a._parameters["bias"] is not None:
+            raise UnfusableError("has a bias", a)
+        if type(scale) is not float:
+            require(not isinstance(scale, Tensor), "has a tensor for its LoRA scale", module)
         probability, magnitude = dropout.p if has_dropout and dropout.training else 0.0, None
         if (variant := module.lora_variant.get(name)) is not None:
             require(_name(variant) == _DORA, "has a variant of LoRA other than DoRA", module)
             require(b._parameters["bias"] is None, "has a bias beside DoRA", b)
-            holder = module.lora_magnitude_vector[name]
+            holder = parts["lora_magnitude_vector"]._modules[name]
             require_plain(holder, type(holder))
             magnitude, probability = self.parameter(holder, "weight"), probability * module.training
-        self.needs_kernels |= probability > 0
-        weights = self.parameter(a, "weight"), self.parameter(b, "weight")
-        return Adapter(*weights, float(scale), probability, self._bias(b), magnitude)
+        if probability > 0:
+            self.needs_kernels = True
+        down, up = self.parameter(a, "weight"), self.parameter(b, "weight")
+        return Adapter(down, up, float(scale), probability, self._bias(b), magnitude)
 
     def _with_new_tokens(self, layer: Any) -> Linear:
         require_plain(layer, type(layer))

@@ -11,6 +11,7 @@ from stress.operators import (
     fp8_linear,
     layers,
     linear,
+    projection,
     vision,
 )
 
@@ -21,7 +22,7 @@ FAMILIES = {
     "linear": linear.OPERATORS,
     "fp8_linear": fp8_linear.OPERATORS,
     "dyt": dyt.OPERATORS,
-    "layers": layers.OPERATORS,
+    "layers": layers.OPERATORS | projection.OPERATORS,
     "vision": vision.OPERATORS,
     "decoding": decoding.OPERATORS,
 }

@@ -5,6 +5,9 @@ from itertools import accumulate
 import torch
 
 import hopkern
+from hopkern._runtime.gradients import record
+from hopkern.ops.delta_rule.args import RuleArgs
+from hopkern.ops.delta_rule.operators import gated_delta_rule as operator
 from ops.delta_rule import oracle
 from ops.delta_rule.cases import BOUNDS, errors_against, exact_results, make_call
 from ops.delta_rule.oracle import INPUTS
@@ -46,8 +49,8 @@ def assert_within_bounds(results, exact, terms):
     assert all(errors[name] <= BOUNDS[name] for name in errors), errors
 
 
-def rule(used=("out", "state"), **spec):
-    """Gradients arrive from the results that are `used`."""
+def rule(used=("out", "state"), recomputes=False, **spec):
+    """Gradients arrive from the results that are `used`. A traced call `recomputes` its states."""
     tensors, options = new_call(**spec)
     (batch, _, heads, value_dim), key_dim = tensors["v"].shape, tensors["q"].shape[3]
     offsets = tensors.get("cu_seqlens")
@@ -57,6 +60,16 @@ def rule(used=("out", "state"), **spec):
     incoming = {name: weights[name] for name in used}
 
     def forward(**inputs):
+        if recomputes:
+            return dict(
+                zip(
+                    weights,
+                    record(
+                        operator, RuleArgs(**inputs, **options, return_state=True), None
+                    ).values(),
+                    strict=True,
+                )
+            )
         out, state = hopkern.gated_delta_rule(**inputs, **options, return_state=True)
         return {"out": out, "state": state}
 
@@ -127,7 +140,7 @@ def draw_call(rng, on_cpu, most_tokens):
 def draw_rule(rng, on_cpu):
     used = rng.choice([("out", "state"), ("out", "state"), ("out",), ("state",)])
     spec = draw_call(rng, on_cpu, rng.choice([6, 200, 200, 900]))
-    return spec | {"used": used, "state": rng.random() < 0.6}
+    return spec | {"used": used, "state": rng.random() < 0.6, "recomputes": rng.random() < 0.3}
 
 
 _SMALL = {"group": 2, "key_dim": 72, "value_dim": 136, "fused_gates": True}
@@ -142,6 +155,7 @@ OPERATORS = {
                 {"lengths": [65, 0, 1, 7], "padding": (3, 2), **_SMALL},
                 {"tokens": 3, "batch": 2, "state_v_first": True},
                 {"tokens": 900, "state": False},
+                {"tokens": 130, "recomputes": True},
             )
             for dtype in HALVES
         ],

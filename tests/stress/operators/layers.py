@@ -4,11 +4,14 @@ import torch
 
 from checks import assert_accurate
 from hopkern.ops.norm import Norm
-from hopkern.ops.pack_linears import AdaptedLinear, FourBits, Weight
+from hopkern.ops.pack import FourBits, PackArgs, Weight
+from hopkern.ops.pack import pack as pack_operator
 from hopkern.ops.rope import HeadNorm
 from ops import layer_calls as calls
 from ops import layer_oracle as oracle
 from stress.problem import HALVES, Operator, Problem, floating, integer, length, maybe, poison
+
+FORMS = ["plain", "fp32", "tensor", "channel", "block", "four bits", "nested"]
 
 
 def randn(dtype, *shape):
@@ -66,23 +69,27 @@ def rms_norm(
     pairs=0,
     residual=False,
     wide=False,
+    masked=False,
 ):
     """`kept` is the weight's dtype, or None for no norm. With `wide`, x is fp32."""
     stream = torch.float32 if wide else dtype
     inputs = {"x": randn(stream, *shape), "weight": kept and randn(kept, shape[-1])}
     inputs |= {"grad": randn(dtype, *shape), "gate": randn(dtype, *shape) if gated else None}
     inputs["grad_residual"] = randn(stream, *shape) if residual else None
+    inputs["mask"] = torch.randint(3, shape[:1]) / 2 if masked else None
     inputs |= {name: randn(dtype, shape[0], pairs) for name in ("cos", "sin") if pairs}
     leaves = {name: inputs[name] for name in ("x", "gate", "weight") if inputs[name] is not None}
 
     def call(x, grad, out, grad_x, weight=None, gate=None, cos=None, sin=None, **gradients):
         norm, options = kept and Norm(weight, 1.0, 1e-6), {"gate": gate, "rotation": (cos, sin)}
+        options["mask"] = gradients.pop("mask", None)
         calls.rms_norm(x, norm, out, **options)
         calls.rms_norm_backward(x, norm, grad, grad_x, **options, **gradients)
 
     def formula(x, *rest):
         y = oracle.normed(x, Norm(rest[-1], 1.0, 1e-6)) if kept else x
         y = oracle.rotated(y, inputs["cos"], inputs["sin"]) if pairs else y
+        y = y * inputs["mask"].view(-1, *[1] * (y.ndim - 1)) if masked else y
         return y * rest[0] * rest[0].sigmoid() if gated else y
 
     def expected():
@@ -110,22 +117,24 @@ def glu(shape, dtype=torch.bfloat16, is_silu=True):
     )
 
 
-def causal_conv(lengths, size, dtype=torch.bfloat16, kept=torch.float32, index_dtype=torch.int64):
+def causal_conv(
+    lengths, size, dtype=torch.bfloat16, kept=torch.float32, index_dtype=torch.int64, trains=True
+):
     x, grad = randn(dtype, 2, sum(lengths), size)
     inputs = {"x": x, "weight": randn(kept, size, 4), "grad": grad}
     if len(set(lengths)) > 1:
         inputs["positions"] = torch.cat([torch.arange(n, dtype=index_dtype) for n in lengths])
 
-    def call(x, weight, grad, out, grad_x, grad_weight, positions=None):
+    def call(x, weight, grad, out, grad_x, grad_weight=None, positions=None):
         calls.causal_conv(x, weight, max(lengths), positions, out)
         calls.causal_conv_backward(x, weight, max(lengths), positions, grad, grad_x, grad_weight)
 
     def expected():
         return oracle.exact(
             lambda *leaves: oracle.convolved(*leaves, lengths), [x, inputs["weight"]], grad
-        )
+        )[: 2 + trains]
 
-    likes = {"out": x, "grad_x": x, "grad_weight": inputs["weight"].float()}
+    likes = {"out": x, "grad_x": x} | ({"grad_weight": inputs["weight"].float()} if trains else {})
     return into_buffers(inputs, likes, call, expected)
 
 
@@ -194,36 +203,16 @@ def as_weight(values, scale=None, levels=None, **nested):
     )
 
 
-def pack_linears(layers, width, dtype=torch.bfloat16, kept=torch.float32):
-    """Each of the `layers` is (output channels, rank, the weight's form)."""
-    inputs, weights, margin = {}, [], -(-sum(rank for _, rank, _ in layers) // 64) * 64
-    for i, (size, rank, form) in enumerate(layers):
-        tensors, weight = stored_weight(form, dtype, size, width)
-        tensors |= {"a": randn(kept, rank, width), "b": randn(kept, size, rank)}
-        inputs |= {f"{name}{i}": x for name, x in tensors.items()}
-        weights.append(weight)
-    tops, sides = ([inputs[f"{name}{i}"] for i in range(len(layers))] for name in "ab")
-    inputs = {name: x for name, x in inputs.items() if x.numel()}
-    inputs["out"] = poison([sum(map(len, weights)) + margin, width + margin], dtype)
+def pack(rows, width, form, dtype=torch.bfloat16):
+    inputs, weight = stored_weight(form, dtype, rows, width)
 
     def forward(out, **tensors):
-        linears = []
-        for i in range(len(layers)):
-            own = {name[:-1]: x for name, x in tensors.items() if name.endswith(str(i))}
-            a, b = own.pop("a", None), own.pop("b", None)
-            linears.append(AdaptedLinear(as_weight(**own), a, b, 0.5))
-        calls.pack_linears(linears, out)
-        return {"out": out}
+        return pack_operator(PackArgs(as_weight(**tensors), dtype), {"out": out})
 
     def check(results):
-        left = torch.cat([x.double() for x in (*weights, *tops)])
-        right = torch.block_diag(*(0.5 * x.double() for x in sides))
-        exact = torch.zeros(inputs["out"].shape, dtype=torch.float64)
-        exact[: len(left), :width] = left
-        exact[: len(right), width : width + right.shape[1]] = right
-        assert torch.equal(results["out"], exact.to(dtype)), "the matrix is wrong"
+        assert torch.equal(results["out"], weight.to(dtype)), "the matrix is wrong"
 
-    return Problem(inputs, forward, check, written=["out"])
+    return Problem(inputs | {"out": poison(weight.shape, dtype)}, forward, check, written=["out"])
 
 
 def dropout(rows, size, probability, dtype=torch.bfloat16, adds=False):
@@ -265,6 +254,7 @@ def draw_rms_norm(rng, on_cpu):
     shape, gated = draw_rows(rng), rng.random() < 0.3
     pairs = 8 * rng.randint(0, shape[-1] // 16) if len(shape) == 3 and not gated else 0
     options = {"gated": gated, "pairs": pairs, "residual": rng.random() < 0.4}
+    options["masked"] = rng.random() < 0.3
     options |= {"kept": None} if pairs and rng.random() < 0.4 else {"wide": rng.random() < 0.3}
     return {"shape": shape, **draw_dtypes(rng), **options}
 
@@ -276,7 +266,7 @@ def draw_glu(rng, on_cpu):
 def draw_causal_conv(rng, on_cpu):
     lengths = [length(rng, 70, 1) for _ in range(rng.randint(1, 6))]
     sizes = {"lengths": rng.choice([lengths, lengths[:1] * 3]), "size": 8 * length(rng, 40, 1)}
-    return sizes | draw_dtypes(rng) | {"index_dtype": integer(rng)}
+    return sizes | draw_dtypes(rng) | {"index_dtype": integer(rng), "trains": rng.random() < 0.5}
 
 
 def draw_causal_conv_step(rng, on_cpu):
@@ -284,16 +274,13 @@ def draw_causal_conv_step(rng, on_cpu):
 
 
 def draw_cross_entropy(rng, on_cpu):
-    sizes = {"rows": length(rng, 20), "classes": length(rng, rng.choice([300, 20_000]), 2)}
+    sizes = {"rows": length(rng, 20), "classes": length(rng, rng.choice([300, 20_000, 70_000]), 2)}
     return sizes | {"dtype": rng.choice(HALVES), "index_dtype": integer(rng)}
 
 
-def draw_pack_linears(rng, on_cpu):
-    forms = ["plain", "fp32", "tensor", "channel", "block", "four bits", "nested"]
-    layers = [
-        (length(rng, 150, 1), length(rng, 40), rng.choice(forms)) for _ in range(rng.randint(1, 4))
-    ]
-    return {"layers": layers, "width": 8 * length(rng, 40, 1), **draw_dtypes(rng)}
+def draw_pack(rng, on_cpu):
+    sizes = {"rows": length(rng, 150, 1), "width": 8 * length(rng, 40, 1)}
+    return sizes | {"form": rng.choice(FORMS), "dtype": rng.choice(HALVES)}
 
 
 def draw_dropout(rng, on_cpu):
@@ -322,8 +309,10 @@ OPERATORS = {
         rms_norm,
         draw_rms_norm,
         edges=[
-            {"shape": [5, 2568], "residual": True},
+            {"shape": [5, 2568], "residual": True, "masked": True},
             {"shape": [5, 3, 128], "gated": True},
+            {"shape": [3, 8200]},
+            {"shape": [3, 1032]},
             {"shape": [5, 3, 72], "pairs": 8},
             {"shape": [5, 3, 64], "pairs": 32, "kept": None},
             {"shape": [1100, 24], "residual": True, "wide": True},
@@ -339,7 +328,10 @@ OPERATORS = {
     "causal_conv": decoder_layer(
         causal_conv,
         draw_causal_conv,
-        edges=[{"lengths": lengths, "size": 200} for lengths in ([8, 1, 2, 130], [19] * 3)],
+        edges=[
+            {"lengths": [8, 1, 2, 130], "size": 200},
+            {"lengths": [19] * 3, "size": 520, "trains": False},
+        ],
         full=[{"lengths": [300, 1, 211], "size": 6144}],
     ),
     "causal_conv_step": decoder_layer(
@@ -351,24 +343,14 @@ OPERATORS = {
     "cross_entropy": decoder_layer(
         cross_entropy,
         draw_cross_entropy,
-        edges=[{"rows": 6, "classes": classes} for classes in (9001, 3)],
-        full=[{"rows": 140, "classes": 20_000}],
+        edges=[{"rows": 6, "classes": classes} for classes in (9001, 3)]
+        + [{"rows": 2, "classes": 270_003}],
+        full=[{"rows": 140, "classes": 70_000}],
     ),
-    "pack_linears": decoder_layer(
-        pack_linears,
-        draw_pack_linears,
-        edges=[
-            {"layers": [(40, 3, "plain"), (3, 0, "fp32"), (5, 70, "tensor")], "width": 72},
-            {
-                "layers": [
-                    (3, 0, "channel"),
-                    (130, 1, "block"),
-                    (3, 2, "four bits"),
-                    (9, 0, "nested"),
-                ],
-                "width": 136,
-            },
-        ],
+    "pack": decoder_layer(
+        pack,
+        draw_pack,
+        edges=[{"rows": 130, "width": 136, "form": form} for form in FORMS[1:]],
         full=[],
     ),
     "dropout": decoder_layer(

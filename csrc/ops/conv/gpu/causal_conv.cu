@@ -1,8 +1,9 @@
-// A thread takes eight channels of a short run of tokens, and loads all that it needs at once.
-// The backward pass recomputes the convolution, for its own tokens and for the three after them.
+// A warp walks along a run of tokens, with four channels in each thread, and loads a few tokens
+// ahead. The backward pass recomputes the convolution, for its own tokens and the three after them.
 #include "core/indices.h"
 #include "gpu/channels.cuh"
 #include "gpu/sums.h"
+#include "gpu/warp.cuh"
 #include "ops/conv/entries.h"
 
 namespace hopkern {
@@ -13,180 +14,177 @@ using namespace gpu;
 constexpr int kThreads = 128;
 constexpr int kTaps = 4;
 constexpr int kHalo = kTaps - 1;
-constexpr int kRun = 8;  // tokens: the backward pass's loads must fit in registers
-// Runs that a thread sums for the weight's gradient. The sums then take an eighth of x's bytes.
-constexpr int kRuns = 8;
+constexpr int kOwn = 4;       // channels: with eight, too few threads fit to hide their loads
+constexpr int kWalk = kWarp;  // tokens: a lane looks up each one's position
+constexpr int kGroup = 4;     // tokens that are loaded together
+
+enum class Pass : uint8_t { kForward, kBackward, kWithWeight };
+
+// The tokens whose results a walk gives.
+HOPKERN_HOST_DEVICE constexpr int run_of(Pass pass) {
+  return pass == Pass::kForward ? kWalk : kWalk - kHalo;
+}
 
 struct Params {
   Rows x, out, grad_out;
   Parameter weight;
-  float* partial;  // [spans of kRuns runs, D, taps]: the weight's gradient over each
+  float* partial;  // [runs, D, taps]: the weight's gradient over each
   Indices positions;
   Divisor length;
-  Divisor lanes;  // threads across a token
-  int tokens, threads;
+  Divisor blocks;  // across a token
+  int tokens, channels;
 };
 
-template <class T>
-struct Run {
+struct Own {
+  float at[kOwn];
+};
+
+HOPKERN_DEVICE void add_product(Own& sum, const Own& a, const Own& b) {
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) sum.at[i] += a.at[i] * b.at[i];
+}
+
+template <class T, Pass kPass>
+struct Walk {
   const Params& p;
   int first, channel;
-  Channels weight[kTaps];  // by how far back the tap reaches
+  uint32_t sees[kTaps];  // Bit t of sees[back]: token t exists, and reaches that far back.
+  // Each by how far back the tap reaches.
+  Own weight[kTaps], x[kTaps], grad_x[kTaps]{}, grad_weight[kTaps]{};
 
-  HOPKERN_DEVICE Run(const Params& params, int thread)
-      : p(params),
-        first(p.lanes.quotient(thread) * kRun),
-        channel(p.lanes.remainder(thread) * kChannels) {
+  struct Group {
+    uint2 x[kGroup], grad_out[kGroup];
+  };
+
+  HOPKERN_DEVICE void find_reach() {
+    const int token = lesser(first + lane_index(), p.tokens - 1);
+    const int64_t position = p.positions ? p.positions[token] : p.length.remainder(token);
+    const auto reach = static_cast<int>(clamp<int64_t>(position, 0, lesser(token, kHalo)));
 #pragma unroll
-    for (int part = 0; part < kTaps; ++part) {
-      const Channels taps = load<T>(p.weight, int64_t{channel} * kTaps + part * kChannels);
+    for (int back = 0; back < kTaps; ++back) {
+      sees[back] = __ballot_sync(kAllLanes, token == first + lane_index() && back <= reach);
+    }
+  }
+
+  HOPKERN_DEVICE void read_weight() {
+#pragma unroll
+    for (int part = 0; part < kOwn * kTaps; part += kChannels) {
+      const Channels taps = load<T>(p.weight, int64_t{channel} * kTaps + part);
 #pragma unroll
       for (int i = 0; i < kChannels; ++i) {
-        weight[kHalo - i % kTaps].at[(part * kChannels + i) / kTaps] = taps.at[i];
+        weight[kHalo - i % kTaps].at[(part + i) / kTaps] = taps.at[i];
       }
     }
   }
 
-  // Tokens outside the tensor repeat its edge. find_reach keeps them out of every result.
-  template <int kCount>
-  HOPKERN_DEVICE void read(uint4 (&bits)[kCount], const Rows& from, int start) const {
+  // Tokens outside the tensor repeat its edge. `sees` keeps them out of every result.
+  HOPKERN_DEVICE uint2 read(const Rows& from, int t) const {
+    return *reinterpret_cast<const uint2*>(
+        from.at<T>(clamp(first + t, 0, p.tokens - 1), 0, channel));
+  }
+
+  HOPKERN_DEVICE Group read_group(int start) const {
+    Group group{};
 #pragma unroll
-    for (int t = 0; t < kCount; ++t) {
-      bits[t] = load_bits(from.at<T>(clamp(first + start + t, 0, p.tokens - 1), 0, channel));
+    for (int i = 0; i < kGroup; ++i) {
+      group.x[i] = read(p.x, start + i);
+      if constexpr (kPass != Pass::kForward) group.grad_out[i] = read(p.grad_out, start + i);
+    }
+    return group;
+  }
+
+  HOPKERN_DEVICE static Own wide(uint2 bits) {
+    const float2 a = unpack<T>(bits.x), b = unpack<T>(bits.y);
+    return {a.x, a.y, b.x, b.y};
+  }
+
+  HOPKERN_DEVICE void write(int t, const Own& y) const {
+    if (t < 0 || first + t >= p.tokens) return;
+    *reinterpret_cast<uint2*>(p.out.at<T>(first + t, 0, channel)) = {pack<T>(y.at[0], y.at[1]),
+                                                                     pack<T>(y.at[2], y.at[3])};
+  }
+
+  // With kSeesAll, no sequence starts near token t.
+  template <bool kSeesAll>
+  HOPKERN_DEVICE void take(int t, uint2 x_bits, uint2 grad_bits) {
+    const auto for_taps = [&](auto visit) {
+#pragma unroll
+      for (int back = 0; back < kTaps; ++back) {
+        if (kSeesAll || (sees[back] >> t & 1) != 0) visit(back);
+      }
+    };
+#pragma unroll
+    for (int back = kHalo; back > 0; --back) x[back] = x[back - 1], grad_x[back] = grad_x[back - 1];
+    x[0] = wide(x_bits), grad_x[0] = {};
+    Own sum{};
+    for_taps([&](int back) { add_product(sum, weight[back], x[back]); });
+    if constexpr (kPass == Pass::kForward) {
+#pragma unroll
+      for (float& value : sum.at) value = silu(value);
+      write(t, sum);
+    } else {
+      Own grad_sum = wide(grad_bits);
+#pragma unroll
+      for (int i = 0; i < kOwn; ++i) grad_sum.at[i] *= silu_slope(sum.at[i]);
+      for_taps([&](int back) { add_product(grad_x[back], weight[back], grad_sum); });
+      write(t - kHalo, grad_x[kHalo]);
+      if (kPass == Pass::kWithWeight && t < run_of(kPass)) {
+        for_taps([&](int back) { add_product(grad_weight[back], x[back], grad_sum); });
+      }
     }
   }
 
-  // How far back each token sees. Negative past the end.
-  template <int kCount>
-  HOPKERN_DEVICE void find_reach(int (&reach)[kCount]) const {
+  template <bool kSeesAll>
+  HOPKERN_DEVICE void take_group(int start, const Group& group) {
 #pragma unroll
-    for (int t = 0; t < kCount; ++t) {
-      const int token = lesser(first + t, p.tokens - 1);
-      const int64_t position = p.positions ? p.positions[token] : p.length.remainder(token);
-      const int most = lesser(token, kHalo);
-      reach[t] = token == first + t ? static_cast<int>(clamp<int64_t>(position, 0, most)) : -1;
-    }
-  }
-
-  HOPKERN_DEVICE void add_tap(Channels& sum, int back, const Channels& x) const {
-#pragma unroll
-    for (int i = 0; i < kChannels; ++i) sum.at[i] += weight[back].at[i] * x.at[i];
-  }
-
-  // `x` begins kHalo tokens before the run.
-  template <int kCount>
-  HOPKERN_DEVICE Channels convolve(const uint4 (&x)[kCount], int t, int reach) const {
-    Channels sum{};
-#pragma unroll
-    for (int back = 0; back < kTaps; ++back) {
-      if (back <= reach) add_tap(sum, back, widen<T>(x[kHalo + t - back]));
-    }
-    return sum;
-  }
-
-  // The gradient of that sum.
-  template <int kCount>
-  HOPKERN_DEVICE Channels gradient(const uint4 (&x)[kCount], int t, int reach,
-                                   const uint4& grad_out) const {
-    const Channels sum = convolve(x, t, reach);
-    Channels result = widen<T>(grad_out);
-#pragma unroll
-    for (int i = 0; i < kChannels; ++i) result.at[i] *= silu_slope(sum.at[i]);
-    return result;
-  }
-
-  HOPKERN_DEVICE void write(int t, const Channels& values) const {
-    if (first + t < p.tokens) store(p.out.at<T>(first + t, 0, channel), values);
+    for (int i = 0; i < kGroup; ++i) take<kSeesAll>(start + i, group.x[i], group.grad_out[i]);
   }
 };
 
-template <class T>
+template <class T, Pass kPass>
 __global__ void __launch_bounds__(kThreads) causal_conv_kernel(const __grid_constant__ Params p) {
-  const int thread = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);
-  if (thread >= p.threads) return;
-  const Run<T> run(p, thread);
-  uint4 x[kHalo + kRun];
-  int reach[kRun];
-  run.read(x, p.x, -kHalo);
-  run.find_reach(reach);
+  const int block = static_cast<int>(blockIdx.x), run = p.blocks.quotient(block);
+  Walk<T, kPass> walk{
+      p, run * run_of(kPass),
+      (p.blocks.remainder(block) * kThreads + static_cast<int>(threadIdx.x)) * kOwn};
+  wait_for_previous_grid();
+  release_next_grid();
+  walk.find_reach();
+  if (walk.channel >= p.channels) return;
+  auto next = walk.read_group(0);
 #pragma unroll
-  for (int t = 0; t < kRun; ++t) {
-    Channels y = run.convolve(x, t, reach[t]);
-#pragma unroll
-    for (float& value : y.at) value = silu(value);
-    run.write(t, y);
-  }
-}
+  for (int back = 0; back < kHalo; ++back) walk.x[back] = walk.wide(walk.read(p.x, -1 - back));
+  walk.read_weight();
 
-template <class T>
-__global__ void __launch_bounds__(kThreads)
-    causal_conv_backward_kernel(const __grid_constant__ Params p) {
-  const int thread = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);
-  if (thread >= p.threads) return;
-  const Run<T> run(p, thread);
-  uint4 x[kHalo + kRun + kHalo], grad_out[kRun + kHalo];
-  int reach[kRun + kHalo];
-  run.read(x, p.x, -kHalo);
-  run.read(grad_out, p.grad_out, 0);
-  run.find_reach(reach);
-  Channels grad_x[kRun]{};
-#pragma unroll
-  for (int t = 0; t < kRun + kHalo; ++t) {
-    const Channels grad_sum = run.gradient(x, t, reach[t], grad_out[t]);
-#pragma unroll
-    for (int source = 0; source < kRun; ++source) {
-      const int back = t - source;
-      if (back >= 0 && back < kTaps && back <= reach[t])
-        run.add_tap(grad_x[source], back, grad_sum);
-      if (back == kHalo) run.write(source, grad_x[source]);
-    }
-  }
-}
-
-template <class T>
-__global__ void __launch_bounds__(kThreads)
-    causal_conv_weight_kernel(const __grid_constant__ Params p) {
-  const int thread = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);
-  if (thread >= p.threads) return;
-  Run<T> run(p, thread);
-  run.first *= kRuns;
-  Channels sums[kTaps]{};  // as they lie in memory: channel by channel, the oldest tap first
 #pragma unroll 1
-  for (int left = kRuns; left > 0 && run.first < p.tokens; --left, run.first += kRun) {
-    uint4 x[kHalo + kRun], grad_out[kRun];
-    int reach[kRun];
-    run.read(x, p.x, -kHalo);
-    run.read(grad_out, p.grad_out, 0);
-    run.find_reach(reach);
-#pragma unroll
-    for (int t = 0; t < kRun; ++t) {
-      const Channels grad_sum = run.gradient(x, t, reach[t], grad_out[t]);
-#pragma unroll
-      for (int back = 0; back < kTaps; ++back) {
-        if (back > reach[t]) continue;
-        const Channels earlier = widen<T>(x[kHalo + t - back]);
-#pragma unroll
-        for (int i = 0; i < kChannels; ++i) {
-          const int place = i * kTaps + kHalo - back;
-          sums[place / kChannels].at[place % kChannels] += grad_sum.at[i] * earlier.at[i];
-        }
-      }
+  for (int start = 0; start < kWalk; start += kGroup) {
+    const auto group = next;
+    if (start + kGroup < kWalk) next = walk.read_group(start + kGroup);
+    if ((~walk.sees[kHalo] >> start & ((1U << kGroup) - 1)) == 0) {
+      walk.template take_group<true>(start, group);
+    } else {
+      walk.template take_group<false>(start, group);
     }
   }
+  if constexpr (kPass == Pass::kWithWeight) {
+    auto* to = reinterpret_cast<float4*>(p.partial) + int64_t{run} * p.channels + walk.channel;
+    const Own* sums = walk.grad_weight;
 #pragma unroll
-  for (int part = 0; part < kTaps; ++part) {
-    store(p.partial + (int64_t{thread} * kTaps + part) * kChannels, sums[part]);
+    for (int i = 0; i < kOwn; ++i) {
+      to[i] = {sums[3].at[i], sums[2].at[i], sums[1].at[i], sums[0].at[i]};
+    }
   }
 }
 
-void launch_weight_gradient(Call& call, const CausalConvArgs& args, const Tensor& out, Params p) {
-  const int spans = ceil_div(p.tokens, kRuns * kRun);
-  p.threads = spans * p.lanes.value;
-  p.partial = call.scratch<float>(spans * out.numel());
-  const LaunchShape shape{.grid = {ceil_div(int64_t{p.threads}, kThreads)}, .threads = kThreads};
+template <Pass kPass>
+void launch_pass(Call& call, const CausalConvArgs& args, Params p) {
+  const int64_t runs = ceil_div(p.tokens, run_of(kPass));
+  if (args.grad_weight) p.partial = call.scratch<float>(runs * args.grad_weight->numel());
+  const LaunchShape shape{
+      .grid = {runs * p.blocks.value}, .threads = kThreads, .dependent_launch = true};
   with_half(args.x.dtype,
-            [&]<class T>(T) { launch<causal_conv_weight_kernel<T>>(call, shape, p); });
-  sum_rows(call, out, p.partial, spans);
+            [&]<class T>(T) { launch<causal_conv_kernel<T, kPass>>(call, shape, p); });
+  if (args.grad_weight) sum_rows(call, *args.grad_weight, p.partial, runs);
 }
 
 // In a step of generation, a thread takes two channels, whose taps are 16 bytes of the history.
@@ -243,25 +241,24 @@ void run(gpu::Target /*target*/, const Context& context, const CausalConvArgs& a
     if (args.grad_weight) sum_rows(call, *args.grad_weight, nullptr, 0);
     return call.finish();
   }
-  const int tokens = static_cast<int>(x.size(0)), lanes = static_cast<int>(x.size(1) / kChannels);
+  const int tokens = static_cast<int>(x.size(0)), channels = static_cast<int>(x.size(1));
   const Params p{.x = input_rows(call, x),
                  .out = output_rows(call, args.out),
                  .grad_out = input_rows(call, args.grad_out),
                  .weight = parameter_of(call, args.weight),
                  .positions = Indices(args.positions),
                  .length = Divisor(static_cast<int>(lesser<int64_t>(args.length, tokens))),
-                 .lanes = Divisor(lanes),
+                 .blocks = Divisor(ceil_div(channels, kThreads * kOwn)),
                  .tokens = tokens,
-                 .threads = ceil_div(tokens, kRun) * lanes};
-  const int64_t blocks = ceil_div(int64_t{p.threads}, kThreads);
-  if (args.grad_weight) launch_weight_gradient(call, args, *args.grad_weight, p);
-  if (args.grad_out) {
-    launch_last<causal_conv_backward_kernel<Half>, causal_conv_backward_kernel<BFloat16>>(
-        call, x.dtype, blocks, kThreads, p);
+                 .channels = channels};
+  if (args.grad_weight) {
+    launch_pass<Pass::kWithWeight>(call, args, p);
+  } else if (args.grad_out) {
+    launch_pass<Pass::kBackward>(call, args, p);
   } else {
-    launch_last<causal_conv_kernel<Half>, causal_conv_kernel<BFloat16>>(call, x.dtype, blocks,
-                                                                        kThreads, p);
+    launch_pass<Pass::kForward>(call, args, p);
   }
+  call.finish();
 }
 
 std::string obstacle(gpu::Target /*target*/, const CausalConvStepArgs& args) {

@@ -51,7 +51,7 @@ HOPKERN_DEVICE void for_items(const GradientParams& params, Visit visit) {
 
 template <class T>
 HOPKERN_DEVICE void produce(const GradientParams& params, Shared<T>& shared) {
-  constexpr int kCheckpointBytes = Checkpoints::kTiles * SquareTile<T>::kBytes;
+  constexpr int kCheckpointBytes = (kForwardTiles + kReverseTiles) * SquareTile<T>::kBytes;
   Cursor<kStages> cursor;
   for_items(params, [&](const Item& item) {
     const bool live = item.chunk.live_rows() > 0;
@@ -62,11 +62,16 @@ HOPKERN_DEVICE void produce(const GradientParams& params, Shared<T>& shared) {
       landed.arrive_expecting((live ? sizeof(v_tile) : kCheckpointBytes) +
                               (kScaled<T> ? sizeof(Units) : 0));
       if constexpr (kScaled<T>) {
-        bulk_load(&shared.units[cursor.stage], landed,
-                  &params.checkpoints.units_at(item.head, item.index, i), sizeof(Units));
+        Units& units = shared.units[cursor.stage];
+        bulk_load(&units.forward, landed, &params.states.unit_at(item.head, item.index, i),
+                  sizeof(Unit));
+        bulk_load(&units.reverse, landed, &params.grad_states.unit_at(item.head, item.index, i),
+                  sizeof(Unit));
       }
-      bulk_load(&v_tile, landed, params.checkpoints.at(item.head, item.index, i, 0),
-                kCheckpointBytes);
+      bulk_load(&v_tile.state, landed, params.states.at(item.head, item.index, i),
+                params.states.kBytes);
+      bulk_load(&v_tile.grad_state, landed, params.grad_states.at(item.head, item.index, i),
+                params.grad_states.kBytes);
       if (!live) continue;
       load_rows(v_tile.grad_out, landed, params.grad_out, item.chunk, item.head, i * kValueTile);
       load_rows(v_tile.grad_v, landed, params.grad_v, item.chunk, item.head, i * kValueTile);
@@ -206,7 +211,7 @@ HOPKERN_DEVICE void consume(const GradientParams& params, Shared<T>& shared) {
       carried += units.both * state_dot(v_tile);
       side.finish();
       if constexpr (kScaled<T> && kKeySide) {
-        const float unit = shared.units[cursor.stage].reverse;
+        const float unit = shared.units[cursor.stage].reverse.value;
         if (unit != 1) restore_grad_v(params, v_tile.grad_v, item, i, unit);
       }
       shared.pipeline.release(cursor);

@@ -17,12 +17,12 @@ inline constexpr int kQuerySideBarrier = 2;
 using Wide = Accumulator<kKeyDim>;   // [token, key]
 using Square = Accumulator<kChunk>;  // [token, token]
 
-// 64 value columns. The first three members are its checkpoints.
+// 64 value columns. The first two members are the forward checkpoint.
 template <class T>
 struct ValueTile {
   KeyTile<T> state;
-  KeyTile<T> grad_state;
   SquareTile<T> errors;
+  KeyTile<T> grad_state;
   SquareTile<T> grad_out;
   SquareTile<T> grad_v;
 };
@@ -41,6 +41,10 @@ struct Keys {
   float key_gains[kChunk];
 };
 
+struct Units {
+  Unit forward, reverse;
+};
+
 // The units of the products over one value tile.
 struct ProductUnits {
   float forward = 1;  // of dO with S or E
@@ -49,8 +53,8 @@ struct ProductUnits {
   ProductUnits() = default;
   // The floor keeps another tile's sums finite in these units. It moves a term by less than 1e-18.
   HOPKERN_DEVICE explicit ProductUnits(const Units& units)
-      : forward(fmaxf(units.forward, 0x1p-80F)),
-        both(clamp(units.forward * units.reverse, 0x1p-80F, 0x1p126F)) {}
+      : forward(fmaxf(units.forward.value, 0x1p-80F)),
+        both(clamp(units.forward.value * units.reverse.value, 0x1p-80F, 0x1p126F)) {}
 
   bool operator==(const ProductUnits&) const = default;
 };

@@ -57,36 +57,30 @@ struct Problem {
   bool normalize = false;
 };
 
-// A value block's state, or a range's transition matrix: [128, 128] fp32, in 8 x 8 squares.
-inline constexpr int kCarrySize = kKeyDim * kKeyDim;
-
-// In fp16, what a value tile's checkpoints are multiples of (scaling.cuh). A bulk copy's 16 bytes.
-struct alignas(16) Units {
-  float forward;     // S and E
-  float reverse;     // dS, and dV until the gradient kernel has read it
-  float padding[2];  // each scan zeroes one, so that the copy reads no unwritten byte
+// In fp16, what a checkpoint's tiles are multiples of (scaling.cuh). In reverse, so is dV until the
+// gradient kernel has read it. A bulk copy's 16 bytes.
+struct alignas(16) Unit {
+  float value;
+  float padding[3];
 };
 
-// What the two scans leave for the gradient kernel, for each chunk, value head and value tile: five
-// [64, 64] tiles, swizzled as in shared memory.
+// The tiles are swizzled as in shared memory.
+template <int kTiles>
 struct Checkpoints {
-  static constexpr int kState = 0;          // two tiles: Sᵀ before the chunk
-  static constexpr int kStateGradient = 2;  // two tiles: the gradient of Sᵀ after it
-  static constexpr int kErrors = 4;         // v - Sᵀ k, token by token
-  static constexpr int kTiles = 5;
-  static constexpr int kTileSize = kChunk * kValueTile;
+  static constexpr int kBytes = kTiles * kTileSize * 2;
+  static_assert(kBytes + sizeof(Unit) == checkpoint_bytes(kTiles));
 
   uint16_t* data = nullptr;
   int chunks = 0;
   int v_tiles = 0;
-  Units* units = nullptr;
+  Unit* units = nullptr;
 
-  [[nodiscard]] HOPKERN_HOST_DEVICE Units& units_at(int head, int chunk, int v_tile) const {
+  [[nodiscard]] HOPKERN_HOST_DEVICE Unit& unit_at(int head, int chunk, int v_tile) const {
     return units[(head * chunks + chunk) * v_tiles + v_tile];
   }
 
-  [[nodiscard]] HOPKERN_HOST_DEVICE uint16_t* at(int head, int chunk, int v_tile, int tile) const {
-    return data + (int64_t{(head * chunks + chunk) * v_tiles + v_tile} * kTiles + tile) * kTileSize;
+  [[nodiscard]] HOPKERN_HOST_DEVICE uint16_t* at(int head, int chunk, int v_tile) const {
+    return data + int64_t{(head * chunks + chunk) * v_tiles + v_tile} * kTiles * kTileSize;
   }
 };
 
@@ -94,12 +88,21 @@ struct Checkpoints {
 enum class Scan : uint8_t {
   kOutput,     // the state, and the output
   kRecompute,  // the state, and its checkpoints
+  kTraining,   // the state, and both of those
   kReverse,    // the state's gradient, its checkpoints, and v's gradient
   kSummary,  // over the ranges' tails alone: the state and the transition, written only at the end
 };
 
+HOPKERN_HOST_DEVICE constexpr bool gives_output(Scan scan) {
+  return scan == Scan::kOutput || scan == Scan::kTraining;
+}
+
+HOPKERN_HOST_DEVICE constexpr bool keeps_states(Scan scan) {
+  return scan == Scan::kRecompute || scan == Scan::kTraining;
+}
+
 HOPKERN_HOST_DEVICE constexpr bool reads_queries(Scan scan) {
-  return scan == Scan::kOutput || scan == Scan::kReverse;
+  return gives_output(scan) || scan == Scan::kReverse;
 }
 
 struct ScanParams {
@@ -111,7 +114,8 @@ struct ScanParams {
   States start;  // the initial state, or in reverse the final state's gradient
   States end;
   Rows out;  // the output, or in reverse v's gradient
-  Checkpoints checkpoints;
+  Checkpoints<kForwardTiles> states;
+  Checkpoints<kReverseTiles> grad_states;
   // [blocks, kCarrySize] each: the state at a range's end, and what it does to one that crosses it.
   float* carries = nullptr;
   float* transitions = nullptr;
@@ -133,7 +137,8 @@ struct GradientParams {
   Problem problem;
   ChunkList chunk_list;
   Divisor key_heads;
-  Checkpoints checkpoints;
+  Checkpoints<kForwardTiles> states;
+  Checkpoints<kReverseTiles> grad_states;
   Rows grad_q;
   Rows grad_k;
   Rows grad_v_rows;

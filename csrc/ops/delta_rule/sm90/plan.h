@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <optional>
 
 #include "core/arithmetic.h"
 
@@ -16,8 +17,18 @@ inline constexpr int kChunk = 64;         // tokens
 inline constexpr int kKeyDim = 128;       // narrower keys are padded with zeros
 inline constexpr int kValueTile = 64;     // value columns of one warpgroup: the rows of a wgmma
 inline constexpr int kTilesPerBlock = 2;  // as many states as fit in a block's registers
-inline constexpr int kMaxBlocks = 256;    // more than any Hopper has multiprocessors
+inline constexpr int kMaxBlocks = 144;    // the multiprocessors of a whole Hopper die
 inline constexpr int kPadding = -1;       // the sequence of tokens that are in none
+
+// A value block's state, or a range's transition matrix: [128, 128] fp32, in 8 x 8 squares.
+inline constexpr int kCarrySize = kKeyDim * kKeyDim;
+
+// What a scan leaves for the gradient kernel, for each chunk, value head and value tile: [64, 64]
+// tiles of 16 bits, and a unit.
+inline constexpr int kTileSize = kChunk * kValueTile;
+inline constexpr int kForwardTiles = 3;  // two of Sᵀ before the chunk, then the errors v - Sᵀ k
+inline constexpr int kReverseTiles = 2;  // the gradient of Sᵀ after it
+constexpr int64_t checkpoint_bytes(int tiles) { return tiles * kTileSize * 2 + 16; }
 
 struct alignas(8) Chunk {
   int batch;
@@ -46,6 +57,11 @@ HOPKERN_HOST_DEVICE constexpr int64_t chunks_in(int64_t tokens) {
 // The most chunks that packed sequences can make, with padding before and after them.
 constexpr int64_t packed_chunk_bound(int64_t tokens, int64_t sequences) {
   return tokens / kChunk + sequences + 2;
+}
+
+// Of one value block. `sequences` counts packed ones.
+constexpr int64_t chunk_capacity(int64_t batch, int64_t tokens, std::optional<int64_t> sequences) {
+  return sequences ? packed_chunk_bound(tokens, *sequences) : batch * chunks_in(tokens);
 }
 
 // The chunks of one value block.

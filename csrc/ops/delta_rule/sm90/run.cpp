@@ -19,9 +19,7 @@ constexpr int kMaxDecodeTokens = 4;
 constexpr int64_t kMaxCount = int64_t{1} << 30;
 
 int64_t chunk_capacity(const DeltaRuleInputs& inputs, const DeltaRuleOptions& options) {
-  const int64_t tokens = inputs.q.size(1);
-  const int64_t sequences = count_sequences(inputs, options);
-  return options.cu_seqlens ? packed_chunk_bound(tokens, sequences) : sequences * chunks_in(tokens);
+  return delta::chunk_capacity(inputs.q.size(0), inputs.q.size(1), packed_count(options));
 }
 
 std::string obstacle(const DeltaRuleInputs& inputs) {
@@ -120,6 +118,22 @@ DeltaRuleInputs with_aligned_tokens(gpu::Call& call, DeltaRuleInputs inputs) {
   return inputs;
 }
 
+int64_t checkpoint_count(const ScanParams& params) {
+  return int64_t{params.schedule.chunk_list.capacity} * params.problem.heads *
+         params.problem.v_tiles;
+}
+
+// The tiles, then their units: in `memory`, or else in scratch.
+template <int kTiles>
+Checkpoints<kTiles> place_checkpoints(gpu::Call& call, const ScanParams& params,
+                                      void* memory = nullptr) {
+  const int64_t count = checkpoint_count(params);
+  auto* data = static_cast<uint16_t*>(
+      memory != nullptr ? memory : call.scratch<char>(count * checkpoint_bytes(kTiles)));
+  return {data, params.schedule.chunk_list.capacity, params.problem.v_tiles,
+          reinterpret_cast<Unit*>(data + count * kTiles * kTileSize)};
+}
+
 // The forward scan of inputs with aligned tokens, with nowhere to write yet.
 ScanParams plan_scan(gpu::Call& call, const DeltaRuleInputs& inputs,
                      const DeltaRuleOptions& options) {
@@ -138,10 +152,15 @@ ScanParams plan_scan(gpu::Call& call, const DeltaRuleInputs& inputs,
   const ChunkList chunk_list = make_chunk_list(call, inputs, options);
   const int v_blocks = params.problem.heads * params.problem.v_blocks_per_head.value;
   params.schedule = plan_schedule(chunk_list, v_blocks, call.multiprocessors());
+  const std::optional<Tensor>& kept = options.kept_states;
   if (params.schedule.split) {
     const int64_t size = int64_t{params.schedule.blocks} * kCarrySize;
-    params.carries = call.scratch<float>(params.schedule.passes_states ? 2 * size : size);
+    params.carries = call.scratch<float>(params.schedule.passes_states && !kept ? 2 * size : size);
     params.transitions = params.carries + size;
+  }
+  if (kept) {
+    params.states = place_checkpoints<kForwardTiles>(call, params, kept->data);
+    params.transitions = reinterpret_cast<float*>(params.states.units + checkpoint_count(params));
   }
   return params;
 }
@@ -154,20 +173,12 @@ void run_scan(const gpu::Call& call, DType dtype, const ScanParams& params) {
   if (schedule.split) {
     ScanParams summary = params;
     summary.summarize = true;
-    // The reverse scan uses the transposes of the transitions that the recomputation found.
+    // The reverse scan uses the transposes of the transitions that the forward scan found.
     launch_scan<kReverse ? Scan::kReverse : Scan::kSummary>(call, dtype, schedule.blocks, summary);
   }
   if (schedule.passes_states)
     launch_state_passing(call, {schedule, params.carries, params.transitions}, kReverse);
   launch_scan<kScan>(call, dtype, schedule.blocks, params);
-}
-
-// One allocation: the tiles, then their units.
-Checkpoints allocate_checkpoints(gpu::Call& call, const Problem& problem, int chunks) {
-  const int64_t count = int64_t{chunks} * problem.heads * problem.v_tiles;
-  const int64_t size = count * Checkpoints::kTiles * Checkpoints::kTileSize;
-  auto* data = call.scratch<uint16_t>(size + count * int64_t{sizeof(Units) / sizeof(uint16_t)});
-  return {data, chunks, problem.v_tiles, reinterpret_cast<Units*>(data + size)};
 }
 
 void run_decode(gpu::Call& call, const Forward& args) {
@@ -191,6 +202,10 @@ void run_decode(gpu::Call& call, const Forward& args) {
   launch_decode(call, out.dtype, params);
 }
 
+bool is_decoded(const DeltaRuleInputs& inputs, const DeltaRuleOptions& options) {
+  return !options.cu_seqlens && inputs.q.size(1) <= kMaxDecodeTokens;
+}
+
 bool has_no_states(const DeltaRuleInputs& inputs) {
   return inputs.v.size(0) == 0 || inputs.v.size(2) == 0;
 }
@@ -207,13 +222,14 @@ void run(sm90::Target /*target*/, const Context& context, const Forward& args) {
   check_counts(inputs, options);
   if (has_no_states(inputs)) return;
   gpu::Call call(context, out.device);
-  if (state_indices || (!options.cu_seqlens && out.size(1) <= kMaxDecodeTokens)) {
+  if (state_indices || is_decoded(inputs, options)) {
     run_decode(call, args);
   } else {
     ScanParams params = plan_scan(call, with_aligned_tokens(call, inputs), options);
     params.end = states_of(final_state, options);
     params.out = rows_of(call.aligned_output(out));
-    run_scan<Scan::kOutput>(call, out.dtype, params);
+    (options.kept_states ? run_scan<Scan::kTraining> : run_scan<Scan::kOutput>)(call, out.dtype,
+                                                                                params);
   }
   call.finish();
 }
@@ -233,9 +249,12 @@ void run(sm90::Target /*target*/, const Context& context, const Backward& args) 
     ScanParams scan = plan_scan(call, aligned, options);
     const ChunkList& chunk_list = scan.schedule.chunk_list;
     const int64_t chunks = int64_t{chunk_list.capacity} * problem.heads;
-    scan.checkpoints = allocate_checkpoints(call, problem, chunk_list.capacity);
-    run_scan<Scan::kRecompute>(call, dtype, scan);
+    if (!options.kept_states || is_decoded(inputs, options)) {
+      scan.states = place_checkpoints<kForwardTiles>(call, scan);
+      run_scan<Scan::kRecompute>(call, dtype, scan);
+    }
 
+    scan.grad_states = place_checkpoints<kReverseTiles>(call, scan);
     const Tensor grad_v = call.aligned_output(grads.v);
     scan.values = tile_map(incoming);
     scan.start = states_of(grad_final_state, options);
@@ -252,7 +271,8 @@ void run(sm90::Target /*target*/, const Context& context, const Backward& args) 
     params.grad_v_rows = scan.out;
     params.chunk_list = chunk_list;
     params.key_heads = Divisor(problem.heads / problem.group.value);
-    params.checkpoints = scan.checkpoints;
+    params.states = scan.states;
+    params.grad_states = scan.grad_states;
     params.grad_q = rows_of(call.aligned_output(grads.q));
     params.grad_k = rows_of(call.aligned_output(grads.k));
     if (inputs.a_log) params.gate_sums = call.scratch<float>(2 * chunks);

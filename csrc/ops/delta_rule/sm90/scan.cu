@@ -281,6 +281,7 @@ void launch_scan(const Call& call, DType dtype, int blocks, const ScanParams& pa
 
 template void launch_scan<Scan::kOutput>(const Call&, DType, int, const ScanParams&);
 template void launch_scan<Scan::kRecompute>(const Call&, DType, int, const ScanParams&);
+template void launch_scan<Scan::kTraining>(const Call&, DType, int, const ScanParams&);
 template void launch_scan<Scan::kSummary>(const Call&, DType, int, const ScanParams&);
 template void launch_scan<Scan::kReverse>(const Call&, DType, int, const ScanParams&);
 

@@ -42,7 +42,7 @@ struct Epilogue {
     auto* to = reinterpret_cast<uint4*>(checkpoint) + threadIdx.x % kWarpgroup;
     const auto* from = reinterpret_cast<const uint4*>(tile.bytes) + threadIdx.x % kWarpgroup;
 #pragma unroll
-    for (int i = 0; i < Checkpoints::kTileSize / 8; i += kWarpgroup) to[i] = from[i];
+    for (int i = 0; i < kTileSize / 8; i += kWarpgroup) to[i] = from[i];
   }
 
   HOPKERN_DEVICE void to_rows(const ScanParams& params, const StageInfo& from, int consumer) {

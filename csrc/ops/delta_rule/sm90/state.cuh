@@ -93,7 +93,7 @@ HOPKERN_DEVICE float choose_unit(Amax& shared_amax, State& state, Stage<T>& stag
   float amax =
       warp_amax(fmaxf(amax_of(state, kStateWeight, kStateWeight), weight * amax_of(values)));
   // Value columns never meet in a scan, so each warp may have its own unit. A checkpoint has one.
-  constexpr bool kCheckpoints = kReverse || kScan == Scan::kRecompute;
+  constexpr bool kCheckpoints = kReverse || keeps_states(kScan);
   if constexpr (kCheckpoints) {
     shared_amax.put(amax);
     named_sync(work.epilogue.barrier, kWarpgroup);
@@ -115,9 +115,8 @@ HOPKERN_DEVICE float choose_unit(Amax& shared_amax, State& state, Stage<T>& stag
   if constexpr (kCheckpoints) {
     const int v_tile = info.first_v_tile + work.consumer;
     if (threadIdx.x % kWarpgroup == 0 && !params.summarize && v_tile < params.problem.v_tiles) {
-      Units& units = params.checkpoints.units_at(info.head, info.index, v_tile);
-      (kReverse ? units.reverse : units.forward) = unit;
-      units.padding[kReverse ? 1 : 0] = 0;
+      (kReverse ? params.grad_states.unit_at(info.head, info.index, v_tile)
+                : params.states.unit_at(info.head, info.index, v_tile)) = {unit};
     }
   }
   return unit;
@@ -140,7 +139,7 @@ HOPKERN_DEVICE void read_state(State& state, Stage<T>& stage, Epilogue<T>& epilo
     multiply(keyed, part, stage.k.operand(0, half * kValueTile), half > 0);
     (multiply(queried, part, stage.q.operand(0, half * kValueTile), half > 0), ...);
     wgmma_commit();
-    if (checkpoint != nullptr) epilogue.to_checkpoint(checkpoint + half * Checkpoints::kTileSize);
+    if (checkpoint != nullptr) epilogue.to_checkpoint(checkpoint + half * kTileSize);
     if (half == 1 || sizeof...(queried) > 0) finish_products(keyed, queried...);
   }
 }
@@ -172,25 +171,25 @@ HOPKERN_DEVICE void multiply_in_steps(Tokens& d, const Accumulator<kDepth>& a, R
 template <Scan kScan, bool kTransition = false, class T>
 HOPKERN_DEVICE void forward_chunk(State& state, Stage<T>& stage, const StageInfo& info,
                                   Consumer<T>& work, float unit = 1) {
-  constexpr bool kOutput = kScan == Scan::kOutput;
+  constexpr bool kOutput = gives_output(kScan);
   const ScanParams& params = work.params;
   const Gates& gates = stage.gates;
   const int v_tile = info.first_v_tile + work.consumer;
-  const bool saves = kScan == Scan::kRecompute && v_tile < params.problem.v_tiles;
+  const bool saves = keeps_states(kScan) && v_tile < params.problem.v_tiles;
   const auto checkpoint = [&](int tile) {
-    return saves ? params.checkpoints.at(info.head, info.index, v_tile, tile) : nullptr;
+    return saves ? params.states.at(info.head, info.index, v_tile) + tile * kTileSize : nullptr;
   };
 
   Tokens errors;
   Tokens out;
   if constexpr (kOutput) {
-    read_state(state, stage, work.epilogue, nullptr, errors, out);
+    read_state(state, stage, work.epilogue, checkpoint(0), errors, out);
   } else if constexpr (kScan == Scan::kSummary) {
     const auto keys = [&](int first) { return stage.k.operand(0, first); };
     // Sᵀ Kᵀ    [64 values, 128 keys] x [128 keys, 64 tokens]
     multiply_in_steps<T, 16>(errors, state, keys, false);
   } else {
-    read_state(state, stage, work.epilogue, checkpoint(Checkpoints::kState), errors);
+    read_state(state, stage, work.epilogue, checkpoint(0), errors);
   }
 
   Fragment<T, kChunk> values{};
@@ -228,14 +227,13 @@ HOPKERN_DEVICE void forward_chunk(State& state, Stage<T>& stage, const StageInfo
   // Sᵀ += Eᵀ diag(write) K    [64 values, 64 tokens] x [64 tokens, 128 keys]
   multiply(state, writes, stage.k.transposed(), true);
   wgmma_commit();
+  if (saves) work.epilogue.template put<true>(narrow_errors);
+  if constexpr (kOutput) finish_products<1>(out);
+  if (saves) work.epilogue.to_checkpoint(checkpoint(kForwardTiles - 1));
   if constexpr (kOutput) {
-    finish_products<1>(out);
     if constexpr (kScaled<T>) leave_unit(unit * params.scale_unit, out);
     work.epilogue.template put<true>(narrow<T>(out));
     work.epilogue.to_rows(params, info, work.consumer);
-  } else if (saves) {
-    work.epilogue.template put<true>(narrow_errors);
-    work.epilogue.to_checkpoint(checkpoint(Checkpoints::kErrors));
   }
   finish_products(state);
 }
@@ -253,10 +251,7 @@ HOPKERN_DEVICE void backward_chunk(State& state, Stage<T>& stage, const StageInf
 
   Tokens grad;
   read_state(state, stage, work.epilogue,
-             saves
-                 ? params.checkpoints.at(info.head, info.index, v_tile, Checkpoints::kStateGradient)
-                 : nullptr,
-             grad);
+             saves ? params.grad_states.at(info.head, info.index, v_tile) : nullptr, grad);
 
   Fragment<T, kChunk> grad_out;
   load<true>(grad_out, stage.values, 0, work.consumer * kValueTile);

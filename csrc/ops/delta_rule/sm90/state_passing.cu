@@ -18,7 +18,7 @@ constexpr int kThreads = kParts * kWarp;
 struct Shared {
   SharedBlock state[2][kParts];
   SharedBlock state_tails[2][kParts];
-  int crossed[kMaxBlocks];
+  int crossed[kThreads];
 };
 
 // How many ranges after `origin` a sequence covers and outlasts, if it begins in that range.
@@ -116,7 +116,7 @@ HOPKERN_DEVICE void pass_along(const StatePassingParams& params, Shared& shared,
 template <bool kReverse>
 __global__ void __launch_bounds__(kThreads, 1)
     pass_states(const __grid_constant__ StatePassingParams params) {
-  static_assert(kThreads == kMaxBlocks);
+  static_assert(kThreads >= kMaxBlocks);
   auto& shared = dynamic_shared<Shared>();
   wait_for_previous_grid();
   release_next_grid();

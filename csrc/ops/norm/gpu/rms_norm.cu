@@ -1,8 +1,9 @@
-// Up to a warp's lanes share a head. They read it twice, once for its sums and then from the cache.
+// The threads that share a head hold it in registers. Each loads all that it needs at once.
 #include <bit>
 
 #include "gpu/channels.cuh"
 #include "gpu/sums.h"
+#include "gpu/warp.cuh"
 #include "ops/norm/entries.h"
 
 namespace hopkern {
@@ -10,15 +11,18 @@ namespace {
 
 using namespace gpu;
 
-constexpr int kThreads = 128;
+constexpr int kThreads = 128;  // or more, for a head that needs them
+constexpr int kMostThreads = 512;
+constexpr int kHeld = 4;  // runs of eight channels in a thread
 // Heads that a thread sums for the weight's gradient. The sums then take an eighth of x's bytes.
 constexpr int kRun = 16;
 
 struct Params {
   Rows x, gate, cos, sin, out, grad_out, grad_gate, grad_residual;
-  Parameter weight;  // null if there is no norm
-  float* scales;     // [count], for the weight's gradient: each head's 1 / rms
-  float* partial;    // [runs, size]: that gradient over each run of heads
+  Parameter weight;   // null if there is no norm
+  const float* mask;  // or null
+  float* scales;      // [count], for the weight's gradient: each head's mask / rms
+  float* partial;     // [runs, size]: that gradient over each run of heads
   float offset, eps;
   Divisor heads;
   int count;  // of heads, in all rows
@@ -27,26 +31,60 @@ struct Params {
   int lanes_log2;
 };
 
+using WarpSums = float[2][kMostThreads / kWarp];
+
+// Eight channels as they lie in memory.
+template <class Element>
+struct alignas(16) Stored {
+  uint4 bits[sizeof(Element) / 2];
+
+  HOPKERN_DEVICE Channels wide() const {
+    if constexpr (std::is_same_v<Element, float>) {
+      return bits_as<Channels>(*this);
+    } else {
+      return widen<Element>(bits[0]);
+    }
+  }
+};
+
 // T is the result's type, and X is x's.
 template <class T, class X>
 struct Head {
   const Params& p;
   int row, head;
   int first, step;  // this thread's channels
-  bool is_real;     // threads past the end repeat the last head, so that shuffles have whole warps
+  int end;          // 0 for a thread past the last head, which only takes part in the sums
 
   HOPKERN_DEVICE explicit Head(const Params& params) : p(params) {
-    const int64_t own = (int64_t{blockIdx.x} * kThreads + threadIdx.x) >> p.lanes_log2;
-    const int index = static_cast<int>(lesser<int64_t>(own, p.count - 1));
-    move_to(index);
+    const int64_t own = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) >> p.lanes_log2;
+    move_to(static_cast<int>(lesser<int64_t>(own, p.count - 1)));
     step = kChannels << p.lanes_log2;
     first = (static_cast<int>(threadIdx.x) * kChannels) & (step - 1);
-    is_real = own == index;
+    end = own < p.count ? p.size : 0;
   }
 
   HOPKERN_DEVICE void move_to(int index) {
     row = p.heads.quotient(index);
     head = p.heads.remainder(index);
+  }
+
+  // Calls visit(index, channel) for each run that the thread holds.
+  template <class Visit>
+  HOPKERN_DEVICE void for_held(Visit visit) const {
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) {
+      if (first + i * step < end) visit(i, first + i * step);
+    }
+  }
+
+  template <class Element>
+  HOPKERN_DEVICE void hold(Stored<Element> (&held)[kHeld], const Rows& from) const {
+#pragma unroll
+    for (auto& each : held) each = {};
+    if (from.data == nullptr) return;
+    for_held([&](int i, int channel) {
+      held[i] = *reinterpret_cast<const Stored<Element>*>(from.at<Element>(row, head, channel));
+    });
   }
 
   template <class Element = T>
@@ -59,20 +97,34 @@ struct Head {
     store(to.at<Element>(row, head, channel), values);
   }
 
-  HOPKERN_DEVICE Channels x(int channel) const { return read<X>(p.x, channel); }
+  HOPKERN_DEVICE float mask() const { return p.mask == nullptr ? 1 : p.mask[row]; }
 
-  // The channels that the norm's sums run over.
-  HOPKERN_DEVICE int summed() const { return p.weight.data == nullptr ? 0 : p.size; }
-
-  HOPKERN_DEVICE float scale(float squares) const {
-    return summed() == 0 ? 1 : fast_rsqrt(mean(squares) + p.eps);
+  // 1 / rms
+  HOPKERN_DEVICE float scale(const Stored<X> (&x)[kHeld]) const {
+    if (p.weight.data == nullptr) return 1;
+    float squares = 0;
+#pragma unroll
+    for (const auto& each : x) {
+#pragma unroll
+      for (const float value : each.wide().at) squares += value * value;
+    }
+    return fast_rsqrt(mean(squares, 0) + p.eps);
   }
 
-  HOPKERN_DEVICE float mean(float sum) const {
-    for (int lane = 1; lane < step / kChannels; lane *= 2) {
+  // A kernel's two means each have a slot.
+  HOPKERN_DEVICE float mean(float sum, int slot) const {
+    const int lanes = step / kChannels;
+    for (int lane = 1; lane < lesser(lanes, kWarp); lane *= 2) {
       sum += __shfl_xor_sync(kAllLanes, sum, lane);
     }
-    return sum / static_cast<float>(p.size);
+    if (lanes > kWarp) {
+      float* sums = dynamic_shared<WarpSums>()[slot];
+      if (lane_index() == 0) sums[threadIdx.x / kWarp] = sum;
+      __syncthreads();
+      sums += (threadIdx.x & -lanes) / kWarp;
+      sum = lane_sum(lane_index() < lanes / kWarp ? sums[lane_index()] : 0);
+    }
+    return sum * fast_reciprocal(static_cast<float>(p.size));
   }
 
   HOPKERN_DEVICE Channels weighted(Channels x, int channel) const {
@@ -82,18 +134,9 @@ struct Head {
     return x;
   }
 
-  HOPKERN_DEVICE Channels gated(Channels x, int channel) const {
-    if (p.gate.data == nullptr) return x;
-    const Channels gate = read(p.gate, channel);
-#pragma unroll
-    for (int i = 0; i < kChannels; ++i) x.at[i] *= silu(gate.at[i]);
-    return x;
-  }
-
-  // What `get` gives for these channels, turned forward (1) or back (-1).
+  // x turned forward (1) or back (-1). `get` gives the channels that it pairs with.
   template <class Get>
-  HOPKERN_DEVICE Channels turned(Get get, int channel, float direction) const {
-    Channels x = get(channel);
+  HOPKERN_DEVICE Channels turned(Channels x, Get get, int channel, float direction) const {
     if (channel >= 2 * p.pairs) return x;
     const bool is_low = channel < p.pairs;
     const int pair = is_low ? channel : channel - p.pairs;
@@ -107,80 +150,90 @@ struct Head {
     return x;
   }
 
-  // The gradient of the normalised x times its weight.
-  HOPKERN_DEVICE Channels weighted_gradient(int channel) const {
-    const auto grad_out = [&](int at) { return read(p.grad_out, at); };
-    return gated(turned(grad_out, channel, -1), channel);
-  }
-
-  // And of the normalised x.
-  HOPKERN_DEVICE Channels gradient(int channel) const {
-    return weighted(weighted_gradient(channel), channel);
+  HOPKERN_DEVICE Channels turned_back(const Channels& grad_out, int channel) const {
+    return turned(grad_out, [&](int at) { return read(p.grad_out, at); }, channel, -1);
   }
 };
 
-HOPKERN_DEVICE float dot(const Channels& a, const Channels& b) {
-  float sum = 0;
+HOPKERN_DEVICE Channels gated(Channels x, const Channels& gate) {
 #pragma unroll
-  for (int i = 0; i < kChannels; ++i) sum += a.at[i] * b.at[i];
-  return sum;
+  for (int i = 0; i < kChannels; ++i) x.at[i] *= silu(gate.at[i]);
+  return x;
 }
 
 template <class T, class X>
-__global__ void __launch_bounds__(kThreads) rms_norm_kernel(const __grid_constant__ Params p) {
+__global__ void __launch_bounds__(kMostThreads) rms_norm_kernel(const __grid_constant__ Params p) {
   const Head<T, X> head(p);
-  float squares = 0;
-  for (int channel = head.first; channel < head.summed(); channel += head.step) {
-    const Channels x = head.x(channel);
-    squares += dot(x, x);
-  }
-  const float scale = head.scale(squares);
-  if (!head.is_real) return;
+  wait_for_previous_grid();
+  release_next_grid();
+  Stored<X> x[kHeld];
+  Stored<T> gate[kHeld];
+  head.hold(x, p.x);
+  head.hold(gate, p.gate);
+  const float mask = head.mask(), scale = head.scale(x) * mask;
 
-  const auto weighted = [&](int at) { return head.weighted(head.x(at), at); };
-  for (int channel = head.first; channel < p.size; channel += head.step) {
-    Channels y = head.gated(head.turned(weighted, channel, 1), channel);
+  const auto partner = [&](int at) { return head.weighted(head.template read<X>(p.x, at), at); };
+  head.for_held([&](int i, int channel) {
+    Channels y = head.turned(head.weighted(x[i].wide(), channel), partner, channel, 1);
+    if (p.gate.data != nullptr) y = gated(y, gate[i].wide());
 #pragma unroll
     for (float& value : y.at) value *= scale;
     head.write(p.out, channel, y);
-  }
+  });
 }
 
 template <class T, class X>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kMostThreads)
     rms_norm_backward_kernel(const __grid_constant__ Params p) {
   const Head<T, X> head(p);
-  float squares = 0, products = 0;
-  for (int channel = head.first; channel < head.summed(); channel += head.step) {
-    const Channels x = head.x(channel);
-    squares += dot(x, x);
-    products += dot(x, head.gradient(channel));
+  wait_for_previous_grid();
+  release_next_grid();
+  Stored<X> x[kHeld];
+  Stored<T> grad_out[kHeld], gate[kHeld];
+  head.hold(x, p.x);
+  head.hold(grad_out, p.grad_out);
+  head.hold(gate, p.gate);
+  if (p.grad_residual.data != nullptr) {  // The registers cannot hold it yet.
+    head.for_held([&](int, int channel) {
+      prefetch_line(p.grad_residual.at<X>(head.row, head.head, channel));
+    });
   }
-  const float scale = head.scale(squares);
-  const float along_x = head.mean(products) * scale * scale;
-  if (!head.is_real) return;
-  if (p.scales != nullptr && head.first == 0)
-    p.scales[head.row * p.heads.value + head.head] = scale;
+  const float mask = head.mask(), scale = head.scale(x), factor = scale * mask;
+  if (p.scales != nullptr && head.first == 0 && head.end > 0) {
+    p.scales[head.row * p.heads.value + head.head] = factor;
+  }
 
-  for (int channel = head.first; channel < p.size; channel += head.step) {
-    const Channels x = head.x(channel), gradient = head.gradient(channel);
-    Channels grad_x{};
-    if (p.grad_residual.data != nullptr) grad_x = head.template read<X>(p.grad_residual, channel);
-#pragma unroll
-    for (int i = 0; i < kChannels; ++i) {
-      grad_x.at[i] += (gradient.at[i] - x.at[i] * along_x) * scale;
-    }
+  Channels gradient[kHeld]{};  // of the normalised x
+  float products = 0;
+  head.for_held([&](int i, int channel) {
+    const Channels own = x[i].wide();
+    gradient[i] = head.weighted(head.turned_back(grad_out[i].wide(), channel), channel);
     if (p.gate.data != nullptr) {
-      const Channels gate = head.read(p.gate, channel), grad_out = head.read(p.grad_out, channel);
-      Channels grad_gate = head.weighted(x, channel);
+      const Channels z = gate[i].wide();
+      Channels grad_gate;
 #pragma unroll
-      for (int i = 0; i < kChannels; ++i) {
-        grad_gate.at[i] *= scale * grad_out.at[i] * silu_slope(gate.at[i]);
+      for (int j = 0; j < kChannels; ++j) {
+        grad_gate.at[j] = own.at[j] * factor * gradient[i].at[j] * silu_slope(z.at[j]);
       }
       head.write(p.grad_gate, channel, grad_gate);
+      gradient[i] = gated(gradient[i], z);
+    }
+#pragma unroll
+    for (int j = 0; j < kChannels; ++j) products += own.at[j] * gradient[i].at[j];
+  });
+  Stored<X> residual[kHeld];
+  head.hold(residual, p.grad_residual);
+  const float along_x = p.weight.data == nullptr ? 0 : head.mean(products, 1) * scale * scale;
+
+  head.for_held([&](int i, int channel) {
+    const Channels own = x[i].wide();
+    Channels grad_x = residual[i].wide();
+#pragma unroll
+    for (int j = 0; j < kChannels; ++j) {
+      grad_x.at[j] += (gradient[i].at[j] - own.at[j] * along_x) * factor;
     }
     head.template write<X>(p.out, channel, grad_x);
-  }
+  });
 }
 
 // A thread takes eight channels of a run of heads.
@@ -197,7 +250,9 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll 4
   for (int index = static_cast<int>(first); index < end; ++index) {
     head.move_to(index);
-    const Channels x = head.x(channel), gradient = head.weighted_gradient(channel);
+    const Channels x = head.template read<X>(p.x, channel);
+    Channels gradient = head.turned_back(head.read(p.grad_out, channel), channel);
+    if (p.gate.data != nullptr) gradient = gated(gradient, head.read(p.gate, channel));
 #pragma unroll
     for (int i = 0; i < kChannels; ++i) sum.at[i] += x.at[i] * p.scales[index] * gradient.at[i];
   }
@@ -206,20 +261,25 @@ __global__ void __launch_bounds__(kThreads)
 
 template <class T, class X>
 void launch_all(const Call& call, const Params& p) {
-  const auto shape = [](int64_t threads) {
-    return LaunchShape{.grid = {ceil_div(threads, kThreads)}, .threads = kThreads};
-  };
-  const LaunchShape heads = shape(int64_t{p.count} << p.lanes_log2);
-  if (p.grad_out.data == nullptr) return launch<rms_norm_kernel<T, X>>(call, heads, p);
-  launch<rms_norm_backward_kernel<T, X>>(call, heads, p);
+  const int threads = greater(kThreads, 1 << p.lanes_log2);
+  const LaunchShape heads{.grid = {ceil_div(int64_t{p.count} << p.lanes_log2, threads)},
+                          .threads = threads,
+                          .dependent_launch = true};
+  if (p.grad_out.data == nullptr) {
+    return launch<rms_norm_kernel<T, X>, sizeof(WarpSums)>(call, heads, p);
+  }
+  launch<rms_norm_backward_kernel<T, X>, sizeof(WarpSums)>(call, heads, p);
   if (p.partial == nullptr) return;
+  const int64_t runs = ceil_div(int64_t{p.count}, kRun) * (p.size / kChannels);
   launch<rms_norm_weight_kernel<T, X>>(
-      call, shape(ceil_div(int64_t{p.count}, kRun) * (p.size / kChannels)), p);
+      call, {.grid = {ceil_div(runs, kThreads)}, .threads = kThreads}, p);
 }
 
 }  // namespace
 
 std::string obstacle(gpu::Target /*target*/, const RmsNormArgs& args) {
+  constexpr int kWidest = kMostThreads * kHeld * kChannels;
+  if (args.x.size(-1) > kWidest) return text("the kernel takes at most ", kWidest, " channels");
   const std::string reason = channels_obstacle(args.result(), {args.weight});
   return reason.empty() && args.cos ? channels_obstacle(*args.cos) : reason;
 }
@@ -233,25 +293,27 @@ void run(gpu::Target /*target*/, const Context& context, const RmsNormArgs& args
   }
   const int size = static_cast<int>(x.size(-1));
   const int64_t count = x.numel() / size, runs = ceil_div(count, kRun);
-  const unsigned lanes = std::bit_floor(static_cast<unsigned>(lesser(size / kChannels, kWarp)));
-  const Params p{.x = input_rows(call, x),
-                 .gate = input_rows(call, args.gate),
-                 .cos = input_rows(call, args.cos),
-                 .sin = input_rows(call, args.sin),
-                 .out = output_rows(call, args.out),
-                 .grad_out = input_rows(call, args.grad_out),
-                 .grad_gate = output_rows(call, args.grad_gate),
-                 .grad_residual = input_rows(call, args.grad_residual),
-                 .weight = args.weight ? parameter_of(call, *args.weight) : Parameter{},
-                 .scales = args.grad_weight ? call.scratch<float>(count) : nullptr,
-                 .partial = args.grad_weight ? call.scratch<float>(runs * size) : nullptr,
-                 .offset = static_cast<float>(args.offset),
-                 .eps = static_cast<float>(args.eps),
-                 .heads = Divisor(heads_of(x)),
-                 .count = static_cast<int>(count),
-                 .size = size,
-                 .pairs = args.cos ? static_cast<int>(args.cos->size(1)) : 0,
-                 .lanes_log2 = std::countr_zero(lanes)};
+  const unsigned lanes = std::bit_ceil(static_cast<unsigned>(ceil_div(size / kChannels, kHeld)));
+  const Params p{
+      .x = input_rows(call, x),
+      .gate = input_rows(call, args.gate),
+      .cos = input_rows(call, args.cos),
+      .sin = input_rows(call, args.sin),
+      .out = output_rows(call, args.out),
+      .grad_out = input_rows(call, args.grad_out),
+      .grad_gate = output_rows(call, args.grad_gate),
+      .grad_residual = input_rows(call, args.grad_residual),
+      .weight = args.weight ? parameter_of(call, *args.weight) : Parameter{},
+      .mask = args.mask ? static_cast<const float*>(call.contiguous(*args.mask).data) : nullptr,
+      .scales = args.grad_weight ? call.scratch<float>(count) : nullptr,
+      .partial = args.grad_weight ? call.scratch<float>(runs * size) : nullptr,
+      .offset = static_cast<float>(args.offset),
+      .eps = static_cast<float>(args.eps),
+      .heads = Divisor(heads_of(x)),
+      .count = static_cast<int>(count),
+      .size = size,
+      .pairs = args.cos ? static_cast<int>(args.cos->size(1)) : 0,
+      .lanes_log2 = std::countr_zero(lanes)};
   with_half(args.result().dtype, [&]<class T>(T) {
     x.dtype == DType::kFloat32 ? launch_all<T, float>(call, p) : launch_all<T, T>(call, p);
   });

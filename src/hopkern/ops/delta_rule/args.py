@@ -33,6 +33,7 @@ class BackwardArgs(NamedTuple):
     rule: RuleArgs
     grad_out: Tensor
     grad_final_state: Tensor | None = None
+    kept_states: Tensor | None = None  # as the forward kernel left them
 
 
 class DecodeArgs(NamedTuple):

@@ -1,8 +1,11 @@
 """The delta rule's two passes, and its step in generation."""
 
 import torch
+from torch import Tensor
 
 from hopkern._runtime import Outputs, operator
+from hopkern._runtime.gradients import adopt
+from hopkern._runtime.library import binding, hopper_obstacle
 from hopkern.ops.delta_rule import reference
 from hopkern.ops.delta_rule.args import DIFFERENTIABLE, BackwardArgs, DecodeArgs, RuleArgs
 from hopkern.ops.tensors import cast, contiguous_like
@@ -17,15 +20,41 @@ def _autocast(args: RuleArgs, dtype: torch.dtype, into: Outputs | None) -> RuleA
     return args._replace(q=cast(args.q, dtype), k=cast(args.k, dtype), v=cast(args.v, dtype))
 
 
-def _differentiate(args: RuleArgs, grads: Outputs) -> Outputs:
+def keeping_states(args: RuleArgs) -> Outputs | None:
+    """The outputs and `kept_states`, for plain tensors. None unless Hopper's kernel takes them."""
+    v, offsets = args.v, args.cu_seqlens
+    if not isinstance(v, Tensor) or v.ndim != 4 or hopper_obstacle(v.device):
+        return None
+    try:
+        into = gated_delta_rule.allocate(args)
+        sequences = None if offsets is None else offsets.shape[0] - 1
+    except (AttributeError, IndexError):  # The usual path names the argument.
+        return None
+    into["kept_states"] = v.new_empty(
+        binding.kept_states_bytes(*v.shape, sequences), dtype=torch.uint8
+    )
+    return gated_delta_rule.try_kernel(args, into)
+
+
+def _train(args: RuleArgs, is_traced: bool) -> Outputs | None:
+    if is_traced or (outputs := keeping_states(args)) is None:
+        return None
+    return {k: x for k, x in adopt(gated_delta_rule, args, outputs).items() if k != "kept_states"}
+
+
+def _differentiate(args: RuleArgs, grads: Outputs, kept_states: Tensor | None) -> Outputs:
     grad_out = grads["out"] if "out" in grads else torch.zeros_like(args.v)
-    return gated_delta_rule_backward(BackwardArgs(args, grad_out, grads.get("final_state")))
+    return gated_delta_rule_backward(
+        BackwardArgs(args, grad_out, grads.get("final_state"), kept_states)
+    )
 
 
 @operator(
     reference=reference.forward,
     backward=_differentiate,
+    keeps=("kept_states",),
     outputs=("out", "final_state"),
+    with_gradients=_train,
     autocast=_autocast,
     splits=lambda args: [_BATCH, _HEADS] if args.cu_seqlens is None else [_HEADS],
 )

@@ -19,6 +19,7 @@ class NormArgs(NamedTuple):
     cos: Tensor | None = None
     sin: Tensor | None = None
     dtype: torch.dtype | None = None  # the result's, where an fp32 x gives 16 bits
+    mask: Tensor | None = None
 
 
 class NormBackwardArgs(NamedTuple):
@@ -35,7 +36,7 @@ class _Leaves(NamedTuple):
 
 
 def _forward(args: NormArgs) -> Outputs:
-    x, norm, gate, cos, sin, dtype = args
+    x, norm, gate, cos, sin, dtype, mask = args
     y = widen(x) if norm is None else rms_normed(x, norm)
     if gate is not None:
         y = y * functional.silu(widen(gate))
@@ -45,6 +46,8 @@ def _forward(args: NormArgs) -> Outputs:
             cos, sin = cos[:, None], sin[:, None]
         low, high, rest = y.tensor_split([pairs, 2 * pairs], dim=-1)
         y = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
+    if mask is not None:
+        y = y * mask.view(-1, *[1] * (x.ndim - 1))
     return {"out": y.to(dtype or x.dtype)}
 
 

@@ -1,10 +1,9 @@
-#include <algorithm>
 #include <bit>
 
 #include "core/arithmetic.h"
 #include "core/check.h"
 #include "core/dispatch.h"
-#include "ops/pack_linears/entries.h"
+#include "ops/pack/entries.h"
 
 namespace hopkern {
 namespace {
@@ -40,7 +39,9 @@ void check_fp8_scale(const Tensor& scale, const Tensor& values) {
   check_shape("scale", scale, {ceil_div(rows, kFp8Block), ceil_div(values.size(1), kFp8Block)});
 }
 
-void check_weight(const StoredWeight& weight, int64_t width, const Tensor& out) {
+}  // namespace
+
+void check_stored(const StoredWeight& weight, int64_t width, const Tensor& out) {
   const auto& [values, scale, four_bits] = weight;
   if (four_bits) {
     HOPKERN_REQUIRE(scale && width % 2 == 0, "4-bit codes must have a scale and an even width");
@@ -55,30 +56,12 @@ void check_weight(const StoredWeight& weight, int64_t width, const Tensor& out) 
   check_writable({{"out", out}}, {values, scale});
 }
 
-}  // namespace
-
-void pack_linears(const Context& context, const PackLinearsArgs& args) {
-  const Tensor& out = args.out;
+void pack(const Context& context, const StoredWeight& weight, const Tensor& out) {
   check_floating("out", out, out.device);
-  check_rank("out", out, 2);
-  HOPKERN_REQUIRE(!args.linears.empty() && args.linears.size() <= kMostPackedLinears,
-                  "linears must number 1 to ", kMostPackedLinears, ", got ", args.linears.size());
-  check_rank("weight", args.linears[0].weight.values, 2);
-  const int64_t width = args.linears[0].weight.width();
-  int64_t rows = 0, ranks = 0;
-  for (const auto& [weight, a, b, scale] : args.linears) {
-    check_weight(weight, width, out);
-    HOPKERN_REQUIRE(a.has_value() == b.has_value(), "a and b must come together");
-    check_writable({{"out", out}}, {a, b});
-    rows += weight.values.size(0);
-    if (!a) continue;
-    check_tensor("a", a, kFloating, {kAnySize, width}, out.device);
-    check_tensor("b", b, kFloating, {weight.values.size(0), a->size(0)}, out.device);
-    ranks += a->size(0);
-  }
-  const int64_t margin = std::max(ranks, out.size(1) - width);
-  check_shape("out", out, {rows + margin, width + margin});
-  dispatch(context, out, args);
+  check_rank("weight", weight.values, 2);
+  check_shape("out", out, {weight.values.size(0), weight.width()});
+  check_stored(weight, weight.width(), out);
+  dispatch(context, out, PackArgs{{{.from = weight, .to = out}}});
 }
 
 }  // namespace hopkern

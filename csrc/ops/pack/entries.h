@@ -1,4 +1,4 @@
-// Linear layers and their LoRA adapters, copied into one matrix.
+// Copies matrices, in whatever form they are stored, into parts of 16-bit ones.
 // Only Python calls it, so it is not among the installed headers.
 #pragma once
 
@@ -35,27 +35,26 @@ struct StoredWeight {
 
 inline constexpr int kFp8Block = 128;
 
-// x -> x * (weight + scale * b * a)^T.
-struct AdaptedLinear {
-  StoredWeight weight;
-  std::optional<Tensor> a;  // [rank, K]
-  std::optional<Tensor> b;  // [N, rank]
+// `to` gets `from`, times the scales, from `first_row` on. The rest of it gets zeros.
+struct Piece {
+  StoredWeight from;
+  Tensor to;
+  int64_t first_row = 0;
   double scale = 1;
+  std::optional<Tensor> row_scale;  // fp32, one for each row of `from`
 };
 
-inline constexpr int kMostPackedLinears = 4;
-
-// Lays out layers that share their input as one matrix of `out`'s dtype, with R at least the sum of
-// the ranks:
-//   [ the weights, stacked   each scale * b, along a diagonal ]   sum of N rows
-//   [ each a, stacked        0                                ]   R rows
-struct PackLinearsArgs {
-  std::vector<AdaptedLinear> linears;
-  Tensor out;  // [sum of N + R, K + R]
+// All go to one dtype, and none to another's source.
+struct PackArgs {
+  std::vector<Piece> pieces;
 };
 
-HOPKERN_API void pack_linears(const Context& context, const PackLinearsArgs& args);
-void run(gpu::Target target, const Context& context, const PackLinearsArgs& args);
-std::string obstacle(gpu::Target target, const PackLinearsArgs& args);
+// For a `weight` that is `width` wide, and is to be read into `out`.
+void check_stored(const StoredWeight& weight, int64_t width, const Tensor& out);
+
+// One weight as it stands. Blocks, which lay out their own pieces, call `run`.
+HOPKERN_API void pack(const Context& context, const StoredWeight& weight, const Tensor& out);
+void run(gpu::Target target, const Context& context, const PackArgs& args);
+std::string obstacle(gpu::Target target, const PackArgs& args);
 
 }  // namespace hopkern

@@ -1,4 +1,4 @@
-"""Layers and their adapters as one matrix. csrc/ops/pack_linears/entries.h has the shapes."""
+"""A stored weight as a plain matrix. csrc/ops/pack/entries.h has the shapes."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from hopkern._runtime import Outputs, operator
-from hopkern.ops.tensors import widen
 
 _FP8_BLOCK = 128
 
@@ -34,29 +33,9 @@ class Weight(NamedTuple):
         return rows, columns if self.four_bits is None else 2 * columns
 
 
-class AdaptedLinear(NamedTuple):
-    """A linear layer whose matrix is `weight + scale * b @ a`."""
-
-    weight: Weight
-    a: Tensor | None = None
-    b: Tensor | None = None
-    scale: float = 1.0
-
-
 class PackArgs(NamedTuple):
+    weight: Weight
     dtype: torch.dtype
-    margin: int  # R, at least the sum of the ranks
-    first: AdaptedLinear
-    second: AdaptedLinear | None = None
-    third: AdaptedLinear | None = None
-    fourth: AdaptedLinear | None = None
-
-    def linears(self) -> list[AdaptedLinear]:
-        return [x for x in (self.first, self.second, self.third, self.fourth) if x is not None]
-
-    def shape(self) -> tuple[int, int]:
-        rows = sum([linear.weight.values.shape[0] for linear in self.linears()])
-        return rows + self.margin, self.first.weight.shape()[1] + self.margin
 
 
 def _matrix(weight: Weight) -> Tensor:
@@ -78,21 +57,11 @@ def _matrix(weight: Weight) -> Tensor:
     return flat.view(rows, columns)
 
 
-def _forward(args: PackArgs) -> Outputs:
-    out = args.first.weight.values.new_zeros(args.shape(), dtype=args.dtype)
-    row, rank, width = 0, 0, out.shape[1] - args.margin
-    below = out[out.shape[0] - args.margin :, :width]
-    for weight, a, b, scale in args.linears():
-        rows = out[row : row + len(weight.values)]
-        rows[:, :width] = _matrix(weight)
-        row += len(rows)
-        if a is not None and b is not None:
-            below[rank : rank + a.shape[0]] = a
-            rows[:, width + rank : width + rank + a.shape[0]] = widen(b) * scale
-            rank += a.shape[0]
-    return {"out": out}
+@operator(reference=lambda args: {"out": _matrix(args.weight).to(args.dtype, copy=True)})
+def pack(args: PackArgs) -> Outputs:
+    return {"out": args.weight.values.new_empty(*args.weight.shape(), dtype=args.dtype)}
 
 
-@operator(reference=_forward)
-def pack_linears(args: PackArgs) -> Outputs:
-    return {"out": args.first.weight.values.new_empty(*args.shape(), dtype=args.dtype)}
+def dense(weight: Weight, dtype: torch.dtype) -> Tensor:
+    """The weight itself, if it already is such a matrix."""
+    return weight.values.to(dtype) if weight.scale is None else pack(PackArgs(weight, dtype))["out"]
