@@ -79,6 +79,7 @@ void allocate_scratch(Problem& p, bool packed, gpu::Call& call) {
 
 // Where the splits of `heads`, which count through the batch, write their parts of `total`.
 Rows split_rows(gpu::Call& call, const Tensor& total, Range heads, Splits splits) {
+  if (splits.count() == 1) return {};
   const int64_t row = total.size(-1) * size_of(splits.are_wide() ? DType::kFloat32 : total.dtype);
   const int64_t part = total.size(-3) * row;
   const int64_t head = splits.count() * part;
@@ -152,11 +153,14 @@ void differentiate(const Context& context, const AttentionArgs& args,
   const int key_tiles = p.capacity.keys / std::max(batch, 1);
   const Range whole{0, plan.whole_heads};
   const Range rest{whole.end, heads};
+  // An allocator may launch kernels, so nothing is allocated between launches that overlap.
+  const Rows k_parts = split_rows(call, k_grad, rest, plan.splits);
+  const Rows v_parts = split_rows(call, v_grad, rest, plan.splits);
   const auto use = [&](Splits splits) {
     const bool is_split = splits.count() > 1;
     p.splits = splits;
-    p.k_grad = is_split ? split_rows(call, k_grad, rest, splits) : rows_of(k_grad);
-    p.v_grad = is_split ? split_rows(call, v_grad, rest, splits) : rows_of(v_grad);
+    p.k_grad = is_split ? k_parts : rows_of(k_grad);
+    p.v_grad = is_split ? v_parts : rows_of(v_grad);
     params.job_heads = Divisor(p.geometry.group.value / splits.heads);
     params.order = choose_order(workload, splits);
   };
