@@ -30,7 +30,7 @@ HOPKERN_DEVICE void with_16_bit_type(DType dtype, Visit visit) {
 }
 
 // A tile's factors, in shared memory. Only FP8 operands have scales.
-template <int kRows, int kChannels, bool kFp8>
+template <int kRows, int kChannels, bool kFp8, bool kPingPongs = false>
 struct alignas(16) EpilogueTables {
   static constexpr bool kHasScales = kFp8;
 
@@ -62,20 +62,23 @@ struct alignas(16) EpilogueTables {
       }
     }
 
-    HOPKERN_DEVICE void fill(EpilogueTables& tables, const Factors& factors,
-                             const Output& output) const {
+    // In ping-pong, the `second` warpgroup's entries are the second half of each table.
+    HOPKERN_DEVICE void fill(EpilogueTables& tables, const Factors& factors, const Output& output,
+                             int channels = kChannels, bool second = false) const {
+      const Vector& scales = factors.channel_scale;
       const float row_scale = row_scale_ != nullptr ? *row_scale_ : 1.0F;
       const float weight_scale = weight_scale_ != nullptr ? *weight_scale_ : 1.0F;
       const float bias = load_float(bias_, bias_dtype_);
-      if (kFp8 && index_ < kRows) tables.row_scales[index_] = row_scale;
-      if (index_ >= kChannels) return;
-      if (kFp8) tables.weight_scales[index_] = weight_scale;
-      tables.biases[index_] = bias;
-      if (!output.scaled) return;
-      const Vector& scales = factors.channel_scale;
       const float divisor = factors.output_scale != nullptr ? *factors.output_scale : 1.0F;
-      const float scale = scales.data != nullptr ? load_float(scales.at(own_), scales.dtype) : 1.0F;
-      tables.output_scales[index_] = scale * multiplier_for(divisor);
+      const float scale =
+          load_float(scales.data != nullptr ? scales.at(own_) : nullptr, scales.dtype);
+      if (kFp8 && index_ < kRows) tables.row_scales[index_ + second * kRows] = row_scale;
+      if (index_ >= channels) return;
+      const int own = index_ + second * (kChannels / 2);
+      if (kFp8) tables.weight_scales[own] = weight_scale;
+      tables.biases[own] = bias;
+      if (!output.scaled) return;
+      tables.output_scales[own] = (scales.data != nullptr ? scale : 1.0F) * multiplier_for(divisor);
     }
 
    private:
@@ -100,7 +103,7 @@ struct alignas(16) EpilogueTables {
   float biases[kChannels];
   float output_scales[kChannels];
   float weight_scales[kFp8 ? kChannels : 2];
-  float row_scales[kFp8 ? kRows : 2];
+  float row_scales[kFp8 ? kRows << kPingPongs : 2];
 };
 
 HOPKERN_DEVICE float2 two_at(const float* place) { return *reinterpret_cast<const float2*>(place); }

@@ -33,56 +33,98 @@ HOPKERN_DEVICE void prefetch_residual(const Params& params, const Tile& tile, in
   }
 }
 
+// The warps that serve the epilogue. One of their threads speaks to TMA.
 template <class C>
-HOPKERN_DEVICE void serve_epilogue(const Params& params, Shared<C>& shared) {
-  wait_for_previous_grid();
-  const Roles<C> roles(params);
-  const int thread = static_cast<int>(threadIdx.x % kServers);
-  for_each_tile(params, [&](const Tile& tile) {
-    // Calls visit(place, column, row) for each TMA box of a pass.
-    const auto for_each_box = [&](int pass, auto visit) {
-#pragma unroll 1
-      for (int warpgroup = 0; warpgroup < roles.warpgroups(); ++warpgroup) {
-        C::for_each_box(params, shared.slot(params, roles.slot(warpgroup, pass)), tile,
-                        roles.group(warpgroup, pass), visit);
-      }
-    };
+class Server {
+ public:
+  HOPKERN_DEVICE Server(const Params& params, Shared<C>& shared)
+      : params_(params), shared_(shared), roles_(params) {}
+
+  HOPKERN_DEVICE void run() {
+    wait_for_previous_grid();
+    if (roles_.ping_pong) {
+      for_each_tile(params_, [&](const Tile& tile) { serve_in_ping_pong(tile); }, -1);
+    } else {
+      for_each_tile(params_, [&](const Tile& tile) { serve(tile); });
+    }
+    if (thread() == 0) wait_stores();
+  }
+
+ private:
+  HOPKERN_DEVICE static int thread() { return static_cast<int>(threadIdx.x % kServers); }
+
+  HOPKERN_DEVICE void serve(const Tile& tile) {
 #pragma unroll 1
     for (int pass = 0; pass < C::kPasses; ++pass) {
-      Barrier& ready = shared.epilogue.full[roles.barrier(tile, pass)];
-      if (roles.waits_for_slot(pass) && thread == 0) {
-        wait_stores();
-        const int end = params.residual_bytes == 0 ? 0 : roles.ping_pong ? C::kPasses : pass + 1;
-#pragma unroll 1
-        for (int each = pass; each < end; ++each) {
-          for_each_box(each, [&](void* place, int column, int row) {
-            ready.expect(params.residual_bytes);
-            tma_load(Eviction::kFirst, place, ready, params.residual, column, row);
-          });
-        }
-      }
-      if (pass == 0) {
-#pragma unroll 1
-        for (int i = thread; i < C::table_size(params.tiling); i += kServers) {
-          typename C::Tables::Entry(params.factors, params.output, params.tiling, tile.row,
-                                    tile.channel, i)
-              .fill(shared.tables, params.factors, params.output);
-        }
-        const bool is_late = params.residual_bytes == 0 || (C::kPasses > 1 && !roles.ping_pong);
-        if (params.output.residual != nullptr && is_late) prefetch_residual(params, tile, thread);
-      }
-      ready.arrive();
-      shared.epilogue.empty[roles.barrier(tile, pass)].wait(roles.parity(tile));
-      if (params.stages_output && thread == 0) {
-        for_each_box(pass, [&](void* place, int column, int row) {
-          tma_store(place, params.out, column, row);
-        });
-        commit_stores();
-      }
+      prepare_slots(tile, pass);
+      if (pass == 0) fill_tables(tile);
+      shared_.epilogue.full[roles_.barrier(tile, pass)].arrive();
+      store_slots(tile, pass);
     }
-  });
-  if (thread == 0) wait_stores();
-}
+  }
+
+  // The next tile gets its tables a turn ahead, and each slot as soon as this one has left it. So
+  // where epilogues take longer than products, the two warpgroups' overlap.
+  HOPKERN_DEVICE void serve_in_ping_pong(const Tile& tile) {
+    const bool has_next = tile.is_rehearsal() || !tile.is_last;
+    const Tile next = tile_at(params_, tile.turn + has_next);
+    if (tile.turn == 0) named_sync(kRehearsed, kWarpgroup + kServers);
+    if (has_next) fill_tables(next);
+#pragma unroll 1
+    for (int pass = 0; pass < C::kPasses; ++pass) {
+      if (!tile.is_rehearsal()) store_slots(tile, pass);
+      if (!has_next) continue;
+      prepare_slots(next, pass);
+      shared_.epilogue.full[roles_.barrier(next, pass)].arrive();
+    }
+  }
+
+  // Calls visit(place, column, row) for each TMA box of a pass.
+  template <class Visit>
+  HOPKERN_DEVICE void for_each_box(const Tile& tile, int pass, Visit visit) {
+#pragma unroll 1
+    for (int warpgroup = 0; warpgroup < roles_.warpgroups(); ++warpgroup) {
+      C::for_each_box(params_, shared_.slot(params_, roles_.slot(warpgroup, pass)), tile,
+                      roles_.group(warpgroup, pass), visit);
+    }
+  }
+
+  HOPKERN_DEVICE void prepare_slots(const Tile& tile, int pass) {
+    if (thread() != 0) return;
+    wait_stores();
+    if (params_.residual_bytes == 0) return;
+    Barrier& ready = shared_.epilogue.full[roles_.barrier(tile, pass)];
+    for_each_box(tile, pass, [&](void* place, int column, int row) {
+      ready.expect(params_.residual_bytes);
+      tma_load(Eviction::kFirst, place, ready, params_.residual, column, row);
+    });
+  }
+
+  HOPKERN_DEVICE void fill_tables(const Tile& tile) {
+    const Tiling& tiling = params_.tiling;
+#pragma unroll 1
+    for (int i = thread(); i < C::table_size(tiling); i += kServers) {
+      typename C::Tables::Entry(params_.factors, params_.output, tiling, tile.row, tile.channel, i)
+          .fill(shared_.tables, params_.factors, params_.output, tiling.tile_channels,
+                roles_.ping_pong && tile.turn % 2 == 1);
+    }
+    const bool is_late = params_.residual_bytes == 0 || C::kPasses > 1 || roles_.ping_pong;
+    if (params_.output.residual != nullptr && is_late) prefetch_residual(params_, tile, thread());
+  }
+
+  HOPKERN_DEVICE void store_slots(const Tile& tile, int pass) {
+    shared_.epilogue.empty[roles_.barrier(tile, pass)].wait(roles_.parity(tile));
+    if (!params_.stages_output || thread() != 0) return;
+    for_each_box(tile, pass, [&](void* place, int column, int row) {
+      tma_store(place, params_.out, column, row);
+    });
+    commit_stores();
+  }
+
+  const Params& params_;
+  Shared<C>& shared_;
+  Roles<C> roles_;
+};
 
 template <class C>
 HOPKERN_DEVICE void consume(const Params& params, Shared<C>& shared) {
@@ -91,11 +133,13 @@ HOPKERN_DEVICE void consume(const Params& params, Shared<C>& shared) {
   Reader<C> reader(params, shared, roles.group(warpgroup, 0));
   // As a call, this would serialise wgmma.
   const auto visit = [&](const Tile& tile) __attribute__((always_inline)) {
+    if (C::kPingPongs && !tile.is_rehearsal()) wait_for_previous_grid();
     if (roles.ping_pong && tile.turn > 0) reader.skip_tile();
-    reader.begin_tile();
+    reader.begin_tile(tile);
     C::consume_tile(params, shared, reader, tile, warpgroup);
   };
-  for_each_tile(params, visit, roles.ping_pong ? warpgroup : 0, roles.ping_pong ? 2 : 1);
+  if (!C::kPingPongs) wait_for_previous_grid();
+  for_each_tile(params, visit, roles.ping_pong ? -warpgroup : 0, roles.ping_pong ? 2 : 1);
 }
 
 template <class C>
@@ -131,13 +175,12 @@ __global__ void __launch_bounds__((C::kWarpgroups + 1) * kWarpgroup, 1)
   const int helper = warp_index() - C::kWarpgroups * kWarpgroup / kWarp;
   if (helper < 0) {
     if constexpr (C::kWarpgroups > 1) grow_registers<C::kWarpgroups == 2 ? 232 : 160>();
-    wait_for_previous_grid();
     consume(params, shared);
   } else {
     if constexpr (C::kWarpgroups > 1) shrink_registers<C::kWarpgroups == 2 ? 40 : 32>();
     if (helper == 0) produce_weight(params, shared);
     if (helper == 1) produce_x(params, shared);
-    if (helper >= 2) serve_epilogue(params, shared);
+    if (helper >= 2) Server<C>(params, shared).run();
   }
 }
 

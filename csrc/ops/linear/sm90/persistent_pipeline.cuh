@@ -11,6 +11,7 @@ namespace hopkern::gemm::persistent {
 using namespace sm90;
 
 inline constexpr int kServers = 2 * kWarp;  // threads that serve the epilogue
+inline constexpr int kRehearsed = 3;  // the named barrier at which they wait for the rehearsal
 
 struct Params {
   Operands operands;
@@ -71,6 +72,10 @@ struct Tile {
   int channel;
   int turn;  // how many of this block's tiles came before
   bool is_last;
+
+  // Between other kernels, the epilogue's code is not in the instruction caches, and runs at a
+  // third of its pace. In ping-pong, the warpgroup that has the second tile first runs it on zeros.
+  HOPKERN_DEVICE bool is_rehearsal() const { return turn < 0; }
 };
 
 // A tile's groups of 64, by warpgroup and pass. In ping-pong, one warpgroup has them all and each
@@ -85,29 +90,35 @@ struct Roles {
     return (ping_pong ? 0 : warpgroup * C::kPasses) + pass;
   }
   HOPKERN_DEVICE int slot(int warpgroup, int pass) const { return ping_pong ? pass : warpgroup; }
-  HOPKERN_DEVICE bool waits_for_slot(int pass) const { return pass == 0 || !ping_pong; }
   HOPKERN_DEVICE int barrier(const Tile& tile, int pass) const {
-    return (ping_pong ? tile.turn % 2 * C::kPasses : 0) + pass;
+    return (ping_pong ? (tile.turn & 1) * C::kPasses : 0) + pass;
   }
   HOPKERN_DEVICE int parity(const Tile& tile) const { return tile.turn >> ping_pong & 1; }
 
   bool ping_pong;
 };
 
+HOPKERN_DEVICE int tile_index(const Params& params, int turn) {
+  return Member(params.tiling.cluster).cluster_index + turn * params.clusters;
+}
+
+HOPKERN_DEVICE Tile tile_at(const Params& params, int turn) {
+  const Tiling& tiling = params.tiling;
+  const Member member(tiling.cluster);
+  const int index = tile_index(params, greater(turn, 0));
+  const TileOrder::Tile tile = params.order[index];
+  return {tiling.first_row(tile.row * tiling.cluster.rows + member.row),
+          tiling.first_channel(tile.column * tiling.cluster.channels + member.channel), turn,
+          index + params.clusters >= params.order.count()};
+}
+
 // Calls visit(tile) for every step-th of this block's tiles, from the first-th on.
 template <class Visitor>
 HOPKERN_DEVICE void for_each_tile(const Params& params, Visitor visit, int first = 0,
                                   int step = 1) {
-  const Tiling& tiling = params.tiling;
 #pragma unroll 1
-  for (int turn = first;; turn += step) {
-    const Member member(tiling.cluster);
-    const int index = member.cluster_index + turn * params.clusters;
-    if (index >= params.order.count()) return;
-    const TileOrder::Tile tile = params.order[index];
-    visit(Tile{tiling.first_row(tile.row * tiling.cluster.rows + member.row),
-               tiling.first_channel(tile.column * tiling.cluster.channels + member.channel), turn,
-               index + params.clusters >= params.order.count()});
+  for (int turn = first; tile_index(params, turn) < params.order.count(); turn += step) {
+    visit(tile_at(params, turn));
   }
 }
 
@@ -175,7 +186,9 @@ class Reader {
         group_(group),
         peer_(Member(params.tiling.cluster).peer_of_lane(params.tiling.cluster)) {}
 
-  HOPKERN_DEVICE void begin_tile() { left_ = params_.tiling.blocks; }
+  HOPKERN_DEVICE void begin_tile(const Tile& tile) {
+    left_ = tile.is_rehearsal() ? 0 : params_.tiling.blocks;
+  }
 
   HOPKERN_DEVICE void skip_tile() {
     fetched_.skip_tile(params_);

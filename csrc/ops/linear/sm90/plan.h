@@ -110,6 +110,13 @@ struct Widths {
   [[nodiscard]] HOPKERN_HOST_DEVICE constexpr int after(int width) const {
     return width + (width < fine ? 8 : 16);
   }
+
+  // The last of the lower half of those from `low` to `high`.
+  [[nodiscard]] HOPKERN_HOST_DEVICE constexpr int middle(int low, int high) const {
+    int width = low;
+    while (after(width) < (low + high) / 2) width = after(width);
+    return width;
+  }
 };
 
 HOPKERN_HOST_DEVICE constexpr Widths swapped_widths(bool fp8, int warpgroups, int passes) {
@@ -122,7 +129,7 @@ struct SharedLayout {
   static constexpr int kMaxStages = 12;
 
   HOPKERN_HOST_DEVICE static constexpr int header_bytes(bool coarse) {
-    return (coarse ? 4 : 3) * 1024;
+    return (coarse ? 5 : 3) * 1024;
   }
 
   explicit SharedLayout(const Plan& plan);

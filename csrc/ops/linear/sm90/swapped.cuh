@@ -73,8 +73,9 @@ class Slot {
   int pitch_;
 };
 
-// In fp32, eight lanes fill a sector without help. `channel` is the thread's upper one.
-template <int kWidth>
+// In fp32, eight lanes fill a sector without help. `channel` is the thread's upper one. It has
+// kLoads of the residual in flight.
+template <int kLoads, int kWidth>
 HOPKERN_DEVICE void write_fp32(const Params& params, Accumulator<kWidth>& sum, int count,
                                int first_row, int channel) {
   const Output& output = params.output;
@@ -86,7 +87,7 @@ HOPKERN_DEVICE void write_fp32(const Params& params, Accumulator<kWidth>& sum, i
   // Calls visit(sum, its place, whether it is part of the output).
   const auto for_each = [&](auto* matrix, int64_t stride, auto visit) {
     auto* place = matrix + row * stride + output_channel(channel, output.gated());
-    for_each_register<kWidth / 2, 4, 16>(count, [&](int i) {
+    for_each_register<kWidth / 2, 4, kLoads>(count, [&](int i) {
 #pragma unroll
       for (int j = i; j < i + 4; ++j) {
         visit(sum[j], place + j % 2 * stride + 8 * sum.half(j),
@@ -114,8 +115,9 @@ struct Swapped {
   static constexpr bool kCoarse = kCoarseSums;
   static constexpr bool kPromotes = kFp8 && !kCoarse;
   static constexpr bool kPingPongs = !kPromotes && kWarpgroups == 2;
-  static constexpr int kMostWidth = swapped_widths(kPromotes, kWarpgroups, kPasses).most;
-  using Tables = EpilogueTables<kMostWidth, kWarpgroups * kPasses * kGroupRows, kFp8>;
+  static constexpr Widths kWidths = swapped_widths(kPromotes, kWarpgroups, kPasses);
+  static constexpr int kMostWidth = kWidths.most;
+  using Tables = EpilogueTables<kMostWidth, kWarpgroups * kPasses * kGroupRows, kFp8, kPingPongs>;
   using Sums = Accumulator<kMostWidth>;
 
   HOPKERN_DEVICE static int table_size(const Tiling& tiling) {
@@ -128,17 +130,23 @@ struct Swapped {
     visit(slot, (tile.channel + group * kGroupRows) >> params.output.gated(), tile.row);
   }
 
+  // By halves, since each jump past a main loop may miss the instruction caches.
+  template <int kLow = kWidths.least, int kHigh = kMostWidth, class Visit>
+  HOPKERN_DEVICE static bool with_width(int rows, Visit visit) {
+    if constexpr (kLow == kHigh) {
+      return visit(std::integral_constant<int, kLow>{});
+    } else {
+      constexpr int kMiddle = Widths(kWidths).middle(kLow, kHigh);
+      return rows <= kMiddle ? with_width<kLow, kMiddle>(rows, visit)
+                             : with_width<Widths(kWidths).after(kMiddle), kHigh>(rows, visit);
+    }
+  }
+
   // Returns whether it has written the tile too.
-  template <int kWidth = swapped_widths(kPromotes, kWarpgroups, kPasses).least>
+  template <int kWidth>
   HOPKERN_DEVICE static bool sum_blocks(const Params& params, Shared<Swapped>& shared,
                                         Reader<Swapped>& reader, const Tile& tile, int warpgroup,
                                         Sums (&wide)[kPasses]) {
-    if constexpr (kWidth < kMostWidth) {
-      constexpr int kNext = swapped_widths(kPromotes, kWarpgroups, kPasses).after(kWidth);
-      if (params.tiling.tile_rows > kWidth) {
-        return sum_blocks<kNext>(params, shared, reader, tile, warpgroup, wide);
-      }
-    }
     Accumulator<kWidth> sums[kPasses];
 #pragma unroll
     for (auto& sum : sums) sum.fill(0.0F);
@@ -177,15 +185,15 @@ struct Swapped {
     return false;
   }
 
-  // `channel` is the thread's upper one in the tile.
+  // `channel` is the place of the thread's upper one in the tables, and `row` that of the first.
   template <int kWidth>
   HOPKERN_DEVICE static void scale_and_add_bias(const Tables& tables, Accumulator<kWidth>& sum,
-                                                int count, int channel) {
+                                                int count, int channel, int row = 0) {
     const float biases[2]{tables.biases[channel], tables.biases[channel + 8]};
     if constexpr (kFp8) {
       const float scales[2]{tables.weight_scales[channel], tables.weight_scales[channel + 8]};
       for_each_register<kWidth / 2, 2, 32>(count, [&](int i) {
-        const float2 rows = two_at(&tables.row_scales[sum.column(i)]);
+        const float2 rows = two_at(&tables.row_scales[row + sum.column(i)]);
         sum[i] = fmaf(sum[i] * rows.x, scales[sum.half(i)], biases[sum.half(i)]);
         sum[i + 1] = fmaf(sum[i + 1] * rows.y, scales[sum.half(i)], biases[sum.half(i)]);
       });
@@ -196,8 +204,8 @@ struct Swapped {
 
   // All between the product and the residual.
   HOPKERN_DEVICE static void finish(const Output& output, const Tables& tables, Sums& sum,
-                                    int count, int channel) {
-    scale_and_add_bias(tables, sum, count, channel);
+                                    int count, int channel, int row) {
+    scale_and_add_bias(tables, sum, count, channel, row);
     if (kCoarse && output.dtype == DType::kFloat8E4M3 && output.activation != Activation::kNone &&
         !output.gated()) {
       return activate_coarsely(sum, count, output.activation,
@@ -214,17 +222,24 @@ struct Swapped {
                                           Reader<Swapped>& reader, const Tile& tile,
                                           int warpgroup) {
     Sums sums[kPasses];
-    if (sum_blocks(params, shared, reader, tile, warpgroup, sums)) return;
+    const auto sum_all = [&](auto width) __attribute__((always_inline)) {
+      return sum_blocks<decltype(width)::value>(params, shared, reader, tile, warpgroup, sums);
+    };
+    if (with_width(params.tiling.tile_rows, sum_all)) return;
     const Roles<Swapped> roles(params);
     const Output& output = params.output;
     const int count = params.tiling.tile_rows / 2;
     Sums& sum = sums[0];
-    shared.epilogue.full[roles.barrier(tile, 0)].wait(roles.parity(tile));
+    const bool rehearses = kPingPongs && tile.is_rehearsal();
+    if (!rehearses) shared.epilogue.full[roles.barrier(tile, 0)].wait(roles.parity(tile));
+    const bool second = roles.ping_pong && warpgroup == 1;
 #pragma unroll 1
     for (int pass = 0; pass < kPasses; ++pass) {
       const int channel = roles.group(warpgroup, pass) * kGroupRows + sum.row(0);
-      finish(output, shared.tables, sum, count, channel);
-      if (pass > 0 && roles.waits_for_slot(pass)) {
+      finish(output, shared.tables, sum, count, channel + second * kPasses * kGroupRows,
+             second * kMostWidth);
+      if (rehearses) return named_arrive(kRehearsed, kWarpgroup + kServers);
+      if (pass > 0) {
         shared.epilogue.full[roles.barrier(tile, pass)].wait(roles.parity(tile));
       }
       Slot slot(params, shared.slot(params, roles.slot(warpgroup, pass)));
@@ -233,9 +248,11 @@ struct Swapped {
       } else if (output.dtype == DType::kFloat8E4M3) {
         slot.write_fp8(sum, count);
       } else if constexpr (!kPromotes) {
-        output.dtype == DType::kFloat16
-            ? slot.write_16_bit<Half>(sum, count)
-            : write_fp32(params, sum, count, tile.row, tile.channel + channel);
+        output.dtype == DType::kFloat16 ? slot.write_16_bit<Half>(sum, count)
+                                        : write_fp32<kPasses == 2       ? 16
+                                                     : kWarpgroups == 3 ? 32
+                                                                        : 48>(
+                                              params, sum, count, tile.row, tile.channel + channel);
       }
       fence_async_shared();
       shared.epilogue.empty[roles.barrier(tile, pass)].arrive();
