@@ -23,6 +23,7 @@ HOPKERN_DEVICE void convert_element(const Job& job, int index) {
 
 HOPKERN_DEVICE void convert(const Params& p) {
   int index = 0;
+#pragma unroll 1
   while (static_cast<int>(blockIdx.x) >= p.jobs[index].end_block) ++index;
   const Job& job = p.jobs[index];
   const int block =
@@ -43,18 +44,19 @@ HOPKERN_DEVICE void convert(const Params& p) {
   Bits bits[kPackets]{};
 #pragma unroll
   for (int i = 0; i < kPackets; ++i) {
-    if (first + i * kThreads < job.units) bits[i] = job.from.fetch(0, first + i * kThreads);
+    if (first + i * kThreads < job.units) bits[i] = job.from.fetch_once(first + i * kThreads);
   }
+  if (job.unit == Job::kBytes16) {
 #pragma unroll
-  for (int i = 0; i < kPackets; ++i) {
-    const int unit = first + i * kThreads;
-    if (unit >= job.units) break;
-    if (job.unit == Job::kBytes16) {
-      reinterpret_cast<uint4*>(job.to.data)[unit] = bits[i].low;
-    } else {
-      job.to.put(0, unit, job.from.widened(bits[i]), job.factor);
+    for (int i = 0; i < kPackets; ++i) {
+      const int unit = first + i * kThreads;
+      if (unit < job.units) reinterpret_cast<uint4*>(job.to.data)[unit] = bits[i].low;
     }
+    return;
   }
+  Channels values[kPackets];
+  job.from.widen_all(values, bits);
+  job.to.put_all(0, first, kThreads, job.units, values, job.factor);
 }
 
 }  // namespace hopkern::input

@@ -13,7 +13,7 @@ namespace {
 
 using namespace input;
 
-// A thread's part of one row. Packets past the row's end hold zeros.
+// A thread's part of one row. Packets past the row's end repeat its last, and count in no sum.
 class Row {
  public:
   HOPKERN_DEVICE explicit Row(const Params& p) : p_(p) {
@@ -25,18 +25,19 @@ class Row {
   }
 
   HOPKERN_DEVICE void load() {
-    Bits x[kPackets]{};
-    for_each_packet([&](int i, int packet) { x[i] = p_.x.fetch(row_, packet); });
-    share_vectors(p_);
+    Bits x[kPackets];
 #pragma unroll
-    for (int i = 0; i < kPackets; ++i) x_[i] = p_.x.widened(x[i]);
+    for (int i = 0; i < kPackets; ++i) x[i] = p_.x.fetch(row_, lesser(packet(i), p_.packets - 1));
+    share_vectors(p_);
+    p_.x.widen_all(x_, x);
   }
 
   HOPKERN_DEVICE void normalize() {
-    if (p_.kind != RowNorm::kDyt) {
-      const float mean = p_.kind == RowNorm::kLayer ? mean_of(0, [](float x) { return x; }) : 0;
-      for_each_value([&](float& x) { x -= mean; });
-      const float factor = rsqrtf(mean_of(1, [](float x) { return x * x; }) + p_.epsilon);
+    if (p_.kind != RowNorm::kDyt) [[likely]] {
+      const float mean = mean_of(0, [](float sum, float x) { return sum + x; });
+      for_each_value([&](float& x) { x -= p_.kind == RowNorm::kLayer ? mean : 0; });
+      const float squares = mean_of(1, [](float sum, float x) { return fmaf(x, x, sum); });
+      const float factor = rsqrtf(squares + p_.epsilon);
       for_each_value([&](float& x) { x *= factor; });
     } else if (const float alpha = p_.alpha.scalar(); p_.shift.data == nullptr) {
       for_each_value([&](float& x) { x = fast_tanh(alpha * x); });
@@ -44,62 +45,64 @@ class Row {
       const float shift = p_.shift.scalar();
       for_each_value([&](float& x) { x = erff(alpha * x + shift); });
     }
-    for_each_packet([&](int i, int packet) {
-      const Channels weight = shared_vector(p_, 0, packet), bias = shared_vector(p_, 1, packet);
+#pragma unroll
+    for (int i = 0; i < kPackets; ++i) {
+      const int own = lesser(packet(i), p_.packets - 1);
+      const Channels weight = shared_vector(p_, 0, own), bias = shared_vector(p_, 1, own);
 #pragma unroll
       for (int j = 0; j < kChannels; ++j) x_[i].at[j] = x_[i].at[j] * weight.at[j] + bias.at[j];
-    });
+    }
   }
 
   HOPKERN_DEVICE void store() {
     float factor = p_.gain;
     if (p_.scales != nullptr) {
       const float scale = find_scale();
-      if (is_real_ && lane() == 0) p_.scales[row_] = scale * p_.gain;
-      factor = fminf(1 / scale, FLT_MAX);  // zeros stay zeros
+      if (is_real_ && packet(0) == 0) p_.scales[row_] = scale * p_.gain;
+      factor = fminf(fast_reciprocal(scale), FLT_MAX);  // zeros stay zeros
     }
-    if (is_real_)
-      for_each_packet([&](int i, int packet) { p_.h.put(row_, packet, x_[i], factor); });
+    p_.h.put_all(row_, packet(0), 1 << p_.lanes_log2, is_real_ ? p_.packets : 0, x_, factor);
   }
 
  private:
-  HOPKERN_DEVICE int lane() const { return threadIdx.x & ((1 << p_.lanes_log2) - 1); }
   HOPKERN_DEVICE int warps() const { return (1 << p_.lanes_log2) / kWarp; }
 
-  template <class Visit>
-  HOPKERN_DEVICE void for_each_packet(Visit visit) {
-#pragma unroll
-    for (int i = 0; i < kPackets; ++i) {
-      const int packet = (i << p_.lanes_log2) + lane();
-      if (packet < p_.packets) visit(i, packet);
-    }
+  HOPKERN_DEVICE int packet(int i) const {
+    return (i << p_.lanes_log2) + static_cast<int>(threadIdx.x & ((1 << p_.lanes_log2) - 1));
   }
 
   template <class Visit>
   HOPKERN_DEVICE void for_each_value(Visit visit) {
-    for_each_packet([&](int i, int) {
 #pragma unroll
-      for (float& value : x_[i].at) visit(value);
-    });
+    for (Channels& x : x_) {
+#pragma unroll
+      for (float& value : x.at) visit(value);
+    }
   }
 
-  template <class Term>
-  HOPKERN_DEVICE float mean_of(int set, Term term) {
+  template <class Add>
+  HOPKERN_DEVICE float mean_of(int set, Add add) {
     float sum = 0;
-    for_each_value([&](float x) { sum += term(x); });
-    return sum_in_warps(sum, warps(), set) / static_cast<float>(p_.packets * kChannels);
+#pragma unroll
+    for (int i = 0; i < kPackets; ++i) {
+      float own = 0;
+#pragma unroll
+      for (const float x : x_[i].at) own = add(own, x);
+      sum += packet(i) < p_.packets ? own : 0;
+    }
+    return sum_in_warps(sum, warps(), set) * p_.share;
   }
 
   // A NaN is left out of the maximum, and stays a NaN in FP8.
   HOPKERN_DEVICE float find_scale() {
     float largest = 0;
-    if (p_.static_scales[0] != nullptr) {
+    if (p_.static_scales[0] != nullptr) [[unlikely]] {
 #pragma unroll
       for (const float* scale : p_.static_scales) largest = fmaxf(largest, *scale);
       return largest;
     }
     for_each_value([&](float x) { largest = fmaxf(largest, fabsf(x)); });
-    return max_in_warps(largest, warps(), 2) / kLargestFp8;
+    return max_in_warps(largest, warps(), 2) * (1 / kLargestFp8);
   }
 
   const Params& p_;
@@ -220,7 +223,8 @@ void run(gpu::Target /*target*/, const Context& context, const LinearInputArgs& 
            .rows = static_cast<int>(args.x.numel() / depth),
            .packets = depth / kChannels,
            .lanes_log2 = std::countr_zero(std::bit_ceil(warps) * kWarp),
-           .gain = args.gain};
+           .gain = args.gain,
+           .share = 1.0F / static_cast<float>(depth)};
   set_norm(p, call, args);
   if (args.bound != nullptr) set_bound(p, call, *args.bound);
   p.first_row_block = p.first_job_block;

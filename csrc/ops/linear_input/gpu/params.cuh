@@ -21,6 +21,19 @@ struct Bits {
   uint4 low, high;  // `high` only for fp32
 };
 
+template <class T>
+HOPKERN_DEVICE uint4 narrow(const Channels& x) {
+  const auto two = [&](int i) { return pack<T>(x.at[i], x.at[i + 1]); };
+  return {two(0), two(2), two(4), two(6)};
+}
+
+HOPKERN_DEVICE uint2 narrow_to_fp8(const Channels& x) {
+  const auto two = [&](int i) -> uint32_t {
+    return __nv_cvt_float2_to_fp8x2({x.at[i], x.at[i + 1]}, __NV_SATFINITE, __NV_E4M3);
+  };
+  return {two(0) | two(2) << 16, two(4) | two(6) << 16};
+}
+
 // Values of any dtype with aligned rows, or with no data, nothing.
 struct Values {
   char* data = nullptr;
@@ -33,27 +46,47 @@ struct Values {
     return {from[0], is_wide ? from[1] : uint4{}};
   }
 
-  HOPKERN_DEVICE Channels widened(const Bits& bits) const {
-    if (dtype == DType::kFloat32) return bits_as<Channels>(bits);
-    return dtype == DType::kFloat16 ? widen<Half>(bits.low) : widen<BFloat16>(bits.low);
+  // The same, for values that L2 need not keep.
+  HOPKERN_DEVICE Bits fetch_once(int64_t packet) const {
+    const bool is_wide = dtype == DType::kFloat32;
+    const uint4* from = reinterpret_cast<const uint4*>(data) + (packet << is_wide);
+    return {__ldcs(from), is_wide ? __ldcs(from + 1) : uint4{}};
   }
 
-  HOPKERN_DEVICE void put(int row, int64_t packet, Channels x, float factor) const {
+  // These two branch once for all the packets: between other kernels, each jump misses the
+  // instruction caches.
+  template <int kCount>
+  HOPKERN_DEVICE void widen_all(Channels (&to)[kCount], const Bits (&bits)[kCount]) const {
+    const auto each = [&](auto convert) {
 #pragma unroll
-    for (float& value : x.at) value *= factor;
-    char* to = data + row * stride;
-    if (dtype == DType::kFloat32) {
-      reinterpret_cast<Bits*>(to)[packet] = bits_as<Bits>(x);
-    } else if (dtype == DType::kFloat8E4M3) {
-      const auto two = [&](int i) -> uint32_t {
-        return __nv_cvt_float2_to_fp8x2({x.at[i], x.at[i + 1]}, __NV_SATFINITE, __NV_E4M3);
-      };
-      reinterpret_cast<uint2*>(to)[packet] = {two(0) | two(2) << 16, two(4) | two(6) << 16};
-    } else if (dtype == DType::kFloat16) {
-      store(reinterpret_cast<Half*>(to) + packet * kChannels, x);
-    } else {
-      store(reinterpret_cast<BFloat16*>(to) + packet * kChannels, x);
+      for (int i = 0; i < kCount; ++i) to[i] = convert(bits[i]);
+    };
+    if (dtype == DType::kFloat32) return each([](const Bits& x) { return bits_as<Channels>(x); });
+    if (dtype == DType::kFloat16) return each([](const Bits& x) { return widen<Half>(x.low); });
+    each([](const Bits& x) { return widen<BFloat16>(x.low); });
+  }
+
+  // x[i] * factor goes to packet first + i * step of the row, if that is below `end`.
+  HOPKERN_DEVICE void put_all(int row, int first, int step, int end, Channels (&x)[kPackets],
+                              float factor) const {
+#pragma unroll
+    for (Channels& packet : x) {
+#pragma unroll
+      for (float& value : packet.at) value *= factor;
     }
+    const auto each = [&](auto convert) {
+#pragma unroll
+      for (int i = 0; i < kPackets; ++i) {
+        const auto bits = convert(x[i]);
+        auto* to = reinterpret_cast<std::remove_const_t<decltype(bits)>*>(data + row * stride);
+        if (first + i * step < end) to[first + i * step] = bits;
+      }
+    };
+    if (dtype == DType::kFloat16) return each([](const Channels& y) { return narrow<Half>(y); });
+    if (dtype == DType::kBFloat16)
+      return each([](const Channels& y) { return narrow<BFloat16>(y); });
+    if (dtype == DType::kFloat32) return each([](const Channels& y) { return bits_as<Bits>(y); });
+    each([](const Channels& y) { return narrow_to_fp8(y); });
   }
 
   // Asks L2 for a vector of `packets`, by the whole block.
@@ -118,6 +151,7 @@ struct Params {
   int packets;     // of a row
   int lanes_log2;  // of the threads of a row
   float epsilon, gain;
+  float share;  // 1 / K
   RowNorm::Kind kind;
   int first_job_block, first_row_block;
   Bound bound;
@@ -134,15 +168,18 @@ struct Shared {
 // The block's threads bring the norm's weight and bias into shared memory, once for all its rows.
 HOPKERN_DEVICE void share_vectors(const Params& p) {
   uint4* planes = dynamic_shared<Shared>().planes;
+#pragma unroll 1
   for (int packet = static_cast<int>(threadIdx.x); packet < p.packets; packet += kThreads) {
     const auto fetch = [&](const Values& vector, float absent) {
       const uint32_t word = bits_as<uint32_t>(absent);  // An absent vector's dtype is fp32.
       const uint4 four{word, word, word, word};
       return vector.data == nullptr ? Bits{four, four} : vector.fetch(0, packet);
     };
-    const Bits weight_bits = fetch(p.weight, 1), bias_bits = fetch(p.bias, 0);
-    const auto weight = bits_as<Bits>(p.weight.widened(weight_bits));
-    const auto bias = bits_as<Bits>(p.bias.widened(bias_bits));
+    const Bits weight_bits[]{fetch(p.weight, 1)}, bias_bits[]{fetch(p.bias, 0)};
+    Channels weights[1], biases[1];
+    p.weight.widen_all(weights, weight_bits);
+    p.bias.widen_all(biases, bias_bits);
+    const auto weight = bits_as<Bits>(weights[0]), bias = bits_as<Bits>(biases[0]);
     planes[packet] = weight.low;
     planes[packet + p.packets] = weight.high;
     planes[packet + 2 * p.packets] = bias.low;
@@ -160,12 +197,14 @@ HOPKERN_DEVICE Channels shared_vector(const Params& p, int which, int packet) {
 // From each warp's value to that of its run of `warps`. The whole block calls it.
 template <class Combine>
 HOPKERN_DEVICE float across_warps(float value, int warps, int set, Combine combine) {
-  if (warps == 1) return value;
+  if (warps == 1) [[likely]]
+    return value;
   float* partials = dynamic_shared<Shared>().partials[set];
   const int warp = static_cast<int>(threadIdx.x / kWarp), first = warp & -warps;
   if (lane_index() == 0) partials[warp] = value;
   __syncthreads();
   value = partials[first];
+#pragma unroll 1
   for (int i = 1; i < warps; ++i) value = combine(value, partials[first + i]);
   return value;
 }
