@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "core/check.h"
+#include "gpu/graph.h"
 
 namespace hopkern::gpu {
 namespace {
@@ -192,6 +193,40 @@ void launch_kernel(const Kernel& kernel, Device device, void* stream, const Laun
   config.hStream = static_cast<CUstream>(stream);
   void* argument = const_cast<void*>(params);
   check(launch(&config, driver_handle(kernel, device), &argument, nullptr), "launch a kernel");
+}
+
+Graph record_graph(const std::function<void(void* stream)>& body) {
+  // The caller's stream may be the default one, which cannot be captured. In the relaxed mode, this
+  // neither disturbs another thread's capture nor is refused because of it.
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  cudaStream_t stream = nullptr;
+  cudaGraph_t graph = nullptr;
+  cudaGraphExec_t ready = nullptr;
+  if (cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking) == cudaSuccess &&
+      cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed) == cudaSuccess) {
+    bool is_whole = true;
+    try {
+      body(stream);
+    } catch (const std::exception&) {
+      is_whole = false;  // The caller meets the error again when it launches them itself.
+    }
+    if (cudaStreamEndCapture(stream, &graph) == cudaSuccess && is_whole) {
+      cudaGraphInstantiate(&ready, graph);
+    }
+  }
+  if (graph != nullptr) cudaGraphDestroy(graph);
+  if (stream != nullptr) cudaStreamDestroy(stream);
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  cudaGetLastError();
+  if (ready == nullptr) return {};
+  return {ready, [](void* each) { cudaGraphExecDestroy(static_cast<cudaGraphExec_t>(each)); }};
+}
+
+void launch_graph(const Graph& graph, void* stream) {
+  static auto* const launch = from_driver<decltype(cuGraphLaunch)>("cuGraphLaunch");
+  check(launch(static_cast<CUgraphExec>(graph.get()), static_cast<CUstream>(stream)),
+        "launch a graph");
 }
 
 int max_active_clusters(const Kernel& kernel, Device device, const LaunchShape& shape) {

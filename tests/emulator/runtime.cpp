@@ -8,6 +8,7 @@
 
 #include "core/arithmetic.h"
 #include "core/check.h"
+#include "gpu/graph.h"
 #include "machine.h"
 
 namespace hopkern {
@@ -66,6 +67,9 @@ void launch_kernel(const Kernel& kernel, Device /*device*/, void* /*stream*/,
   emulator::run_grid(reinterpret_cast<emulator::Entry>(const_cast<void*>(kernel.entry)), params,
                      exact);
 }
+
+Graph record_graph(const std::function<void(void*)>& /*body*/) { return {}; }
+void launch_graph(const Graph& /*graph*/, void* /*stream*/) {}
 
 // At two blocks on an SM, unless the launch asks for more than half its shared memory. A cluster
 // lies within one GPC, so larger ones leave some SMs out.

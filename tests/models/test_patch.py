@@ -22,6 +22,7 @@ NAMES = [f"encoder.layer.{i}.attention{'.attention' * IS_NESTED}" for i in range
 CHANGES = {f"encoder.layer.{i}": "fused block" for i in range(2)} | dict.fromkeys(
     NAMES, "attention"
 )
+CHANGES["embeddings.patch_embeddings.projection"] = "patch embedding"
 PIXELS = torch.ones(1, 3, 28, 28)
 
 
@@ -48,7 +49,7 @@ def test_changes_this_model_only_and_reports_it(model):
     sibling, keys = Dinov2Model(model.config), list(model.state_dict())
     report = hopkern.patch(model)
     assert report.changes == CHANGES
-    assert str(report) == "fused block: 2 modules\nattention: 2 modules"
+    assert str(report) == "patch embedding: 1 module\nfused block: 2 modules\nattention: 2 modules"
     assert calls_hopkern(model)
     assert not calls_hopkern(sibling)
     assert list(model.state_dict()) == keys

@@ -155,10 +155,8 @@ def test_the_users_own_attention_function_stays(monkeypatch, build):
     monkeypatch.setitem(AttentionInterface._global_mapping, "values", values_alone)
     model, x = build(attn_implementation="values"), pixels("cpu", 1)
     expected = model(x)[0]
-    assert (
-        str(hopkern.patch(model))
-        == "stock code, because attn_implementation is 'values': 4 modules"
-    )
+    *_, last = str(hopkern.patch(model)).splitlines()
+    assert last == "stock code, because attn_implementation is 'values': 4 modules"
     assert torch.equal(model(x)[0], expected)
 
 

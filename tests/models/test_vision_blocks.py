@@ -352,6 +352,56 @@ def test_frozen_blocks_fuse_while_a_later_one_trains(calls):
     assert ours.encoder.layer[1].norm1.weight.grad.any()
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "qwen3.5"])
+def test_the_patch_embedding_is_a_linear_layer(device, monkeypatch, name):
+    models = variants(FAMILIES[name].model(), device, torch.float16)
+    convs = [next(x for x in model.modules() if isinstance(x, torch.nn.Conv2d)) for model in models]
+    x = torch.randn(2, 3, 35, 18).half()
+    exact, plain = (conv(like(x, conv)) for conv in convs[1:])
+    with pytest.raises(RuntimeError, match="type"):
+        convs[0](x.to(device).float())
+    with torch.enable_grad():
+        assert convs[0](x.to(device)).requires_grad
+    monkeypatch.delattr(torch.nn.Conv2d, "_conv_forward")
+    assert_accurate(convs[0](x.to(device)), exact, plain)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_fp8", [False, True])
+def test_a_repeated_call_is_replayed_and_follows_every_change(is_fp8):
+    ours, _ = patched(DINOV2, device="cuda")
+    if is_fp8:
+        hopkern.quantize(ours)
+    layer, x = ours.encoder.layer[0], like(torch.randn(2, 300, 64), ours)
+    changes = [
+        lambda: None,
+        x.normal_,
+        layer.norm1.weight.neg_,
+        lambda: setattr(layer.norm2, "eps", 0.5),
+        lambda: setattr(layer.mlp.fc2.bias, "data", -layer.mlp.fc2.bias),
+    ]
+    for change in changes:
+        change()
+        expected = copy.deepcopy(layer)(x)
+        for _ in range(8):
+            assert torch.equal(layer(x), expected)
+    with torch.profiler.profile() as profile:
+        layer(x)
+    assert "cuGraphLaunch" in {event.name for event in profile.events()}
+
+
+@pytest.mark.gpu
+def test_depth_anythings_backbone_can_be_captured():
+    ours, _ = patched(FAMILIES["depth anything"], device="cuda")
+    x, graph = like(PIXELS, ours)[None], torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = ours.get_intermediate_layers(x)[0][0][0]
+    x.normal_()
+    graph.replay()
+    assert relative_error(out, ours.get_intermediate_layers(x)[0][0][0]) < 1e-3
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("is_fp8", [False, True])
 def test_a_graph_needs_no_warm_up_and_follows_the_weights(calls, is_fp8):

@@ -1,5 +1,6 @@
 #include "binding/entry.h"
 #include "blocks/vision/block.h"
+#include "blocks/vision/embedding.h"
 #include "core/check.h"
 
 namespace hopkern::binding {
@@ -109,6 +110,12 @@ HOPKERN_OPERATOR(vision_block) {
                                       : DType::kFloat32;
   }
   call.run(args.x.device, vision::block, args);
+}
+
+HOPKERN_OPERATOR(embed_patches) {
+  const vision::EmbeddingArgs args{in.tensor("images"), in.tensor("weight"),
+                                   in.optional_tensor("bias"), call.output("out")};
+  call.run(args.images.device, vision::embed_patches, args);
 }
 
 }  // namespace hopkern::binding

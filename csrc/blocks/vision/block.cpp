@@ -6,11 +6,12 @@
 #include <utility>
 
 #include "arch/cpu/call.h"
+#include "blocks/vision/declining.h"
 #include "blocks/vision/parameters.h"
+#include "blocks/vision/replay.h"
 #include "blocks/vision/workspace.h"
 #include "core/check.h"
 #include "core/dispatch.h"
-#include "gpu/call.h"
 #include "hopkern/attention.h"
 #include "hopkern/dyt.h"
 #include "ops/attention/entries.h"
@@ -323,30 +324,30 @@ template <class Machine>
 void run(Machine /*machine*/, const Context& context, const Block& block) {
   const BlockArgs& args = block.args;
   constexpr bool kIsOnGpu = std::is_base_of_v<gpu::Target, Machine>;
-  Workspace sizes(args.x.device, nullptr);
-  Sequence(args, kIsOnGpu, sizes, nullptr).run();
-  const auto run_in = [&](auto&& call) {
-    Workspace workspace(args.x.device, call.template scratch<char>(sizes.peak()));
-    Sequence(args, kIsOnGpu, workspace, &context).run();
+  const auto scratch_bytes = [&args] {
+    Workspace sizes(args.x.device, nullptr);
+    Sequence(args, kIsOnGpu, sizes, nullptr).run();
+    return sizes.peak();
+  };
+  const auto run_in = [&args](const Context& own, char* scratch) {
+    Workspace workspace(args.x.device, scratch);
+    Sequence(args, kIsOnGpu, workspace, &own).run();
   };
   if constexpr (kIsOnGpu) {
-    run_in(gpu::Call(context, args.x.device));
+    run_or_replay(context, args, {scratch_bytes, run_in});
   } else {
-    run_in(cpu::Call(context));
+    cpu::Call call(context);
+    run_in(context, call.scratch<char>(scratch_bytes()));
   }
 }
 
 }  // namespace
 
 void block(const Context& context, const BlockArgs& args) {
-  Context throwing = context;  // so that the first operator to decline ends the sequence
-  throwing.declined = nullptr;
-  try {
+  run_or_decline(context, [&](const Context& own) {
     check_block(args);
-    dispatch(throwing, args.x, Block{args});
-  } catch (const Unsupported& error) {
-    decline(context, error.what());
-  }
+    dispatch(own, args.x, Block{args});
+  });
 }
 
 }  // namespace hopkern::vision

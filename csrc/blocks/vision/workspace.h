@@ -7,6 +7,7 @@
 
 #include "core/arithmetic.h"
 #include "core/layout.h"
+#include "core/views.h"
 #include "hopkern/tensor.h"
 
 namespace hopkern::vision {
@@ -56,15 +57,5 @@ class Workspace {
   int64_t used_ = 0;
   int64_t peak_ = 0;
 };
-
-// `count` entries of dimension `dim`, from `first` on.
-inline Tensor narrowed(Tensor tensor, int dim, int64_t first, int64_t count) {
-  if (tensor.data != nullptr) {
-    tensor.data =
-        static_cast<char*>(tensor.data) + first * tensor.stride(dim) * size_of(tensor.dtype);
-  }
-  tensor.shape[dim] = count;
-  return tensor;
-}
 
 }  // namespace hopkern::vision

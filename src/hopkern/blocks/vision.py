@@ -137,3 +137,37 @@ def vision_block(args: BlockArgs) -> Tensor | str:
     from hopkern.blocks.vision_reference import block  # It imports these records.
 
     return block(args)
+
+
+class EmbeddingArgs(NamedTuple):
+    """A convolution whose stride is its kernel."""
+
+    images: Tensor  # [B, C, H, W]
+    weight: Tensor  # [N, C, height, width]
+    bias: Tensor | None = None
+    autocast: torch.dtype | None = None
+
+
+def _allocate_tokens(args: EmbeddingArgs) -> Outputs:
+    (batch, _, rows, columns), (width, _, high, wide) = args.images.shape, args.weight.shape
+    rows, columns = rows // high, columns // wide
+    shape, strides = (
+        (batch, width, rows, columns),
+        (rows * columns * width, 1, columns * width, width),
+    )
+    return {"out": args.images.new_empty_strided(shape, strides, dtype=args.autocast)}
+
+
+def embed_patches(args: EmbeddingArgs) -> Tensor | None:
+    """The result, channels last. None if the kernels cannot give it, or PyTorch would raise."""
+    images, weight, bias, autocast = args
+    dtype = images.dtype
+    if autocast is None and (
+        weight.dtype is not dtype or (bias is not None and bias.dtype is not dtype)
+    ):
+        return None
+    try:
+        answer = binding.embed_patches(current(), args, None, _allocate_tokens, is_grad_enabled())
+    except (TypeError, ValueError):
+        return None
+    return answer["out"] if type(answer) is dict else None

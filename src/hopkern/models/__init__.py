@@ -10,7 +10,9 @@ from torch import nn
 from hopkern.models import _replacement
 from hopkern.models._checkpoint import plan_move
 from hopkern.models._family import Family
+from hopkern.models._patch_embedding import PatchEmbedding, patch_embeddings
 from hopkern.models._replacement import Replacement
+from hopkern.models._vision import Block
 
 __all__ = ["PatchReport", "patch", "unpatch"]
 
@@ -37,6 +39,7 @@ _FAMILIES = {
     "timm.models.vision_transformer.": "_timm",
     "timm.models.eva.": "_timm",
     "depth_anything_3.model.dinov2.layers.block.": "_depth_anything_block",
+    "depth_anything_3.model.dinov2.vision_transformer.Dino": "_depth_anything_backbone",
     "depth_anything_3.model.dinov2.": "_depth_anything",
 }
 _SUPPORTED = (
@@ -96,6 +99,9 @@ def patch(model: nn.Module, *, keep_linears: bool = False) -> PatchReport:
                 left[name] = _OVERRIDDEN
             else:
                 raise RuntimeError(f"cannot patch {name or 'the model'}: {_OVERRIDDEN}")
+    if any(issubclass(replacement, Block) for _, replacement in plan.values()):
+        found = (patch_embeddings(name, module).items() for name, module in _named_modules(model))
+        plan = {name: (conv, PatchEmbedding) for each in found for name, conv in each} | plan
     move = plan_move(model, has_family=bool(plan) or patched_before, keep_linears=keep_linears)
     if not plan and not patched_before and move is None:
         raise ValueError(

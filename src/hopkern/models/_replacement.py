@@ -102,12 +102,14 @@ def _allocate(replacement: type, stock: type) -> Replacement:
 
 
 def forward_owner(module: nn.Module) -> type[nn.Module]:
-    """The class that defines the module's forward pass.
+    """The class that defines the module's forward pass, or with none, the module's own.
 
     That is never a subclass that FSDP2 or a parametrization made, although transformers gives each
     subclass of a layer a `forward`.
     """
     owners = [base for base in type(module).__mro__ if "forward" in vars(base)]
+    if owners == [nn.Module]:
+        owners = [*type(module).__mro__[: type(module).__mro__.index(nn.Module) + 1]]
     return next((base for base in owners if not base.__module__.startswith("torch.")), owners[0])
 
 

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, is_autocast_enabled, is_grad_enabled, nn
+from torch import Tensor, is_grad_enabled, nn
 from torch.nn.modules.module import _has_any_global_hook
 
-from hopkern._runtime.modes import is_watched
+from hopkern._runtime.modes import autocast_dtype, is_watched
 from hopkern.blocks.vision import (
     WANTS_GRADIENTS,
     Attention,
@@ -151,7 +151,7 @@ def read_mlp(module: Any, norm: Any, layer_scale: Tensor | None) -> Mlp:
     name = "silu" if activation is None else _read_activation(parts[activation])
     if is_gated and (name != "silu" or own.get("gate_last")):
         raise UnfusableError("has another gate than SwiGLU's", module)
-    return Mlp(
+    fields = (
         read_norm(norm),
         read_layer(parts[up]),
         None if value is None else read_layer(parts[value]),
@@ -160,6 +160,7 @@ def read_mlp(module: Any, norm: Any, layer_scale: Tensor | None) -> Mlp:
         None if inner_norm is None else read_optional_norm(parts[inner_norm]),
         "swiglu" if is_gated else name,
     )
+    return _make(Mlp, fields)
 
 
 def _read_activation(module: Any) -> str:
@@ -209,9 +210,8 @@ class Block(Replacement):
         except KeyError as error:
             obstacle = _missing(error)
         else:
-            device = "cuda" if x.is_cuda else "cpu"
-            if is_autocast_enabled(device):
-                args = under_autocast(args, torch.get_autocast_dtype(device))
+            if dtype := autocast_dtype(x):
+                args = under_autocast(args, dtype)
             result = vision_block(args)
             if not isinstance(result, str):
                 return result

@@ -1,4 +1,4 @@
-"""The vision block, which is the only way to the kernels of linear_input and rotate."""
+"""The vision block, which is the only way to linear_input and rotate, and the patch embedding."""
 
 import torch
 from torch.nn import functional
@@ -221,6 +221,48 @@ def draw(rng, on_cpu):
     }
 
 
+def embedding(
+    shape=(2, 3, 30, 45),
+    patch=(14, 14),
+    width=40,
+    dtype=torch.float16,
+    autocast=False,
+    has_bias=True,
+):
+    kept = torch.float32 if autocast else dtype
+    inputs = {"images": torch.randn(shape), "weight": torch.randn(width, shape[1], *patch) / 16}
+    inputs = {name: x.to(kept) for name, x in inputs.items()}
+    inputs["bias"] = torch.randn(width).to(kept) if has_bias else None
+
+    def forward(**tensors):
+        out = vision.embed_patches(
+            vision.EmbeddingArgs(**tensors, autocast=dtype if autocast else None)
+        )
+        if out is None:  # A model would now run its stock code.
+            raise ValueError("the kernels do not take the call")
+        return {"out": out}
+
+    def check(results):
+        images, weight = (inputs[name].to(dtype).double() for name in ("images", "weight"))
+        bias = inputs["bias"].double() if has_bias else None
+        exact = functional.conv2d(images, weight, bias, patch)
+        assert results["out"].dtype == dtype
+        assert_accurate(results["out"], exact, exact.to(dtype))
+
+    return Problem(inputs, forward, check)
+
+
+def draw_embedding(rng, on_cpu):
+    patch = [rng.randint(1, 16) for _ in range(2)]
+    return {
+        "shape": [rng.randint(0, 3), rng.randint(1, 4), *(x + length(rng, 40) for x in patch)],
+        "patch": patch,
+        "width": length(rng, 100, 1),
+        "dtype": rng.choice(HALVES),
+        **{name: rng.random() < 0.5 for name in ("autocast", "has_bias")},
+    }
+
+
 FP8 = {"scheme": "channel", "dtype": torch.float16}
 OPERATORS = {
     "vision_block": Operator(
@@ -248,5 +290,12 @@ OPERATORS = {
             {"shape": (2, 1370, 768), "heads": 12, "size": 64, "hidden": 3072, **options}
             for options in ({}, FP8)
         ],
+    ),
+    "embed_patches": Operator(
+        embedding,
+        draw_embedding,
+        edges=[{}, {"patch": (4, 6), "dtype": torch.bfloat16, "autocast": True, "width": 13}],
+        full=[{"shape": (2, 3, 518, 518), "width": 768}],
+        backends=("hopper",),
     ),
 }

@@ -72,6 +72,10 @@ class Dinov2(Shape):
     def make_capturable(self, model: Any) -> None:
         pass
 
+    def is_capturable(self) -> bool:
+        """Once it is patched."""
+        return True
+
     def global_blocks(self) -> int:
         """How many attend across the images."""
         return 0
@@ -139,6 +143,9 @@ class DepthAnything(Dinov2):
 
         rope.forward = turned
 
+    def is_capturable(self) -> bool:
+        return not self.heads
+
     def global_blocks(self) -> int:
         return _SIZES[self.size].depth // 3  # every other one, after the first third
 
@@ -157,7 +164,8 @@ class _Models:
     @functools.cached_property
     def _stock(self) -> nn.Module:
         torch.manual_seed(0)
-        model: nn.Module = self._shape.new_model()
+        with self._inputs.device:
+            model: nn.Module = self._shape.new_model()
         return model.to(self._inputs.device, self._stored).eval()
 
     @functools.cached_property
@@ -192,8 +200,7 @@ class _Models:
         if in_fp8:
             hopkern.quantize(self._shape.blocks(model))
         check = functools.partial(self._check, in_fp8=in_fp8)
-        # Depth Anything 3 copies its positions from the host.
-        return Runner([self._call(model)], check, _fused, capturable=not self._shape.keeps_fp32)
+        return Runner([self._call(model)], check, _fused, capturable=self._shape.is_capturable())
 
     def graphed(self) -> Runner:
         """Stock, with each block compiled and the whole call in one CUDA graph."""

@@ -1,0 +1,23 @@
+// A vision transformer's first layer: a convolution whose stride is its kernel, as a linear layer.
+// Only Python calls it, so it is not among the installed headers.
+#pragma once
+
+#include <optional>
+
+#include "hopkern/context.h"
+#include "hopkern/export.h"
+#include "hopkern/tensor.h"
+
+namespace hopkern::vision {
+
+// The images and the weight are rounded to out's dtype.
+struct EmbeddingArgs {
+  Tensor images;               // [B, C, H, W]
+  Tensor weight;               // [N, C, height, width]
+  std::optional<Tensor> bias;  // [N]
+  Tensor out;                  // [B, N, H / height, W / width], bf16 or fp16, best channels last
+};
+
+HOPKERN_API void embed_patches(const Context& context, const EmbeddingArgs& args);
+
+}  // namespace hopkern::vision

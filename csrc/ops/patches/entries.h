@@ -1,0 +1,32 @@
+// Cuts images into patches that do not overlap, and makes each a row for a linear layer.
+// Only blocks call it, so it is not among the installed headers.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+
+#include "core/machines.h"
+#include "hopkern/context.h"
+#include "hopkern/tensor.h"
+
+namespace hopkern {
+
+struct Patches {
+  Tensor images;  // [B, C, H, W], bf16, fp16 or fp32. Pixels past the last whole patch are left out
+  // [B * (H / height) * (W / width), C * height * width rounded up to 8], bf16 or fp16, contiguous.
+  // The padding receives zeros.
+  Tensor rows;
+};
+
+struct PatchesArgs {
+  std::array<Patches, 2> each;  // A convolution's weight is images of one patch.
+  int64_t height = 1;
+  int64_t width = 1;
+};
+
+void cut_patches(const Context& context, const PatchesArgs& args);
+void run(gpu::Target target, const Context& context, const PatchesArgs& args);
+std::string obstacle(gpu::Target target, const PatchesArgs& args);
+
+}  // namespace hopkern
