@@ -20,6 +20,8 @@ using T = BFloat16;
 constexpr float kLeastShifted = -45, kMostShifted = 65;
 constexpr float kLowest = std::numeric_limits<float>::lowest();
 constexpr int kTile = 2 * kHalf;
+constexpr int kLanes = 8;
+constexpr int kRuns = kTile / kLanes / kChannels;  // of a row, in a lane
 constexpr int kTotalThreads = 256;
 
 struct Part {
@@ -39,38 +41,52 @@ struct Exponentials {
   HOPKERN_DEVICE bool is_needed() const { return !is_repeat || *must_repeat != 0; }
   HOPKERN_DEVICE float shift(int row) const { return is_repeat ? shifts[row] : 0; }
 
-  // Eight lanes share a row, and store a line at a time.
+  // Eight lanes share a row, and store a line at a time. In a whole tile nothing branches, so that
+  // a helper's loads and exponentials overlap.
+  template <bool kIsWhole>
+  HOPKERN_DEVICE void exponentiate(StagedTile<T>& logits, int own, int top, int tile) const {
+    const int lane = helper_index() % kLanes, left = tile * kTile;
+    const int row = lesser(top + own, rows - 1), end = top + own < rows ? classes - left : 0;
+    const float by = shift(row);
+    uint4 bits[kRuns];
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i)
+      bits[i] = load_bits(logits.at(own, (i * kLanes + lane) * kChannels));
+    Part part{0, kLowest};
+#pragma unroll
+    for (int i = 0; i < kRuns; ++i) {
+      const int column = (i * kLanes + lane) * kChannels;
+      if (!kIsWhole && column >= end) continue;
+      Channels x = widen<T>(bits[i]);
+      Part run{0, kLowest};
+#pragma unroll
+      for (float& value : x.at) {
+        run.most = fmaxf(run.most, value);
+        value = exponential(value - by);
+        run.sum += value;
+      }
+      part = {part.sum + run.sum, fmaxf(part.most, run.most)};
+      store(out.at<T>(row, 0, left + column), x);
+    }
+    part = {lane_sum<kLanes>(part.sum), lane_max<kLanes>(part.most)};
+    if (lane == 0 && end > 0) parts[int64_t{row} * tiles + tile] = part;
+  }
+
   template <class Wait>
   HOPKERN_DEVICE void finish(StagedTile<T>& logits, int top, int tile, Wait wait) const {
-    constexpr int kLanes = 8, kRowsAtOnce = kHelpers / kLanes, kStep = kLanes * kChannels;
-    const int lane = helper_index() % kLanes, left = tile * kTile;
-    if (!is_repeat && top == 0 && tile == 0 && helper_index() == 0) *must_repeat = 0;
+    const int helper = helper_index();
+    if (!is_repeat && top == 0 && tile == 0 && helper == 0) *must_repeat = 0;
+    const bool has_row = helper < kOwnRows && top + helper < rows;
+    const int64_t label = has_row ? labels[top + helper] - tile * kTile : -1;
     wait();
-#pragma unroll 2
-    for (int own = helper_index() / kLanes; own < kOwnRows; own += kRowsAtOnce) {
-      const int row = lesser(top + own, rows - 1), end = top + own < rows ? classes - left : 0;
-      const int64_t label = labels[row] - left;
-      const float by = shift(row);
-      Part part{0, kLowest};
-#pragma unroll
-      for (int step = 0; step < kTile; step += kStep) {
-        const int column = step + lane * kChannels;
-        if (column >= end) continue;
-        Channels x = load(logits.at(own, column));
-#pragma unroll
-        for (float& value : x.at) {
-          part.most = fmaxf(part.most, value);
-          value = exponential(value - by);
-          part.sum += value;
-        }
-        store(out.at<T>(row, 0, left + column), x);
-      }
-      part = {lane_sum<kLanes>(part.sum), lane_max<kLanes>(part.most)};
-      if (lane > 0 || end == 0) continue;
-      parts[int64_t{row} * tiles + tile] = part;
-      if (label >= 0 && label < kTile) {
-        label_logits[row] = static_cast<float>(*logits.at(own, static_cast<int>(label)));
-      }
+    const bool is_whole = top + kOwnRows <= rows && (tile + 1) * kTile <= classes;
+#pragma unroll 1
+    for (int own = helper / kLanes; own < kOwnRows; own += kHelpers / kLanes) {
+      is_whole ? exponentiate<true>(logits, own, top, tile)
+               : exponentiate<false>(logits, own, top, tile);
+    }
+    if (label >= 0 && label < kTile) {
+      label_logits[top + helper] = static_cast<float>(*logits.at(helper, static_cast<int>(label)));
     }
   }
 };
