@@ -21,7 +21,7 @@ PAGES, CHART = ("README.md", "docs/performance.md"), "docs/speedups.png"
 TIMES = "\N{MULTIPLICATION SIGN}"
 GAIN, LOSS, GREY = "#7ab8f5", "#cf222e", "#59636e"
 
-STEP = "Qwen3.5-0.8B LoRA step"
+STEP, RECIPES = "Qwen3.5-0.8B LoRA step", "Qwen3.5 recipes"
 # Each group's rows, by how `hopkern bench --list` prints them, and whether it is in the chart.
 GROUPS = {
     "ViT attention": ("vit: attention alone", True),
@@ -35,7 +35,8 @@ GROUPS = {
     "Attention, both passes, other shapes": ("backward: other", False),
     "Delta rule, forward": ("delta: .*passes=forward", True),
     "Delta rule, both passes": ("delta: .*passes=both", True),
-    STEP: ("delta: .*: step", True),
+    STEP: ("delta: (?!.*recipes).*: step", True),
+    RECIPES: ("delta: .*recipes", False),
     "Linear, few rows": ("linear: few", True),
     "Linear, many rows": ("linear: many", True),
     "Linear, random shapes": ("linear: random", True),
@@ -117,8 +118,9 @@ def times(title: str, rows: list[Row]) -> str:
         texts = dict.fromkeys(providers, "-")
         for cell, time in timed:
             text = number(time)
-            if title == STEP:
+            if title in (STEP, RECIPES):
                 text = f"{number(time, 1e3)} ms, {number(cell.peak_bytes, 1e9)} GB"
+                text += f", {row.roof_us / time:.0%}" if row.roof_us else ""
             texts[cell.provider] = f"**{text}**" if time == least else text
         lines.append((" ".join(word for word in shape if word not in shared), *texts.values()))
     return table(*lines)

@@ -15,7 +15,7 @@ EDGES = (sys.executable, "-m", "stress.edges")
 TOOLS = ("memcheck", "racecheck", "synccheck", "initcheck")
 # initcheck wrongly reports a copy of these outputs to the host, as bulk_store.cu shows. It still
 # checks what kernels read, and the other tests poison the outputs.
-STORE_BY_TMA = ("attention", "attention_backward", "linear", "fp8_linear", "vision")
+STORE_BY_TMA = ("attention", "attention_backward", "linear", "fp8_linear", "vision", "projection")
 
 
 def toolkit_program(name):

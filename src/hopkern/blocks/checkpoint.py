@@ -58,7 +58,8 @@ class Attention:
         def through_attention(grad: Tensor) -> Tensors:
             if args is None:
                 return torch.autograd.grad(out, leaves, grad)
-            found = attention_backward(BackwardArgs(args, *results, grad.view(results[0].shape)))
+            output, lse = results
+            found = attention_backward(BackwardArgs(args, output, lse, grad.view(output.shape)))
             return found["q"].view(q.shape), found["k"].view(k.shape), found["v"].view(v.shape)
 
         def pull_back(grad: Tensor, gradients: Gradients) -> Tensor:

@@ -129,11 +129,11 @@ class _Views:
         return y[:, : self.channels]
 
     def value_heads(self, matrix: Tensor, first: int = 0) -> Tensor:
-        return matrix.narrow(1, first, self.values).unflatten(1, (self.heads, -1))
+        return torch.unflatten(matrix.narrow(1, first, self.values), 1, (self.heads, -1))
 
     def batched(self, rows: Tensor) -> Tensor:
-        return rows.unflatten(
-            0, (-1, self.layer.length if self.layer.offsets is None else len(rows))
+        return torch.unflatten(
+            rows, 0, (-1, self.layer.length if self.layer.offsets is None else len(rows))
         )
 
     def rule_inputs(self, mixed: Tensor, y: Tensor) -> dict[str, Any]:

@@ -74,7 +74,7 @@ class DeltaNet:
         self.mask, self._has_backward = mask, torch.is_grad_enabled()
 
     def forward(self, inputs: Tensors) -> tuple[Tensors, Tensors]:
-        out, first, last, saved = self._run(*inputs, self._has_backward)
+        out, first, last, saved = self._run(inputs[0], self._has_backward)
         return (out,), (*inputs, first, last, *[x for x in saved if x is not None])
 
     def backward(self, saved: Tensors, grads: Tensors, gradients: Gradients) -> Tensors:

@@ -213,15 +213,17 @@ def _attention_block(
     return Attention(before, attend, describe, after)
 
 
-def _describe(module: Any, kwargs: dict[str, Any], *qkv: Tensor) -> AttentionArgs | None:
+def _describe(
+    module: Any, kwargs: dict[str, Any], q: Tensor, k: Tensor, v: Tensor
+) -> AttentionArgs | None:
     mask = kwargs.get(_MASK)
     if not isinstance(mask, DocumentMask) or not mask.causal:
         return None
-    if mask.boundaries.device != qkv[0].device:
+    if mask.boundaries.device != q.device:
         return None
     left, right = mask.window
     options = {"scale": module.scaling, "window_left": left, "window_right": right}
-    return describe_causal(*qkv, mask.boundaries, **options)  # type: ignore[call-arg]
+    return describe_causal(q, k, v, mask.boundaries, **options)
 
 
 def _attend_with_cache(

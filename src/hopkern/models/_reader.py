@@ -25,7 +25,8 @@ _FOUR_BITS = "bitsandbytes.nn.modules.Linear4bit"
 
 def _name(thing: object) -> str:
     """Of its class. Naming one, unlike importing it, needs no library and loads none."""
-    return _class_name(type(thing))
+    kind: Any = type(thing)
+    return _class_name(kind)
 
 
 @lru_cache(64)

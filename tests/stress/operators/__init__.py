@@ -22,7 +22,8 @@ FAMILIES = {
     "linear": linear.OPERATORS,
     "fp8_linear": fp8_linear.OPERATORS,
     "dyt": dyt.OPERATORS,
-    "layers": layers.OPERATORS | projection.OPERATORS,
+    "layers": layers.OPERATORS,
+    "projection": projection.OPERATORS,
     "vision": vision.OPERATORS,
     "decoding": decoding.OPERATORS,
 }

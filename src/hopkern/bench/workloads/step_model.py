@@ -23,6 +23,7 @@ from hopkern.bench.results import OURS, Cell
 from hopkern.bench.timer import peak_bytes, wall_seconds
 from hopkern.bench.workloads.delta import Step
 from hopkern.bench.workloads.step_recipes import Setup, adapted, base_model, flops
+from hopkern.blocks import delta_net
 
 HIDDEN = "hidden states"
 Snapshot = dict[str, Tensor]  # the hidden states, and each adapter's gradient by its name
@@ -145,7 +146,8 @@ def _check_rule(cell: Cell) -> None:
     def observe(frame: FrameType, event: str, _: object) -> None:
         if event == "call":
             module = str(frame.f_globals.get("__name__"))
-            if "delta_rule" in frame.f_code.co_name or "delta_rule" in module:
+            is_block = module == delta_net.__name__  # It calls the rule from C++.
+            if is_block or "delta_rule" in frame.f_code.co_name or "delta_rule" in module:
                 packages.add(module.partition(".")[0])
 
     with torch.compiler.set_stance("force_eager"):  # a compiled function would trace `observe`
