@@ -185,6 +185,22 @@ bool is_capturing(void* stream) {
   return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
+std::optional<GraphNode> last_node(void* stream) {
+  // As in CUDA 12.0, which is the version that driver_function() asks for.
+  using Query = CUresult(CUstream, CUstreamCaptureStatus*, cuuint64_t*, CUgraph*,
+                         const CUgraphNode**, size_t*);
+  static auto* const query = from_driver<Query>("cuStreamGetCaptureInfo");
+  CUstreamCaptureStatus status{};
+  cuuint64_t capture = 0;
+  const CUgraphNode* nodes = nullptr;
+  size_t count = 0;
+  // It fails where an edge has data that this version cannot report.
+  const CUresult result =
+      query(static_cast<CUstream>(stream), &status, &capture, nullptr, &nodes, &count);
+  if (result != CUDA_SUCCESS || status != CU_STREAM_CAPTURE_STATUS_ACTIVE || count != 1) return {};
+  return GraphNode{capture, nodes[0]};
+}
+
 void launch_kernel(const Kernel& kernel, Device device, void* stream, const LaunchShape& shape,
                    const void* params) {
   static auto* const launch = from_driver<decltype(cuLaunchKernelEx)>("cuLaunchKernelEx");

@@ -50,6 +50,8 @@ void copy_to_host(void* to, const void* from, size_t bytes, void* /*stream*/) {
 
 bool is_capturing(void* /*stream*/) { return false; }
 
+std::optional<GraphNode> last_node(void* /*stream*/) { return {}; }
+
 void launch_kernel(const Kernel& kernel, Device /*device*/, void* /*stream*/,
                    const LaunchShape& shape, const void* params) {
   LaunchShape exact = shape;

@@ -119,6 +119,54 @@ def test_weight_written_by_the_previous_launch(device):
         assert_rounded_once(result, problem.exact())
 
 
+@pytest.mark.parametrize("m", [4, 600])
+@pytest.mark.parametrize("between", [0, 4, 600], ids="{} rows between".format)
+@pytest.mark.parametrize("part", ["whole", "gate", "value"])
+def test_a_graph_loads_no_weight_that_an_earlier_product_is_writing(device, part, between, m):
+    like = {"dtype": torch.bfloat16, "device": device}
+    # The long sum leaves SMs free, on which the later products start long before it ends.
+    left, right = torch.randn(512, 16384, **like), torch.randn(1024, 16384, **like) / 128
+    x, other = torch.randn(m, 1024, **like), torch.randn(512, 1024, **like)
+    unrelated = torch.randn(between, 1024, **like)
+
+    def products(pause):
+        weight = hopkern.linear(left, right)
+        pause()
+        hopkern.linear(unrelated, other)
+        if part == "whole":
+            return hopkern.linear(x, weight)
+        pair = (weight, other) if part == "gate" else (other, weight)
+        return hopkern.linear(x, pair, activation="swiglu")
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = products(lambda: None)
+    for _ in range(3):
+        left.normal_()
+        graph.replay()
+        assert torch.equal(result, products(torch.cuda.synchronize))
+
+
+@pytest.mark.parametrize("m", [1, 40, 100, 700])
+@pytest.mark.parametrize(("k", "activation"), [(256, None), (4112, None), (2048, "swiglu")])
+def test_weights_loaded_ahead_in_a_graph_give_the_same_bits(device, k, activation, m):
+    like = {"dtype": torch.bfloat16, "device": device}
+    weights = torch.randn(6, k * 2 if activation else k, k, **like) * k**-0.5
+    first = torch.randn(m, k, **like)
+
+    def chain():
+        x = first
+        for weight in weights:
+            x = hopkern.linear(x, weight, activation=activation, residual=x)
+        return x
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = chain()
+    graph.replay()
+    assert torch.equal(result, chain())
+
+
 @pytest.mark.parametrize(("k", "n"), [(2048, 8), (16, 2048)])
 @pytest.mark.alone
 def test_past_2_to_the_31_elements(device, k, n):

@@ -147,6 +147,7 @@ struct Product {
   Output output;
   Quantization quantization;  // for a fused plan and an FP8 weight. It may lack `values`
   FusedNorm norm;             // for a fused plan and another weight
+  bool settled = false;       // no kernel that may still be running writes the weight
 };
 
 // Where the tiles lie.

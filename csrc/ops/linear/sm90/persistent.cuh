@@ -42,6 +42,7 @@ class Server {
 
   HOPKERN_DEVICE void run() {
     wait_for_previous_grid();
+    release_next_grid();  // any sooner, and the next launch's weight might not be settled
     if (roles_.ping_pong) {
       for_each_tile(params_, [&](const Tile& tile) { serve_in_ping_pong(tile); }, -1);
     } else {
@@ -148,7 +149,6 @@ __global__ void __launch_bounds__((C::kWarpgroups + 1) * kWarpgroup, 1)
   static_assert(sizeof(Shared<C>) <= SharedLayout::header_bytes(C::kCoarse));
   auto& shared = dynamic_shared<Shared<C>>();
   const Cluster& cluster = params.tiling.cluster;
-  release_next_grid();
   const int readers = Roles<C>(params).warpgroups() * kWarpgroup;
   if (threadIdx.x == 0) {
 #pragma unroll
@@ -199,6 +199,7 @@ void launch_tiles(const Call& call, const Product& product, const Plan& plan,
       .element_bytes = size_of(product.out.dtype),
       .stages_output = box.size() > 0,
       .ping_pong = plan.ping_pong,
+      .settled = product.settled,
       .dtype = product.weight.dtype,
       .output = product.output,
       .factors = product.factors,

@@ -25,7 +25,8 @@ struct Params {
   int element_bytes;   // the output's
   bool stages_output;  // or the consumers store it themselves
   bool ping_pong;
-  DType dtype;  // the operands'
+  bool settled;  // the weight is loaded without a wait for the previous kernel
+  DType dtype;   // the operands'
   Output output;
   Factors factors;
   BlockScaling block_scales;
@@ -124,12 +125,13 @@ HOPKERN_DEVICE void for_each_tile(const Params& params, Visitor visit, int first
 
 // One lane calls load(stage, its barrier, tile, block) for each block of K in each of the tiles.
 template <class C, class Load>
-HOPKERN_DEVICE void produce(const Params& params, Shared<C>& own, int bytes, Load load) {
+HOPKERN_DEVICE void produce(const Params& params, Shared<C>& own, int bytes, bool waits,
+                            Load load) {
   Shared<C>& shared = held(own);
   if (!elect_one()) return;
   Place place;
   for_each_tile(params, [&](const Tile& tile) {
-    wait_for_previous_grid();
+    if (waits) wait_for_previous_grid();
 #pragma unroll 1
     for (int block = 0; block < params.tiling.blocks; ++block, place.advance(params)) {
       Barrier& full = shared.operands.acquire(place);
@@ -151,14 +153,14 @@ HOPKERN_DEVICE void produce_weight(const Params& params, Shared<C>& shared) {
   const Operands& operands = params.operands;
   const int bytes = params.tiling.tile_channels * kBlockBytes;
   if (cluster.rows == 1 && !operands.gated) {  // a loop with no choices keeps up with small tiles
-    return produce(params, shared, bytes,
+    return produce(params, shared, bytes, !params.settled,
                    [&](unsigned char* stage, Barrier& full, const Tile& tile, int block) {
                      tma_load(operands.eviction, stage, full, operands.weight,
                               block * operands.block_columns, tile.channel);
                    });
   }
   const Multicast multicast = Member(cluster).sharing_weight(cluster);
-  produce(params, shared, bytes,
+  produce(params, shared, bytes, !params.settled,
           [&](unsigned char* stage, Barrier& full, const Tile& tile, int block) {
             load_weight(operands, multicast, stage, full, tile.channel, block);
           });
@@ -168,7 +170,7 @@ template <class C>
 HOPKERN_DEVICE void produce_x(const Params& params, Shared<C>& shared) {
   const Cluster& cluster = params.tiling.cluster;
   const Multicast multicast = Member(cluster).sharing_x(cluster);
-  produce(params, shared, params.operands.x_bytes,
+  produce(params, shared, params.operands.x_bytes, true,
           [&](unsigned char* stage, Barrier& full, const Tile& tile, int block) {
             multicast.load(block, Eviction::kNormal,
                            stage + params.tiling.tile_channels * kBlockBytes, full,

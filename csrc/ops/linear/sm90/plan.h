@@ -70,7 +70,9 @@ struct Plan {
   Cluster cluster{};
   bool ping_pong = false;  // two warpgroups take whole tiles in turn, instead of sharing each
   bool fused = false;      // the kernel quantizes x for an FP8 weight, or norms it for another
+  bool prepared = false;   // a launch of its own has just done that
   Prefetching prefetching{};
+  int early_stages = 0;    // that a split block fills ahead of its wait, if the weight is settled
   bool streams = true;     // the weight is the first to leave L2
   bool exclusive = false;  // a block takes a whole SM, though half would do
   bool overlaps = true;    // persistent blocks may start before the previous launch has ended

@@ -1,5 +1,5 @@
-// What a block does while the previous kernel runs. That may be writing any operand, so prefetching
-// into L2 is all that is safe.
+// What a block does while the previous kernel runs. That may be writing any operand but a settled
+// weight, so prefetching into L2 is all that is safe for the rest.
 #pragma once
 
 #include "arch/sm90/instructions.cuh"

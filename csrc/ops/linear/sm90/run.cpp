@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "core/layout.h"
+#include "gpu/graph.h"
 #include "ops/linear/scales.h"
 #include "ops/linear/sm90/kernels.h"
 
@@ -268,6 +269,27 @@ Plan prepare_16_bit(Call& call, const LinearArgs& args, const Plans& plans, Prod
   return plans.prepared;
 }
 
+// A product lets the next launch start only once all before itself have ended. So the next one may
+// load its weight at once, unless this one writes that. Only a graph can tell what follows what.
+void launch_in_sequence(const Call& call, const LinearArgs& args, Product& product,
+                        const Plan& plan) {
+  thread_local struct {
+    std::optional<gpu::GraphNode> node;
+    Tensor out;
+    std::optional<Tensor> input_fp8;
+  } previous;
+  const auto is_written = [&](const Tensor& weight) {
+    return may_overlap(weight, previous.out) ||
+           (previous.input_fp8 && may_overlap(weight, *previous.input_fp8));
+  };
+  product.settled = previous.node && previous.node == gpu::last_node(call.stream()) &&
+                    !is_written(args.main.weight) &&
+                    (args.value == nullptr || !is_written(args.value->weight));
+  launch_product(call, product, plan);
+  previous.node = gpu::last_node(call.stream());
+  if (previous.node) previous = {previous.node, product.out, args.options.input_fp8};
+}
+
 }  // namespace
 
 std::string obstacle(sm90::Target /*target*/, const LinearArgs& args) {
@@ -295,7 +317,7 @@ void run(sm90::Target /*target*/, const Context& context, const LinearArgs& args
     copy(call, product.x, original);
   }
   const Plan plan = (args.is_fp8() ? prepare_fp8 : prepare_16_bit)(call, args, plans, product);
-  if (product.out.numel() > 0) launch_product(call, product, plan);
+  if (product.out.numel() > 0) launch_in_sequence(call, args, product, plan);
   if (needs_padding) copy(call, args.out, out);
   call.finish();
 }

@@ -55,7 +55,7 @@ template <class C>
 HOPKERN_DEVICE void start(const Params& params, const Work& work, typename C::Shared& shared) {
   const auto wait = [] {
     wait_for_previous_grid();
-    // Any sooner, and the launch after next would put two of its blocks on some SMs.
+    // Any sooner, and the next launch's weight might not be settled.
     release_next_grid();
   };
   const typename decltype(shared.tables)::Entry entry(params.factors, params.output, params.tiling,
@@ -121,9 +121,10 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
   Work work(params);
   constexpr int kConsumerWarps = C::kConsumers / kWarp;
   // First of all, since DRAM needs the whole of the previous launch's time.
+  const int early = params.early_stages;
   if (threadIdx.x < C::kConsumers) {
-    prefetch_at_once(params.prefetch, work.channel, work.channels, work.block, work.blocks,
-                     work.row_tile * kConsumerWarps + threadIdx.x / kWarp,
+    prefetch_at_once(params.prefetch, work.channel, work.channels, work.block + early,
+                     work.blocks - early, work.row_tile * kConsumerWarps + threadIdx.x / kWarp,
                      params.row_tiles * kConsumerWarps);
   }
   work.member.rank = uniform(work.member.rank);  // or it is found again at the end
@@ -176,7 +177,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
   if constexpr (C::kMovesRegisters) shrink_registers<32>();
   if (warp == kConsumerWarps && work.blocks > 0 && elect_one()) produce(params, work, shared);
   if (warp == kConsumerWarps + 1 && params.prefetch.pause > 0) {
-    prefetch_slowly(params.prefetch, work.channel, work.channels, work.block, work.row_tile,
+    prefetch_slowly(params.prefetch, work.channel, work.channels, work.block + early, work.row_tile,
                     params.row_tiles, shared.pipeline.full[work.stage]);
   }
   __syncwarp();
@@ -189,27 +190,29 @@ void launch_tiles(const Call& call, const Product& product, const Plan& plan) {
   const int clusters = row_clusters(product.problem, plan);
   const SplitLayout layout(product.problem, plan);
   const Operands operands(product, plan);
-  const Params params{.operands = operands,
-                      .tiling = {product, plan},
-                      .row_tiles = clusters * plan.cluster.rows,
-                      .row_clusters = Divisor(clusters),
-                      .split = Divisor(plan.cluster.split),
-                      .stages = Divisor(layout.stages),
-                      .layout = layout,
-                      .stage_bytes = operands.x_bytes + plan.tile_channels * kBlockBytes,
-                      .x_wrap = plan.fused ? 0 : layout.stages * layout.stage_bytes / 16,
-                      .fused = plan.fused,
-                      .multicasts = !plan.fused && plan.cluster.tiles() > 1,
-                      .meets = (plan.fused ? plan.cluster.size() : plan.cluster.split) > 1,
-                      .dtype = product.x.dtype,
-                      .output = product.output,
-                      .factors = product.factors,
-                      .block_scales = product.block_scales,
-                      .prefetch = prefetch_of(product, plan.prefetching),
-                      .quantization = product.quantization,
-                      .tile_rows = {Divisor(plan.tile_rows),
-                                    Divisor((product.problem.rows - 1) % plan.tile_rows + 1)},
-                      .norm = product.norm};
+  const Params params{
+      .operands = operands,
+      .tiling = {product, plan},
+      .row_tiles = clusters * plan.cluster.rows,
+      .row_clusters = Divisor(clusters),
+      .split = Divisor(plan.cluster.split),
+      .stages = Divisor(layout.stages),
+      .layout = layout,
+      .early_stages = product.settled ? lesser(plan.early_stages, layout.stages) : 0,
+      .stage_bytes = operands.x_bytes + plan.tile_channels * kBlockBytes,
+      .x_wrap = plan.fused ? 0 : layout.stages * layout.stage_bytes / 16,
+      .fused = plan.fused,
+      .multicasts = !plan.fused && plan.cluster.tiles() > 1,
+      .meets = (plan.fused ? plan.cluster.size() : plan.cluster.split) > 1,
+      .dtype = product.x.dtype,
+      .output = product.output,
+      .factors = product.factors,
+      .block_scales = product.block_scales,
+      .prefetch = prefetch_of(product, plan.prefetching),
+      .quantization = product.quantization,
+      .tile_rows = {Divisor(plan.tile_rows),
+                    Divisor((product.problem.rows - 1) % plan.tile_rows + 1)},
+      .norm = product.norm};
   const bool needs_last_warp = C::kMovesRegisters || params.prefetch.pause > 0;
   const LaunchShape shape{
       .grid = {count_blocks(product.problem, plan)},

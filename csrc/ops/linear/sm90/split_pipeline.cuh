@@ -18,8 +18,9 @@ struct Params {
   Divisor split;
   Divisor stages;
   SplitLayout layout;
-  int stage_bytes;  // that TMA brings
-  int x_wrap;       // how far x's place falls back after the last stage, in 16s of bytes
+  int early_stages;  // whose weight is loaded before the wait for the previous kernel
+  int stage_bytes;   // that TMA brings
+  int x_wrap;        // how far x's place falls back after the last stage, in 16s of bytes
   bool fused;
   bool multicasts;
   bool meets;   // whether the cluster's blocks wait for each other near their end
@@ -89,25 +90,33 @@ struct Work {
 
 // Every stage expects its first bytes from the start, so that the loop which fills the pipeline
 // does nothing but load.
-template <class Shared, class Load>
-HOPKERN_DEVICE void fill_stages(const Params& params, const Work& work, Shared& shared, Load load) {
+template <class Shared, class LoadWeight, class LoadX>
+HOPKERN_DEVICE void fill_stages(const Params& params, const Work& work, Shared& shared,
+                                LoadWeight load_weight, LoadX load_x) {
   const SplitLayout& layout = params.layout;
-  const int filled = work.block + lesser(work.blocks, layout.stages);
   int block = work.block;
   int stage = work.stage;
-  wait_for_previous_grid();
-#pragma unroll 1
-  do {
-    load(shared.pool(stage * layout.stage_bytes), shared.pipeline.full[stage], block);
+  const auto load = [&](auto... loads) {
+    (loads(shared.pool(stage * layout.stage_bytes), shared.pipeline.full[stage], block), ...);
     if (++stage == layout.stages) stage = 0;
-  } while (++block < filled);
+    ++block;
+  };
+  const auto fill = [&](int stages, auto... loads) {
+    const int end = work.block + lesser(work.blocks, stages);
 #pragma unroll 1
-  for (int parity = 0; block < work.block + work.blocks; ++block) {
+    while (block < end) load(loads...);
+  };
+  fill(params.early_stages, load_weight);
+  block = work.block;
+  stage = work.stage;
+  wait_for_previous_grid();
+  fill(params.early_stages, load_x);
+  fill(layout.stages, load_weight, load_x);
+#pragma unroll 1
+  for (int parity = 0; block < work.block + work.blocks; parity ^= stage == work.stage) {
     shared.pipeline.empty[stage].wait(parity);
     shared.pipeline.full[stage].arrive_expecting(params.stage_bytes);
-    load(shared.pool(stage * layout.stage_bytes), shared.pipeline.full[stage], block);
-    if (++stage == layout.stages) stage = 0;
-    parity ^= stage == work.stage;
+    load(load_weight, load_x);
   }
 }
 
@@ -119,21 +128,28 @@ HOPKERN_DEVICE void produce(const Params& params, const Work& work, Shared& shar
   prefetch_map(operands.weight);
   if (!params.fused) prefetch_map(operands.x);
   if (!params.multicasts && !params.fused && !operands.gated) {
-    return fill_stages(params, work, shared, [&](unsigned char* stage, Barrier& full, int block) {
-      const int column = block * operands.block_columns;
-      tma_load(operands.eviction, stage + first_weight, full, operands.weight, column,
-               work.channel);
-      tma_load(stage, full, operands.x, column, work.row);
-    });
+    return fill_stages(
+        params, work, shared,
+        [&](unsigned char* stage, Barrier& full, int block) {
+          tma_load(operands.eviction, stage + first_weight, full, operands.weight,
+                   block * operands.block_columns, work.channel);
+        },
+        [&](unsigned char* stage, Barrier& full, int block) {
+          tma_load(stage, full, operands.x, block * operands.block_columns, work.row);
+        });
   }
   const Multicast weight = work.member.sharing_weight(params.tiling.cluster);
   const Multicast x = work.member.sharing_x(params.tiling.cluster);
-  fill_stages(params, work, shared, [&](unsigned char* stage, Barrier& full, int block) {
-    load_weight(operands, weight, stage + first_weight, full, work.channel, block);
-    if (params.fused) return;
-    x.load(block, Eviction::kNormal, stage, full, operands.x, block * operands.block_columns,
-           work.row);
-  });
+  fill_stages(
+      params, work, shared,
+      [&](unsigned char* stage, Barrier& full, int block) {
+        load_weight(operands, weight, stage + first_weight, full, work.channel, block);
+      },
+      [&](unsigned char* stage, Barrier& full, int block) {
+        if (params.fused) return;
+        x.load(block, Eviction::kNormal, stage, full, operands.x, block * operands.block_columns,
+               work.row);
+      });
 }
 
 // A consumer's end of the pipeline, as accumulate.cuh describes it.
