@@ -62,9 +62,9 @@ std::vector<Group> read_groups() {
   std::vector<Group> groups;
   for (const auto& [key, timed] : times) {
     Group group{key.first, key.second};
-    for (const Plan& plan : candidates(group.shape.problem(), group.capacity)) {
+    for (const Plan& plan : group.shape.plans(group.capacity)) {
       const auto found = timed.find(key_of(plan));
-      if (found == timed.end() || plan.fused != (group.shape.kind == kFp8From16Bit)) continue;
+      if (found == timed.end()) continue;
       group.plans.push_back(plan);
       group.times.push_back(found->second);
     }

@@ -3,6 +3,7 @@
 
 #include <istream>
 #include <ostream>
+#include <vector>
 
 #include "ops/linear/sm90/plan.h"
 
@@ -29,11 +30,20 @@ struct Shape {
             .block_channels = kind == kBlockScaled ? kBlock : 0};
   }
 
+  // Those for its kind of x.
+  [[nodiscard]] std::vector<Plan> plans(const Capacity& capacity) const {
+    std::vector<Plan> all = candidates(problem(), capacity);
+    std::erase_if(all, [&](const Plan& plan) {
+      return (plan.fused || plan.prepared) != (kind == kFp8From16Bit);
+    });
+    return all;
+  }
+
   friend auto operator<=>(const Shape&, const Shape&) = default;
 };
 
 // What tells a plan from the shape's other candidates.
-using PlanKey = std::array<int, 9>;
+using PlanKey = std::array<int, 10>;
 
 inline PlanKey key_of(const Plan& plan) {
   return {static_cast<int>(plan.kernel),
@@ -44,7 +54,8 @@ inline PlanKey key_of(const Plan& plan) {
           plan.cluster.split,
           plan.cluster.rows,
           plan.cluster.channels,
-          plan.ping_pong ? 1 : 0};
+          plan.ping_pong ? 1 : 0,
+          plan.fused ? 1 : 0};
 }
 
 struct Sample {

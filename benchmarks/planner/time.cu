@@ -58,8 +58,8 @@ Shape random_shape(std::mt19937& random) {
     const double size = uniform() < 0.4 ? 512 + 13824 * uniform() : 512 * std::pow(12, uniform());
     return static_cast<int>(size) / step * step;
   };
-  const int kind = std::discrete_distribution<int>({8, 9, 1, 2})(random);
-  const double most_rows = std::array{8192, 2048, 4096, 256}.at(kind);
+  const int kind = std::discrete_distribution<int>({8, 9, 1, 3})(random);
+  const double most_rows = std::array{8192, 2048, 4096, 512}.at(kind);
   const double least_rows = uniform() < 0.4 ? 1 : 16;
   const Shape shape{
       .rows = static_cast<int>(least_rows * std::pow(most_rows / least_rows, uniform())),
@@ -86,6 +86,7 @@ class Timer {
   std::vector<int> time(const Shape& shape, const std::vector<Plan>& plans, double guess) {
     const int launches = std::clamp(static_cast<int>(130'000 / guess), 3, 16);
     Product product = product_of(shape);
+    quantizer_ = plans_for(product.problem, capacity()).quantizer;
     std::vector<cudaGraphExec_t> graphs(plans.size());
     for (size_t i = 0; i < plans.size(); ++i) {
       check(cudaStreamBeginCapture(stream_, cudaStreamCaptureModeRelaxed));
@@ -145,8 +146,15 @@ class Timer {
     } else if (problem.fp8) {
       product.factors.input = product.factors.weights[0] = scales;
     }
-    product.quantization = {
-        .x = x_, .x_stride = problem.depth, .depth = problem.depth, .scales = scales};
+    product.quantization = {.x = x_,
+                            .x_stride = problem.depth,
+                            .values_stride = problem.depth,
+                            .rows = problem.rows,
+                            .padded_rows = problem.rows,
+                            .depth = problem.depth,
+                            .segments = Divisor(ceil_div(problem.depth, Quantization::kSegment)),
+                            .scales = scales};
+    product.settled = true;  // nothing here writes a weight
     return product;
   }
 
@@ -156,8 +164,22 @@ class Timer {
     for (int i = 0; i < count; ++i, next_weight_ += bytes) {
       if (next_weight_ + bytes > std::max(kColdBytes, 2 * bytes)) next_weight_ = 0;
       product.weight.data = (product.problem.fp8 ? fp8_weights_ : weights_) + next_weight_;
-      launch_product(gpu::Call(context_, kDevice), product, plan);
+      gpu::Call call(context_, kDevice);
+      plan.prepared ? launch_quantized(call, product, plan, quantizer_)
+                    : launch_product(call, product, plan);
     }
+  }
+
+  void launch_quantized(gpu::Call& call, Product product, Plan plan,
+                        const Prefetching& prefetching) {
+    product.x.data = product.quantization.values =
+        reinterpret_cast<uint8_t*>(out_ + kPoolBytes / 2);
+    product.x.dtype = DType::kFloat8E4M3;
+    product.settled = false;
+    launch_quantize(call, product.quantization, DType::kBFloat16, Granularity::kTensor, false,
+                    prefetch_of(product, prefetching));
+    if (prefetching.blocks > 0) plan.prefetching = {};
+    launch_product(call, product, plan);
   }
 
   void mark(size_t index) {
@@ -174,6 +196,7 @@ class Timer {
   char* fp8_x_ = random_pool<__nv_fp8_e4m3>(0, 16);
   char* fp8_weights_ = random_pool<__nv_fp8_e4m3>(0, 64);
   char* scales_ = random_pool<float>(0.02F, 0.001F);
+  Prefetching quantizer_;
   int64_t next_weight_ = 0;
   uint64_t* clocks_ = nullptr;
   cudaStream_t stream_ = nullptr;
@@ -184,9 +207,7 @@ class Timer {
 // than twice as long, and show where it is wrong.
 std::vector<Plan> plans_to_time(const Shape& shape, const Capacity& capacity,
                                 std::mt19937& random) {
-  std::vector<Plan> plans = candidates(shape.problem(), capacity);
-  std::erase_if(plans,
-                [&](const Plan& plan) { return plan.fused != (shape.kind == kFp8From16Bit); });
+  std::vector<Plan> plans = shape.plans(capacity);
   if (plans.empty()) return plans;
   const auto guess = [&](const Plan& plan) { return estimate(shape.problem(), plan, capacity); };
   std::sort(plans.begin(), plans.end(),

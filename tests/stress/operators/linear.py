@@ -72,9 +72,9 @@ _EDGES = [
 ]
 # M x K x N for which the planner takes each 16-bit kernel, and each kind of cluster.
 _TILES = """
-    29x144x24 11x144x1128 4x144x4400 2877x144x208 73x144x3808 68x144x8488 273x4112x976 145x144x6832
-    130x144x9208 220x272x768 1502x528x56 266x144x3392 138x144x5728 70x144x26688 66x144x17784
-    292x1040x10936 2910x272x240
+    1x528x24 1x144x1408 2x144x4232 4x144x6376 148x144x1432 154x144x4584 488x272x3776 1849x144x824
+    129x144x8680 850x1040x208 1099x144x328 2809x528x200 2739x144x200 642x272x400 293x1040x11000
+    362x144x6584 2959x144x552
 """
 _TILE_EDGES = [
     {"leading": [m], "k": k, "n": n, "residual": True}
@@ -83,9 +83,9 @@ _TILE_EDGES = [
 _COARSE_EDGES = [
     {"leading": [m], "k": 144, "n": n, "scheme": "channel", "coarse": True, **options}
     for m, n, options in [
-        (138, 6160, {"dtype": torch.float16, "residual": True}),
-        (80, 28736, {"activation": "gelu", "fp8_out": True}),
-        (158, 9376, {"fp32_out": True, "residual": True}),
+        (1103, 944, {"dtype": torch.float16, "residual": True}),
+        (343, 7136, {"activation": "gelu", "fp8_out": True}),
+        (1218, 1320, {"fp32_out": True, "residual": True}),
     ]
 ]
 _FULL = [

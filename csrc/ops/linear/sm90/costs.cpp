@@ -23,20 +23,33 @@ class Model {
         blocks_(static_cast<double>(count_blocks(problem, plan))),
         tiles_(std::ceil(blocks_ / sms_for(capacity, plan.cluster))),
         busy_(blocks_ / tiles_ / capacity[0]),
+        load_(blocks_ / capacity[0]),
         resident_(is_split() && !plan.exclusive ? resident_blocks(plan.groups, plan.width) : 1),
         waves_(std::ceil(tiles_ / resident_)),
         steps_(ceil_div(problem.blocks(), plan.cluster.split)),
         rows_(plan.fused ? 0 : std::min(plan.tile_rows, problem.rows)) {}
 
   [[nodiscard]] double time() const {
-    const double units = tiles_ * slowest(products(), into_sm(), from_l2());
-    const double step = slowest(units, waves_ * loop(), waves_ * refill());
+    const double units = (tiles_ + doubled()) * slowest(products(), into_sm(), from_l2());
+    const double step = slowest(units, waves_ * loop(), waves_ * refill(), waves_ * issue());
     return start() + making_x() + slowest(steps_ * step, dram()) + ends();
   }
 
  private:
   [[nodiscard]] bool is_split() const { return plan_.kernel == Kernel::kSplit; }
   [[nodiscard]] bool promotes() const { return problem_.fp8 && !plan_.coarse; }
+
+  [[nodiscard]] bool multicasts() const { return !plan_.fused && plan_.cluster.tiles() > 1; }
+
+  // The share of half-SM blocks that start only as the previous launch's end.
+  [[nodiscard]] double staggered() const {
+    return resident_ > 1 ? std::clamp(2 - 2 / load_, 0.0, 1.0) : 0;
+  }
+
+  // Where the previous launch has left some SMs idle, those may take two blocks of half an SM.
+  [[nodiscard]] double doubled() const {
+    return resident_ > 1 && load_ > 0.5 && load_ <= 1 ? costs_.doubling : 0;
+  }
 
   // ---- One step of one tile
 
@@ -83,8 +96,12 @@ class Model {
   [[nodiscard]] double refill() const {
     const int stages =
         is_split() ? SplitLayout(problem_, plan_).stages : SharedLayout(plan_).stages;
-    const bool multicasts = !plan_.fused && plan_.cluster.tiles() > 1;
-    return (costs_.round_trip + (multicasts ? costs_.shared_trip : 0)) / (stages - 1);
+    return (costs_.round_trip + (multicasts() ? costs_.shared_trip : 0)) / (stages - 1);
+  }
+
+  // A split block's one thread asks for both operands.
+  [[nodiscard]] double issue() const {
+    return !is_split() ? 0 : multicasts() || problem_.gated ? costs_.choosy_issue : costs_.issue;
   }
 
   // ---- The whole launch
@@ -92,18 +109,24 @@ class Model {
   [[nodiscard]] double dram() const {
     const double bytes =
         (1.0 * problem_.rows + problem_.channels) * static_cast<double>(problem_.row_bytes());
-    return bytes / costs_.dram * (1 + (1 - busy_) * costs_.idle_dram);
+    // With more blocks than SMs, the next launch's start one by one as these end, and their loads
+    // keep DRAM busy in between.
+    const double slack = (1 - busy_) * costs_.idle_dram + (1 - staggered()) * costs_.dram_gap +
+                         (plan_.prepared ? costs_.unsettled : 0);
+    return bytes / costs_.dram * (1 + slack);
   }
 
   [[nodiscard]] double start() const {
     const double late = (is_split() ? costs_.late_start : costs_.persistent_start) +
                         (plan_.cluster.size() > 1 ? costs_.late_cluster : 0);
     return costs_.launch + costs_.full_launch * busy_ + (tiles_ < resident_ ? 0 : late) +
+           (multicasts() && !is_split() ? costs_.shared_start : 0) +
+           staggered() * costs_.staggered_start +
            (is_split() ? (waves_ - 1) * costs_.next_wave : 0);
   }
 
   [[nodiscard]] double making_x() const {
-    if (!plan_.fused) return 0;
+    if (!plan_.fused) return plan_.prepared ? preparing_time(problem_, costs_) : 0;
     const double own = 1.0 / plan_.cluster.channels;
     const double row = own * costs_.quantize + (1 - own) * costs_.receive;
     return tiles_ * steps_ * plan_.tile_rows * row + costs_.fused;
@@ -121,10 +144,10 @@ class Model {
     const double epilogue =
         groups * own * (store + (problem_.activated ? costs_.activation : 0)) +
         (is_split() ? own : plan_.width * plan_.passes()) * costs_.thread_column;
-    const double exchange = (split - 1) * own * (costs_.sent_column + groups * costs_.partial_sum);
+    const double exchange = (split - 1) * own * groups * costs_.partial_sum;
     // In ping-pong, all but the last run under the other warpgroup's products.
     return (plan_.ping_pong ? 1 + (tiles_ - 1) * costs_.unhidden : tiles_) * (epilogue + exchange) +
-           (is_split() ? 0 : tiles_ * costs_.next_tile) + (split > 1 ? costs_.meeting : 0);
+           (is_split() ? 0 : tiles_ * costs_.next_tile) + std::log2(split) * costs_.meeting;
   }
 
   const Problem& problem_;
@@ -133,6 +156,7 @@ class Model {
   double blocks_;
   double tiles_;     // that the busiest SM takes
   double busy_;      // the share of the SMs' time in which they have a tile
+  double load_;      // blocks for each SM
   double resident_;  // tiles that an SM runs at once
   double waves_;
   double steps_;

@@ -27,6 +27,11 @@ inline bool promotes_under_products(const Problem& problem, const Plan& plan) {
   return plan.groups == 1 ? plan.width <= 96 : plan.groups == 2 && plan.width > 64;
 }
 
+// The launch that quantizes or norms x: a dependent launch's latency, and x's trip through L2.
+inline double preparing_time(const Problem& problem, const Costs& costs = {}) {
+  return costs.preparing + costs.prepared_value * problem.rows * problem.depth;
+}
+
 // In nanoseconds, from the end of the previous launch, with the weight in DRAM.
 double estimate(const Problem& problem, const Plan& plan, const Capacity& capacity,
                 const Costs& costs = {});

@@ -52,10 +52,30 @@ Prefetching prefetching_for(const Problem& problem, const Plan& plan) {
   return {static_cast<int>(std::min<double>(blocks, room)), pause};
 }
 
+// A block with a whole SM starts late, and its x must not queue behind much of the weight. Between
+// the sizes that the stages hold whole and those that hide any gap, too many hold up the previous
+// launch.
+int early_stages_for(const Problem& problem, const Plan& plan) {
+  if (resident_blocks(plan.groups, plan.width) == 1) return 2;
+  const bool is_between = weight_bytes(problem) > 5 * kMegabyte && !has_large_weight(problem);
+  return is_between ? 5 : SplitLayout::kMaxStages;
+}
+
 // The quantizer starts a whole product earlier than the product that it serves.
 Prefetching quantizer_prefetching(const Problem& problem) {
   if (weight_bytes(problem) >= 16 * kMegabyte) return {};
   return {problem.blocks(), 350};
+}
+
+bool has_sms_enough(const Problem& problem, const Plan& plan, const Capacity& capacity) {
+  return count_blocks(problem, plan) <= sms_for(capacity, plan.cluster);
+}
+
+// Beside the preparing launch's blocks, some SMs would take two of the product's and others none.
+Plan after_preparing(const Problem& problem, Plan plan, const Capacity& capacity) {
+  plan.prepared = true;
+  plan.exclusive = has_sms_enough(problem, plan, capacity);
+  return plan;
 }
 
 class Candidates {
@@ -86,15 +106,6 @@ class Candidates {
            int64_t{problem_.blocks()} * (plan.tile_rows + plan.tile_channels) < kLongLaunch;
   }
 
-  // With two blocks on each SM, the next launch's start one by one as these end, and their
-  // prefetches keep DRAM busy in between. With one, DRAM idles from launch to launch.
-  [[nodiscard]] bool leaves_dram_idle(const Plan& plan) const {
-    const int64_t blocks = count_blocks(problem_, plan);
-    // The narrowest tile always stays.
-    return plan.tile_channels > 16 && problem_.rows <= kGroupRows && has_large_weight(problem_) &&
-           blocks <= capacity_[0] && blocks > capacity_[0] / 2;
-  }
-
   // Once for each cluster that the tiles can fill. Few rows of x are not worth sharing.
   void add(Plan plan) {
     for (const auto& [rows, channels] : kSharings) {
@@ -107,9 +118,9 @@ class Candidates {
       if (plan.fused ? rows > 1 || (channels > 1 && !problem_.fp8) : channels == 8) continue;
       // Clusters of 8 that share their SMs land unevenly.
       if (plan.cluster.size() == 8 && count_blocks(problem_, plan) > capacity_[3]) continue;
-      if (leaves_dram_idle(plan)) continue;
       plan.overlaps = plan.kernel == Kernel::kSplit || gains_by_overlap(plan);
       plans.push_back(plan);
+      if (problem_.fp8 && !plan.fused) plans.push_back(after_preparing(problem_, plan, capacity_));
     }
   }
 
@@ -130,6 +141,7 @@ class Candidates {
       const bool is_widest = channels == width || problem_.block_channels > 0;
       if (!is_widest && count_blocks(problem_, plan) > 4 * int64_t{capacity_[0]}) continue;
       plan.prefetching = prefetching_for(problem_, plan);
+      plan.early_stages = early_stages_for(problem_, plan);
       // A small weight that several tiles read should stay until the last has it.
       plan.streams = rows >= problem_.rows || !has_small_weight(problem_);
       add(plan);
@@ -204,31 +216,28 @@ struct Choice {
 
 using Choices = std::array<Choice, 3>;  // the best for a split of 1, 2 and 4
 
-// The launch that quantizes or norms x: a dependent launch's latency, and x's trip through L2.
-double preparing_time(const Problem& problem) {
-  return 800 + 0.0004 * problem.rows * problem.depth;
-}
-
-Plans plans_in_16_bits(const Problem& problem, const Choices& plains, const Choices& fused) {
+Plans plans_in_16_bits(const Problem& problem, const Capacity& capacity, const Choices& plains,
+                       const Choices& fused) {
   const Choice plain = std::ranges::min(plains, {}, &Choice::time);
   const Choice normed = std::ranges::min(fused, {}, &Choice::time);
   // Twice, since a second launch costs the host as much again.
   const bool fuses = normed.time < plain.time + 2 * preparing_time(problem);
   return {.plain = plain.plan,
+          .prepared = after_preparing(problem, plain.plan, capacity),
           .fused = normed.plan,
           .fusing = fuses ? Fusing::kAlways : Fusing::kNever};
 }
 
-// The fused plan must have the plain one's split, which counts most since it serves any input.
-Plans plans_in_fp8(const Problem& problem, const Choices& plains, const Choices& fused) {
-  const auto separate = [&](int i) { return plains.at(i).time + preparing_time(problem); };
+// All must have one split, which is the best for FP8 and 16-bit input together.
+Plans plans_in_fp8(const Choices& plains, const Choices& prepared, const Choices& fused) {
   const int best = std::ranges::min({0, 1, 2}, {}, [&](int i) {
-    return 6 * plains.at(i).time + std::min(fused.at(i).time, separate(i));
+    return plains.at(i).time + std::min(fused.at(i).time, prepared.at(i).time);
   });
   const double time = fused.at(best).time;
   return {.plain = plains.at(best).plan,
+          .prepared = prepared.at(best).plan,
           .fused = fused.at(best).plan,
-          .fusing = time < separate(best)           ? Fusing::kAlways
+          .fusing = time < prepared.at(best).time   ? Fusing::kAlways
                     : time < kTwoLaunchesFromPython ? Fusing::kOutsideGraphs
                                                     : Fusing::kNever};
 }
@@ -263,23 +272,22 @@ Plans plans_for(const Problem& problem, const Capacity& capacity) {
   Plans plans;
   if (problem.rows == 0 || problem.channels == 0) return plans;
   Choices plains;
+  Choices prepared;
   Choices fused;
   for (const Plan& plan : candidates(problem, capacity)) {
-    Choice& choice = (plan.fused ? fused : plains).at(plan.cluster.split / 2);
+    Choice& choice = (plan.fused      ? fused
+                      : plan.prepared ? prepared
+                                      : plains)
+                         .at(plan.cluster.split / 2);
     const double time = estimate(problem, plan, capacity);
     if (time < choice.time) choice = {plan, time};
   }
-  plans = (problem.fp8 ? plans_in_fp8 : plans_in_16_bits)(problem, plains, fused);
-  plans.prepared = plans.plain;
-  // Beside the quantizer's blocks, some SMs would take two of the product's and others none.
-  const auto has_sms_enough = [&](const Plan& plan) {
-    return count_blocks(problem, plan) <= sms_for(capacity, plan.cluster);
-  };
-  plans.prepared.exclusive = has_sms_enough(plans.plain);
+  plans = problem.fp8 ? plans_in_fp8(plains, prepared, fused)
+                      : plans_in_16_bits(problem, capacity, plains, fused);
   plans.quantizer = quantizer_prefetching(problem);
   if (plans.fusing == Fusing::kOutsideGraphs) {
     // An eager launch may come while only some SMs are free, and put two blocks on those.
-    plans.fused.exclusive = plans.fused.exclusive || has_sms_enough(plans.fused);
+    plans.fused.exclusive = plans.fused.exclusive || has_sms_enough(problem, plans.fused, capacity);
     plans.fused.prefetching = {};
   }
   return plans;
