@@ -258,7 +258,10 @@ OPERATORS = {
     "mlp": decoder_layer(
         mlp,
         draw_mlp,
-        edges=[{"rows": 70, "width": 200, "units": 136, "rank": 5, "has_bias": True}],
+        edges=[
+            {"rows": 70, "width": 200, "units": 136, "rank": 5, "has_bias": x}
+            for x in (False, True)
+        ],
         full=[{"rows": 2400, "width": 256, "units": 1800, "rank": 16}],
     ),
 }

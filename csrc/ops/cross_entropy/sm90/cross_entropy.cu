@@ -114,6 +114,7 @@ HOPKERN_DEVICE Exponentials sum_row(const Share<T>& share, Shared& shared, int b
   if (blocks == 1) return own;
 
   cluster_wait();  // Every block's barrier is set up.
+  if (threadIdx.x == 0) shared.landed.arrive_expecting(blocks * int{sizeof(Exponentials)});
   if (const int to = static_cast<int>(threadIdx.x); to < blocks) {
     Exponentials& place = shared.blocks[cluster_rank()];
     store_to_block(to, &place.most, shared.landed, bits_as<uint32_t>(own.most));
@@ -147,7 +148,6 @@ __global__ void __launch_bounds__(kThreads) cross_entropy_kernel(const __grid_co
   if (blocks > 1) {
     if (threadIdx.x == 0) {
       shared.landed.init(1);
-      shared.landed.arrive_expecting(blocks * static_cast<int>(sizeof(Exponentials)));
       fence_barrier_init();
     }
     __syncwarp();

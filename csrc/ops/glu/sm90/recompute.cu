@@ -17,25 +17,32 @@ struct SwigluBackward {
 
   HOPKERN_DEVICE static bool is_needed() { return true; }
 
-  template <class T, class Wait>
-  HOPKERN_DEVICE void finish(StagedTile<T>& y, int top, int tile, Wait wait) const {
+  // In a whole tile with no bias nothing branches, so that a helper's rows overlap.
+  template <bool kIsPlain, class T, class Wait>
+  HOPKERN_DEVICE void differentiate(StagedTile<T>& y, int top, int tile, Wait wait) const {
     constexpr int kLanes = kHalf / kChannels, kRowsAtOnce = kHelpers / kLanes;
     constexpr int kPasses = ceil_div(kOwnRows, kRowsAtOnce);
     const int first = helper_index() / kLanes, column = helper_index() % kLanes * kChannels;
     const int unit = tile * kHalf + column, end = unit < units ? lesser(rows, top + kOwnRows) : 0;
+    const auto is_inside = [&](int pass) {
+      return (kIsPlain && pass < kPasses - 1) || top + first + pass * kRowsAtOnce < end;
+    };
+    T* const own_grad = grad_out.at<T>(top + first, 0, unit);
+    T* const own_grads = grads.at<T>(top + first, 0, unit);
     uint4 incoming[kPasses] = {};
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const int row = top + first + pass * kRowsAtOnce;
-      if (row < end) incoming[pass] = load_bits(grad_out.at<T>(row, 0, unit));
+      if (is_inside(pass))
+        incoming[pass] = load_bits(own_grad + pass * kRowsAtOnce * grad_out.row_stride);
     }
     wait();
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      const int own = first + pass * kRowsAtOnce, row = top + own;
-      if (row >= end) continue;
-      Channels gate = load(y.at(own, column)), value = load(y.at(own, kHalf + column));
-      if (bias != nullptr) {
+      if (!is_inside(pass)) continue;
+      const int down = pass * kRowsAtOnce;
+      Channels gate = load(y.at(first + down, column)),
+               value = load(y.at(first + down, kHalf + column));
+      if (!kIsPlain && bias != nullptr) {
 #pragma unroll
         for (int i = 0; i < kChannels; ++i) {
           gate.at[i] += bias[unit + i];
@@ -50,9 +57,18 @@ struct SwigluBackward {
         gate.at[i] = g * v * silu_slope(z);
         value.at[i] = g * silu(z);
       }
-      store(grad_out.at<T>(row, 0, unit), grad);
-      store(grads.at<T>(row, 0, unit), gate);
-      store(grads.at<T>(row, 0, units + unit), value);
+      store(own_grad + down * grad_out.row_stride, grad);
+      store(own_grads + down * grads.row_stride, gate);
+      store(own_grads + down * grads.row_stride + units, value);
+    }
+  }
+
+  template <class T, class Wait>
+  HOPKERN_DEVICE void finish(StagedTile<T>& y, int top, int tile, Wait wait) const {
+    if (bias == nullptr && top + kOwnRows <= rows && (tile + 1) * kHalf <= units) {
+      differentiate<true>(y, top, tile, wait);
+    } else {
+      differentiate<false>(y, top, tile, wait);
     }
   }
 };
