@@ -86,8 +86,8 @@ def cross_entropy(logits, labels, ignored, losses, gradient_scale=1.0):
     loss.cross_entropy(args, given(losses=losses))
 
 
-def dropout(x, seed, stream, probability, out, addend=None):
-    dropping.dropout(dropping.DropoutArgs(x, seed, stream, probability, addend), given(out=out))
+def dropout(x, seed, stream, probability, out):
+    dropping.dropout(dropping.DropoutArgs(x, seed, stream, probability), given(out=out))
 
 
 def qk_norm_rope(*arguments):

@@ -15,9 +15,8 @@ void dropout(const Context& context, const DropoutArgs& args) {
                   "stream must be from 0 to 2^32 - 1, got ", args.stream);
   HOPKERN_REQUIRE(args.probability >= 0 && args.probability <= 1,
                   "probability must be from 0 to 1, got ", args.probability);
-  if (args.addend) check_like("addend", *args.addend, x);
   check_like("out", args.out, x);
-  check_writable({{"out", args.out}}, {x, args.seed}, {args.addend});
+  check_writable({{"out", args.out}}, {x, args.seed});
   dispatch(context, x, args);
 }
 

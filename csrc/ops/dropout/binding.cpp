@@ -8,7 +8,6 @@ HOPKERN_OPERATOR(dropout) {
                          .seed = in.tensor("seed"),
                          .stream = in.integer("stream"),
                          .probability = in.real("probability"),
-                         .addend = in.optional_tensor("addend"),
                          .out = call.output("out")};
   call.run(args.x.device, dropout, args);
 }

@@ -2,7 +2,6 @@
 // Only Python calls it, so it is not among the installed headers.
 #pragma once
 
-#include <optional>
 #include <string>
 
 #include "core/machines.h"
@@ -12,7 +11,7 @@
 
 namespace hopkern {
 
-// out = addend + mask * x / (1 - probability). Philox4x32-10, with the seed for its key and
+// out = mask * x / (1 - probability). Philox4x32-10, with the seed for its key and
 // (row, channel / 8, stream, 0) for its counter, gives each element 16 bits, low ones first.
 // The element is kept unless they are below probability * 2^16.
 struct DropoutArgs {
@@ -20,7 +19,6 @@ struct DropoutArgs {
   Tensor seed;  // [1], int64
   int64_t stream = 0;
   double probability = 0;
-  std::optional<Tensor> addend;  // It may be `out`
   Tensor out;
 };
 

@@ -19,13 +19,11 @@ def test_the_oracle_gives_the_published_words():
 @each_dtype
 @pytest.mark.parametrize("probability", [0.0, 0.3, 1.0])
 def test_dropout(device, dtype, probability):
-    x, addend, seed = draw(device, dtype, 9, 40), draw(device, dtype, 9, 40), -(3**37)
+    x, seed = draw(device, dtype, 9, 40), -(3**37)
     y = x.double() * kept(9, 40, seed, 5, probability).to(device) / (1 - probability or 1)
     (out,), seed = outputs(1, x), torch.tensor([seed], device=device)
     calls.dropout(x, seed, 5, probability, out.tensor)
     assert_written([out], [y])
-    calls.dropout(x, seed, 5, probability, out.tensor.copy_(addend), addend=out.tensor)
-    assert_written([out], [y + addend])
 
 
 def test_streams_and_seeds_are_independent(device):

@@ -215,17 +215,15 @@ def pack(rows, width, form, dtype=torch.bfloat16):
     return Problem(inputs | {"out": poison(weight.shape, dtype)}, forward, check, written=["out"])
 
 
-def dropout(rows, size, probability, dtype=torch.bfloat16, adds=False):
+def dropout(rows, size, probability, dtype=torch.bfloat16):
     inputs = {"x": randn(dtype, rows, size), "seed": torch.randint(-(2**63), 2**63 - 1, (1,))}
-    inputs["addend"] = randn(dtype, rows, size) if adds else None
 
-    def call(x, seed, out, addend=None):
-        calls.dropout(x, seed, 7, probability, out, addend)
+    def call(x, seed, out):
+        calls.dropout(x, seed, 7, probability, out)
 
     def expected():
         mask = oracle.kept(rows, size, inputs["seed"].item(), 7, probability)
-        y = inputs["x"].double() * mask / (1 - probability or 1)
-        return [y + inputs["addend"] if adds else y]
+        return [inputs["x"].double() * mask / (1 - probability or 1)]
 
     return into_buffers(inputs, {"out": inputs["x"]}, call, expected)
 
@@ -284,7 +282,7 @@ def draw_pack(rng, on_cpu):
 
 
 def draw_dropout(rng, on_cpu):
-    sizes = {"rows": length(rng, 40), "size": 8 * length(rng, 40, 1), "adds": rng.random() < 0.5}
+    sizes = {"rows": length(rng, 40), "size": 8 * length(rng, 40, 1)}
     return sizes | {
         "probability": rng.choice([0.0, 1.0, rng.random()]),
         "dtype": rng.choice(HALVES),
@@ -356,9 +354,7 @@ OPERATORS = {
     "dropout": decoder_layer(
         dropout,
         draw_dropout,
-        edges=[
-            {"rows": 9, "size": 264, "probability": 0.3, "adds": adds} for adds in (False, True)
-        ],
+        edges=[{"rows": 9, "size": 264, "probability": 0.3}],
         full=[{"rows": 128, "size": 1024, "probability": 0.05}],
     ),
 }

@@ -110,7 +110,8 @@ void run(sm90::Target /*target*/, const Context& context, const Outer& args) {
       params.partials[i].end_block = blocks += blocks_of(jobs.each[i]);
     }
     // One wave of blocks, since each further span of rows adds partial sums.
-    const int room = std::max(1, outer_occupancy(ranks) * call.multiprocessors() / blocks);
+    const int room =
+        std::max(1, outer_occupancy(ranks) * call.multiprocessors() / std::max(blocks, 1));
     params.span = round_up(ceil_div(jobs.rows, room), kRows);
     const int spans = ceil_div(jobs.rows, params.span);
 

@@ -11,7 +11,7 @@ using namespace gpu;
 constexpr int kThreads = 256;
 
 struct Params {
-  Rows x, addend, out;
+  Rows x, out;
   const uint64_t* seed;
   Divisor lanes;  // threads across a row
   int threads;
@@ -27,10 +27,9 @@ __global__ void __launch_bounds__(kThreads) dropout_kernel(const __grid_constant
   const int row = p.lanes.quotient(static_cast<int>(thread));
   const int channel = p.lanes.remainder(static_cast<int>(thread)) * kChannels;
   const uint4 bits = load_bits(p.x.at<T>(row, 0, channel));
-  Channels out = p.addend.data == nullptr ? Channels{} : load(p.addend.at<T>(row, 0, channel));
-  const Channels x = widen<T>(p.mask.apply(bits, *p.seed, row, channel));
+  Channels out = widen<T>(p.mask.apply(bits, *p.seed, row, channel));
 #pragma unroll
-  for (int i = 0; i < kChannels; ++i) out.at[i] += x.at[i] * p.mask.scale;
+  for (float& value : out.at) value *= p.mask.scale;
   store(p.out.at<T>(row, 0, channel), out);
 }
 
@@ -45,7 +44,6 @@ void run(gpu::Target /*target*/, const Context& context, const DropoutArgs& args
   if (x.numel() == 0) return;
   Call call(context, x.device);
   const Params p{.x = input_rows(call, x),
-                 .addend = input_rows(call, args.addend),
                  .out = output_rows(call, args.out),
                  .seed = static_cast<const uint64_t*>(args.seed.data),
                  .lanes = Divisor(static_cast<int>(x.size(1) / kChannels)),

@@ -15,17 +15,16 @@ class DropoutArgs(NamedTuple):
     seed: Tensor
     stream: int
     probability: float
-    addend: Tensor | None = None
 
 
 def _forward(args: DropoutArgs) -> Outputs:
-    x, seed, stream, probability, addend = args
+    x, seed, stream, probability = args
     rows, lanes = (torch.arange(n, device=x.device) for n in (x.shape[0], -(-x.shape[1] // 8)))
     words = torch.stack(philox(seed, rows[:, None], lanes, stream, 0), dim=-1)
     bits = torch.stack([words & 0xFFFF, words >> 16], dim=-1).flatten(1)[:, : x.shape[1]]
     kept = bits.double() >= probability * 2**16
     y = widen(x) * kept * (1 / (1 - probability) if probability < 1 else 0)
-    return {"out": (y if addend is None else y + addend).to(x.dtype)}
+    return {"out": y.to(x.dtype)}
 
 
 @operator(reference=_forward)
