@@ -22,6 +22,7 @@ TIMES = "\N{MULTIPLICATION SIGN}"
 GAIN, LOSS, GREY = "#7ab8f5", "#cf222e", "#59636e"
 
 STEP, RECIPES = "Qwen3.5-0.8B LoRA step", "Qwen3.5 recipes"
+TOKEN = "Generation, a token"
 # Each group's rows, by how `hopkern bench --list` prints them, and whether it is in the chart.
 GROUPS = {
     "ViT attention": ("vit: attention alone", True),
@@ -37,6 +38,8 @@ GROUPS = {
     "Delta rule, both passes": ("delta: .*passes=both", True),
     STEP: ("delta: (?!.*recipes).*: step", True),
     RECIPES: ("delta: .*recipes", False),
+    TOKEN: ("generate: a token", False),
+    "Generation, the first token": ("generate: the first", False),
     "Linear, few rows": ("linear: few", True),
     "Linear, many rows": ("linear: many", True),
     "Linear, random shapes": ("linear: random", True),
@@ -121,6 +124,8 @@ def times(title: str, rows: list[Row]) -> str:
             if title in (STEP, RECIPES):
                 text = f"{number(time, 1e3)} ms, {number(cell.peak_bytes, 1e9)} GB"
                 text += f", {row.roof_us / time:.0%}" if row.roof_us else ""
+            elif title == TOKEN and cell.role == "ours" and row.roof_us:
+                text += f", {row.roof_us / time:.0%}"
             texts[cell.provider] = f"**{text}**" if time == least else text
         lines.append((" ".join(word for word in shape if word not in shared), *texts.values()))
     return table(*lines)

@@ -126,7 +126,7 @@ def test_a_small_mistake_is_caught(monkeypatch, workload, text, owner, name, out
 
 
 def test_a_mistake_in_generation_is_caught(monkeypatch):
-    def skipped(x, weights, real=layers.mlp):
+    def skipped(x, weights, settled=None, real=layers.mlp):
         return real(x, weights) if x.dtype == torch.float32 else x  # `patch` tries it in fp32.
 
     monkeypatch.setattr(layers, "mlp", skipped)

@@ -54,7 +54,18 @@ void read_operand(Format format, uint64_t descriptor, bool transposed, int first
   const uint32_t start = (descriptor & 0x3fff) * 16;
   const uint32_t leading = (descriptor >> 16 & 0x3fff) * 16;
   const uint32_t stride = (descriptor >> 32 & 0x3fff) * 16;
-  if (descriptor >> 62 == 0) crash("the emulator has only swizzled wgmma operands");
+  if (descriptor >> 62 == 0) {
+    if (transposed) crash("the emulator transposes only swizzled wgmma operands");
+    const int size = element_bytes(format);
+    for (int row = first; row < first + count; ++row) {
+      for (int byte = 0; byte < 32; byte += size) {
+        const uint32_t address =
+            start + row / 8 * stride + row % 8 * 16 + byte / 16 * leading + byte % 16;
+        put(row - first, byte / size, decode(format, shared_at(cluster_rank(), address, size)));
+      }
+    }
+    return;
+  }
   const uint32_t width = 256 >> (descriptor >> 62);
   const int size = element_bytes(format);
   const int piece = 16 / size;

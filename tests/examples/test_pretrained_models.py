@@ -1,5 +1,6 @@
 """The examples and patches on pretrained models, which come from the Hugging Face Hub."""
 
+import copy
 import io
 import runpy
 import warnings
@@ -84,3 +85,18 @@ def test_language_model_generates_from_a_padded_batch():
     assert "Rome" in tokenizer.decode(tokens[1])
     model.set_attn_implementation("eager")
     assert torch.equal(tokens, model.generate(**batch, max_new_tokens=5))
+
+
+@torch.no_grad()
+def test_greedy_text_is_stocks_up_to_near_ties():
+    folder = download(LANGUAGE_MODEL)
+    prompt = AutoTokenizer.from_pretrained(folder)("A lighthouse is", return_tensors="pt")
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16)
+    stock = copy.deepcopy(model).float()
+    hopkern.patch(model)
+    with warnings.catch_warnings(action="error", category=hopkern.FallbackWarning):
+        tokens = model.generate(**prompt, max_new_tokens=32, min_new_tokens=32)
+    logits = stock(tokens[:, :-1]).logits[0, -32:]
+    shortfall = logits.amax(1) - logits.gather(1, tokens[0, -32:, None])[:, 0]
+    assert shortfall.max() < 0.25  # two units of bf16's last place, at these logits
+    assert (shortfall == 0).sum() >= 28

@@ -65,9 +65,9 @@ def loops(monkeypatch):
     """Each call that has run our loop. Its cache grows often."""
     started, steps = [], loop.Generation.steps
 
-    def record(self):
+    def record(self, **options):
         started.append(weakref.ref(self))
-        return steps(self)
+        return steps(self, **options)
 
     for family in ("llama", "qwen3", "qwen3.5", "multimodal"):
         _pair(family)  # Their trials run it too.
@@ -108,6 +108,14 @@ def assert_alike(pair, **options):
     return ours, theirs
 
 
+def assert_continued_alike(pair, firsts):
+    ids = torch.cat([firsts[0].sequences, tokens(len(firsts[0].sequences), 2)], 1)
+    mask = (ids.cumsum(1) > 0).long()
+    inputs = {"input_ids": ids, "attention_mask": mask, "max_new_tokens": 3} | FULL
+    seconds = [x.generate(**inputs, **{CACHE: y[CACHE]}) for x, y in zip(pair, firsts, strict=True)]
+    assert_same(*seconds)
+
+
 def assert_as_close_as_stock(patched, stock, wide, inputs, count):
     """At each step, against whole passes over the tokens that were chosen."""
     result = patched.generate(**inputs, max_new_tokens=count, **FULL)
@@ -134,9 +142,10 @@ def test_every_step_of_a_long_generation_is_stocks(family, loops):
     [
         ("llama", torch.float16, 1, None),
         ("llama", torch.bfloat16, 2, "channel"),
-        ("qwen3", torch.bfloat16, 5, "block"),
+        ("qwen3", torch.bfloat16, 9, "block"),
         ("qwen3.5", torch.bfloat16, 2, "lora"),
-        ("qwen3.5", torch.bfloat16, 5, "lora"),
+        ("qwen3.5", torch.bfloat16, 23, "lora"),
+        ("qwen3.5", torch.float16, 23, None),
     ],
 )
 def test_the_kernels_are_as_close_to_fp32_as_stock(
@@ -153,7 +162,7 @@ def test_the_kernels_are_as_close_to_fp32_as_stock(
     # The CPU has no kernels for adapters or gates.
     has_all = backend == "hopper" or family != "qwen3.5"
     with hopkern.backend(backend if has_all else "auto"):
-        count = 300 if device.type == "cuda" else 5
+        count = 300 if device.type == "cuda" else 3 if rows > 2 else 5
         assert_as_close_as_stock(patched, stock, wide, prompt(rows, device), count)
     assert len(loops) == 1
 
@@ -163,8 +172,11 @@ def test_images_and_their_positions(loops):
     ids = torch.tensor([[5, 93, 95, 95, 95, 95, 94, 7]])
     image = {"pixel_values": torch.randn(16, 96), "image_grid_thw": torch.tensor([[1, 4, 4]])}
     inputs = {"input_ids": ids, "mm_token_type_ids": (ids == 95).int(), **image}
-    assert_alike(models("multimodal"), **inputs)
-    assert len(loops) == 1
+    pair = models("multimodal")
+    firsts = assert_alike(pair, **inputs)
+    assert_continued_alike(pair, firsts)
+    assert_continued_alike(pair, assert_alike(pair, **prompt(2)))
+    assert len(loops) == 4
 
 
 @exact
@@ -214,11 +226,8 @@ def test_a_replayed_step_and_a_cache_that_is_continued(family, loops, captures):
     assert firsts[0].sequences.shape[1] == 6 + 9
     assert len(captures) == 3  # for room for 3, 6 and 12 tokens
     ours = [node for node in captures[0].graph.nodes if "hopkern" in str(node.target)]
-    assert len(ours) == 2 * 6 + 2  # with the head and the sampler
-    ids = torch.cat([firsts[0].sequences, tokens(1, 2)], 1)
-    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "max_new_tokens": 2} | FULL
-    seconds = [x.generate(**inputs, **{CACHE: y[CACHE]}) for x, y in zip(pair, firsts, strict=True)]
-    assert_same(*seconds)
+    assert len(ours) == 6 + (6 if family == "llama" else 5) + 2  # with the head and the sampler
+    assert_continued_alike(pair, firsts)
     assert len(loops) == 2
 
 
@@ -229,6 +238,19 @@ def test_embeddings_chunks_and_one_token(loops):
     assert_alike(pair, **prompt(), prefill_chunk_size=4)
     assert_alike(pair, input_ids=tokens(1, 1), max_new_tokens=1, tokenizer=object())
     assert len(loops) == 3
+
+
+@exact
+@pytest.mark.parametrize("length", [1, 3, 6])
+def test_a_plain_prompt_skips_the_modules_and_fills_the_same_cache(length, loops):
+    pair, ids = models(), tokens(2, length)
+    with mock.patch.object(type(pair[0]), "_prefill", side_effect=AssertionError):
+        firsts = assert_alike(pair, input_ids=ids)
+        assert torch.equal(pair[0].generate(ids, max_new_tokens=5), firsts[1].sequences)
+    assert firsts[0][CACHE].get_seq_length() == length + 4
+    assert_continued_alike(pair, firsts)
+    with pytest.raises(ValueError, match="pack"):
+        pair[0].generate(tokens(1, 4), position_ids=torch.tensor([[0, 1, 0, 1]]), max_new_tokens=1)
 
 
 @exact
@@ -369,7 +391,7 @@ def test_graphs_are_replayed_and_leave_no_more_memory_behind(device, monkeypatch
 
     with mock.patch.object(layers, "mlp", wraps=layers.mlp) as fused:
         replayed = generate()
-    assert fused.call_count == 2 * (1 + 1 + 3)  # the prompt, the first step, and three captures
+    assert fused.call_count == 2 * (1 + 3)  # the prompt, and three captures
     del fused
     gc.collect()
     generate()

@@ -6,11 +6,11 @@ namespace hopkern::binding {
 HOPKERN_OPERATOR(project) {
   ProjectArgs args{.x = in.tensor("x"),
                    .gate = in.optional_tensor("gate"),
-                   .is_silu = in.flag("is_silu"),
-                   .low = in.optional_tensor("low"),
                    .is_swiglu = in.flag("is_swiglu"),
                    .residual = in.optional_tensor("residual"),
-                   .out = call.output("out")};
+                   .out = call.output("out"),
+                   .zeros = in.optional_tensor("zeros"),
+                   .is_settled = in.flag("is_settled")};
   if (in.has("norm")) {
     const Record norm = in.record("norm");
     args.norm_weight = norm.tensor("weight");
@@ -20,10 +20,10 @@ HOPKERN_OPERATOR(project) {
   for (const char* name : {"first", "second", "third", "fourth"}) {
     if (!in.has(name)) continue;
     const Record part = in.record(name);
-    args.parts.push_back({.channels = part.integer("channels"),
-                          .weight = part.optional_tensor("weight"),
+    args.parts.push_back({.weight = part.tensor("weight"),
                           .scale = part.optional_tensor("scale"),
                           .bias = part.optional_tensor("bias"),
+                          .lora_a = part.optional_tensor("lora_a"),
                           .lora_b = part.optional_tensor("lora_b"),
                           .lora_scale = part.real("lora_scale")});
   }

@@ -2,11 +2,12 @@
 // generation. Each weight is read where it lies.
 // Only Python calls it, so it is not among the installed headers.
 //
-//   h      = norm(x) * activation(gate)
-//   y_part = h * weight^T + bias + lora_scale * low_part * lora_b^T
+//   h      = norm(x), or x * sigmoid(gate), or x
+//   y_part = h * weight^T + bias + (h * lora_a^T) * (lora_scale * lora_b)^T
 //   out    = [y_first, y_second, ...] + residual, or silu(y_first) * y_second + residual
 //
-// All is in fp32 and rounded once. An FP8 weight is widened, and h is not quantized.
+// For the weights' products h is rounded to 16 bits, or beside an FP8 weight to the sum of two FP8
+// values. All else is in fp32.
 #pragma once
 
 #include <cstdint>
@@ -14,6 +15,7 @@
 #include <string>
 #include <vector>
 
+#include "core/arithmetic.h"
 #include "core/machines.h"
 #include "hopkern/context.h"
 #include "hopkern/export.h"
@@ -24,35 +26,47 @@ namespace hopkern {
 struct ProjectArgs {
   static constexpr int kMostParts = 4;
   static constexpr int kScaleBlock = 128;
+  static constexpr int kRun = 512;      // channels of x, over which A is summed at a time
+  static constexpr int kRankStep = 16;  // ranks, over which B is
 
   struct Part {
-    int64_t channels = 0;  // N
-    // [N, K], in x's dtype, float32 or FP8. If no part has one, x is their products side by side.
-    std::optional<Tensor> weight;
-    std::optional<Tensor> scale;   // an FP8 weight's: [1, N or ceil(N / 128); 1 or ceil(K / 128)]
+    Tensor weight;                 // [N, K], in x's dtype or FP8
+    std::optional<Tensor> scale;   // an FP8 weight's: [1, 1], [N, 1] or [N / 128, K / 128]
     std::optional<Tensor> bias;    // [N]
+    std::optional<Tensor> lora_a;  // [rank, K]
     std::optional<Tensor> lora_b;  // [N, rank]
     double lora_scale = 1;
+
+    [[nodiscard]] int64_t rank() const { return lora_a ? lora_a->size(0) : 0; }
+
+    [[nodiscard]] bool has_block_scales() const {
+      return scale && scale->size(0) == ceil_div(weight.size(0), kScaleBlock) &&
+             scale->size(1) == ceil_div(weight.size(1), kScaleBlock) && scale->numel() > 1;
+    }
   };
 
-  Tensor x;  // [rows, K], or [rows, heads, K / heads]
-  // For an RMS norm over x's last dimension, which scales by offset + weight.
+  Tensor x;  // [rows, K]
+  // For an RMS norm of each row, which scales by offset + weight.
   std::optional<Tensor> norm_weight;
   double norm_offset = 0;
   double eps = 0;
-  std::optional<Tensor> gate;  // x's shape
-  bool is_silu = false;        // or else the gate goes through a sigmoid
+  std::optional<Tensor> gate;  // [rows, heads, K / heads]
   std::vector<Part> parts;
-  std::optional<Tensor> low;  // [rows, the sum of the ranks], float32: h * lora_a^T of each part
   bool is_swiglu = false;
   std::optional<Tensor> residual;  // out's shape, in x's dtype
   Tensor out;                      // [rows, width], in x's dtype or float32
+  // For adapters: 1 + rows * ceil(K / kRun) * all ranks zeros in a row, int32. They are written
+  // over.
+  std::optional<Tensor> zeros;
+  // No kernel that may still be running writes the parts, the norm's weight or the zeros. They are
+  // then loaded while the previous kernel runs.
+  bool is_settled = false;
 
-  [[nodiscard]] int64_t depth() const { return x.size(1) * (x.rank == 3 ? x.size(2) : 1); }
+  [[nodiscard]] int64_t depth() const { return x.size(1); }
 };
 
 HOPKERN_API void project(const Context& context, const ProjectArgs& args);
-void run(gpu::Target target, const Context& context, const ProjectArgs& args);
-std::string obstacle(gpu::Target target, const ProjectArgs& args);
+void run(sm90::Target target, const Context& context, const ProjectArgs& args);
+std::string obstacle(sm90::Target target, const ProjectArgs& args);
 
 }  // namespace hopkern

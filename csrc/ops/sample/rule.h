@@ -1,12 +1,14 @@
 // What every machine's kernel computes for one token, so that all draw the same ones.
 //
-// Each filter keeps the tokens from some key up. Among those, the highest score after Gumbel noise
-// is a draw from their softmax. Probabilities are summed as integers, so in any order.
+// A token's level is how far its score lies below the highest, in fixed point, and its mass is the
+// integer that stands for its probability. Each filter keeps the tokens up to some level, and the
+// draw is a place among their masses, laid end to end. Sums of integers have no order to keep.
 #pragma once
 
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <limits>
 
 #include "core/indices.h"
 #include "core/philox.h"
@@ -17,49 +19,71 @@ namespace hopkern::sampling {
 inline constexpr int kTokenBits = 24;
 inline constexpr int64_t kMostClasses = int64_t{1} << kTokenBits;
 inline constexpr int kMassBits = 38;  // so that the masses of all classes fit 63 bits
+// A level is 2^-19 of a natural logarithm, which is fp32's precision at scores of 16 to 32.
+inline constexpr int kLevelBits = 24;
+inline constexpr float kLevelsPerUnit = 0x1p19F;
+inline constexpr int kLastLevel = 26 << 19;  // that has any mass
+inline constexpr int kNoLevel = 1 << kLevelBits;
 
-// A score's bits above a token's, which order as the pair does. NaN is the highest.
-using Key = uint64_t;
+using Mass = unsigned long long;  // as atomicAdd spells it
 
-HOPKERN_HOST_DEVICE Key key_of(float score, int token) {
+// A score's bits above a token's. NaN is the highest, and of equal scores the first token.
+using Bid = uint64_t;
+
+HOPKERN_HOST_DEVICE Bid bid_of(float score, int token) {
   constexpr uint32_t kSign = 1U << 31;
   uint32_t bits = 0;
   if (score != 0) memcpy(&bits, &score, sizeof(bits));
   const bool is_nan = (bits & ~kSign) > 0x7f800000U;
   bits = (bits & kSign) != 0 ? ~bits : bits | kSign;
-  return Key{is_nan ? ~0U : bits} << kTokenBits | static_cast<uint32_t>(token);
+  return Bid{is_nan ? ~0U : bits} << kTokenBits | (~token & (kMostClasses - 1));
 }
 
-HOPKERN_HOST_DEVICE float score_of(Key key) {
+HOPKERN_HOST_DEVICE int token_of(Bid bid) { return static_cast<int>(~bid & (kMostClasses - 1)); }
+
+HOPKERN_HOST_DEVICE float score_of(Bid bid) {
   constexpr uint32_t kSign = 1U << 31;
-  auto bits = static_cast<uint32_t>(key >> kTokenBits);
+  auto bits = static_cast<uint32_t>(bid >> kTokenBits);
   bits = (bits & kSign) != 0 ? bits & ~kSign : ~bits;
   float score = 0;
   memcpy(&score, &bits, sizeof(bits));
   return score;
 }
 
-// A key by which the first of equal scores is the highest.
-HOPKERN_HOST_DEVICE Key bid_of(float score, int token) {
-  return key_of(score, token) ^ (kMostClasses - 1);
-}
-
 HOPKERN_HOST_DEVICE bool is_finite(float score) { return score - score == 0; }
 
-HOPKERN_HOST_DEVICE uint64_t mass_of(float score, float peak) {
-  return static_cast<uint64_t>(expf(score - peak) * static_cast<float>(int64_t{1} << kMassBits));
+HOPKERN_HOST_DEVICE Mass mass_of(int level) {
+  const float share = expf(static_cast<float>(level) * (-1 / kLevelsPerUnit));
+  return static_cast<Mass>(share * static_cast<float>(int64_t{1} << kMassBits));
 }
 
-// One row's Gumbel noise at one step. Its large values come from uniform numbers near 0, where
-// floats are dense.
-struct Noise {
-  uint64_t seed;
-  uint32_t row, step;
+// Of some tokens, the masses up to a cut's level, and those at it.
+struct Masses {
+  Mass all, tied;
 
-  HOPKERN_HOST_DEVICE float operator()(int token) const {
-    const PhiloxWords words = philox(seed, {{static_cast<uint32_t>(token), row, step, 0}});
-    const uint64_t bits = uint64_t{words.at[0]} << 16 | words.at[1] >> 16 | 1;
-    return -logf(-log1pf(-lesser(static_cast<float>(bits) * 0x1p-48F, 1 - 0x1p-24F)));
+  HOPKERN_HOST_DEVICE Masses operator+(const Masses& other) const {
+    return {all + other.all, tied + other.tied};
+  }
+};
+
+// What the filters keep: the tokens up to `level`, but for the first of those at it.
+struct Cut {
+  int level;
+  Mass dropped;
+
+  // Top-p's, where it needs `wanted` of the mass `tied` that `level` has.
+  HOPKERN_HOST_DEVICE static Cut within(int level, Mass tied, Mass wanted) {
+    return {level, (tied - wanted) / mass_of(level) * mass_of(level)};
+  }
+
+  [[nodiscard]] HOPKERN_HOST_DEVICE Masses masses(int own) const {
+    const Mass mass = own <= level ? mass_of(own) : 0;
+    return {mass, own == level ? mass : 0};
+  }
+
+  // Of a row's first tokens.
+  [[nodiscard]] HOPKERN_HOST_DEVICE Mass kept(const Masses& sum) const {
+    return sum.all - lesser(sum.tied, dropped);
   }
 };
 
@@ -82,9 +106,12 @@ struct Rule {
         top_p(args.top_p),
         classes(static_cast<int>(args.logits.size(1))),
         top_k(args.top_k < classes ? static_cast<int>(args.top_k) : 0),
+        min_p_level(
+            static_cast<int>(lesser<double>(-std::log(args.min_p) * kLevelsPerUnit, kLastLevel))),
         penalty(static_cast<float>(args.penalty)),
-        temperature(args.seed ? static_cast<float>(args.temperature) : 1),
-        log_min_p(static_cast<float>(std::log(args.min_p))) {}
+        level_scale(static_cast<float>(clamp<double>(kLevelsPerUnit / args.temperature,
+                                                     std::numeric_limits<float>::min(),
+                                                     std::numeric_limits<float>::max()))) {}
 
   [[nodiscard]] HOPKERN_HOST_DEVICE bool is_running(int64_t row) const {
     return statuses[row * status_stride] == 0;
@@ -96,54 +123,67 @@ struct Rule {
     return found;
   }
 
-  // The scores of tokens first, first + step, and so on. Past the last class they repeat its.
+  // The scores of tokens first, first + step, and so on. Past the last class they are -inf.
   template <int kCount>
   HOPKERN_HOST_DEVICE void read(float (&scores)[kCount], int64_t row, int first, int step) const {
-    bool is_seen[kCount];
-    for (int i = 0; i < kCount; ++i) {
-      const int token = lesser(first + i * step, classes - 1);
-      scores[i] = logits[row * logit_strides[0] + token * logit_strides[1]];
-      is_seen[i] = seen != nullptr && seen[row * seen_strides[0] + token * seen_strides[1]] != 0;
-    }
     const int64_t banned = steps[row] < min_steps ? end_count : 0;
+    const float* own = logits + row * logit_strides[0] + first * logit_strides[1];
     for (int i = 0; i < kCount; ++i) {
-      if (is_seen[i]) scores[i] = scores[i] < 0 ? scores[i] * penalty : scores[i] / penalty;
-      scores[i] /= temperature;
+      scores[i] =
+          i * step < classes - first ? own[int64_t{i} * step * logit_strides[1]] : -INFINITY;
     }
+    if (seen != nullptr) penalize(scores, row, first, step);
     for (int64_t end = 0; end < banned; ++end) {
-      const int64_t token = end_tokens[end];
+      const auto token = static_cast<int>(clamp<int64_t>(end_tokens[end], -1, classes));
       for (int i = 0; i < kCount; ++i) {
-        if (first + i * step == token) scores[i] = -INFINITY;
+        if (i * step == token - first) scores[i] = -INFINITY;
       }
     }
   }
 
-  // The mass that top-p keeps at least.
-  [[nodiscard]] HOPKERN_HOST_DEVICE uint64_t nucleus(uint64_t total) const {
-    return clamp<uint64_t>(static_cast<uint64_t>(ceil(top_p * static_cast<double>(total))), 1,
-                           total);
-  }
-
-  [[nodiscard]] HOPKERN_HOST_DEVICE Noise noise(int64_t row) const {
-    return {static_cast<uint64_t>(seed[0]), static_cast<uint32_t>(row),
-            static_cast<uint32_t>(steps[row])};
-  }
-
-  // A token's bid in the draw, or 0 if it is left out. `floor` is the lowest key that is kept.
-  [[nodiscard]] HOPKERN_HOST_DEVICE Key draw(float score, int token, float peak, Key floor,
-                                             const Noise& noise) const {
-    if (key_of(score, token) < floor || score - peak < log_min_p) return 0;
-    return bid_of(score - peak + noise(token), token);
-  }
-
-  // `best` is a running row's highest bid, or 0 if there was none.
-  HOPKERN_HOST_DEVICE void finish(int64_t row, Key best) const {
-    int64_t token = pad_token;
-    if (is_running(row)) {
-      if (best != 0) token = static_cast<int64_t>(~best & (kMostClasses - 1));
-      statuses[row * status_stride] = best == 0 ? 2 : static_cast<int64_t>(is_end(token));
+  template <int kCount>
+  HOPKERN_HOST_DEVICE void penalize(float (&scores)[kCount], int64_t row, int first,
+                                    int step) const {
+    const uint8_t* own = seen + row * seen_strides[0] + first * seen_strides[1];
+    bool is_seen[kCount];
+    for (int i = 0; i < kCount; ++i) {
+      is_seen[i] = i * step < classes - first && own[int64_t{i} * step * seen_strides[1]] != 0;
     }
-    tokens[row * token_stride] = token;
+    for (int i = 0; i < kCount; ++i) {
+      if (is_seen[i]) scores[i] = scores[i] < 0 ? scores[i] * penalty : scores[i] / penalty;
+    }
+  }
+
+  [[nodiscard]] HOPKERN_HOST_DEVICE int level_of(float score, float peak) const {
+    const float depth = (peak - score) * level_scale;
+    return depth <= kLastLevel ? static_cast<int>(depth) : kNoLevel;
+  }
+
+  // The mass that top-p keeps at least.
+  [[nodiscard]] HOPKERN_HOST_DEVICE Mass nucleus(Mass total) const {
+    return clamp<Mass>(static_cast<Mass>(ceil(top_p * static_cast<double>(total))), 1, total);
+  }
+
+  [[nodiscard]] HOPKERN_HOST_DEVICE Cut after_min_p(const Cut& cut) const {
+    return min_p_level < cut.level ? Cut{min_p_level, 0} : cut;
+  }
+
+  // A place below `total`, from 53 random bits.
+  [[nodiscard]] HOPKERN_HOST_DEVICE Mass draw(int64_t row, Mass total) const {
+    const PhiloxWords words =
+        philox(static_cast<uint64_t>(seed[0]),
+               {{0, static_cast<uint32_t>(row), static_cast<uint32_t>(steps[row]), 0}});
+    const double uniform =
+        static_cast<double>(uint64_t{words.at[0]} << 21 | words.at[1] >> 11) * 0x1p-53;
+    return lesser(static_cast<Mass>(uniform * static_cast<double>(total)), total - 1);
+  }
+
+  // `token` is negative if a running row had none to draw.
+  HOPKERN_HOST_DEVICE void finish(int64_t row, int token) const {
+    const bool was_running = is_running(row);
+    if (was_running)
+      statuses[row * status_stride] = token < 0 ? 2 : static_cast<int64_t>(is_end(token));
+    tokens[row * token_stride] = was_running && token >= 0 ? token : pad_token;
   }
 
   const float* logits;
@@ -154,8 +194,8 @@ struct Rule {
   int64_t *statuses, *tokens;
   int64_t status_stride, token_stride;
   double top_p;
-  int classes, top_k;
-  float penalty, temperature, log_min_p;
+  int classes, top_k, min_p_level;
+  float penalty, level_scale;
 };
 
 }  // namespace hopkern::sampling

@@ -49,8 +49,8 @@ class Operator(Generic[Args]):
     outputs: tuple[str, ...] = ("out",)
     #: Optional inputs that `backward` gets as None, so that they may be freed or overwritten.
     unsaved: tuple[str, ...] = ()
-    #: The input that it changes in place, as a path such as "rule.initial_state".
-    mutates: str | None = None
+    #: The input that it changes in place, as a path such as "rule.initial_state". Or several.
+    mutates: str | tuple[str, ...] = ()
     #: The arguments as autocast to this dtype changes them, given the caller's outputs.
     autocast: Callable[[Args, torch.dtype, Outputs | None], Args] | None = None
     #: For a call that needs gradients: outputs that autograd follows, or None for the kernel and
@@ -67,8 +67,9 @@ class Operator(Generic[Args]):
         self.name = self.allocate.__name__
         self.layout = Layout(get_type_hints(self.allocate)["args"])
         self._entry = getattr(binding, self.name, _without_kernel)
-        self.mutated = [] if self.mutates is None else [self.mutates.replace(".", "_")]
-        self._pool: Any = self.mutates and attrgetter(self.mutates)
+        paths = (self.mutates,) if isinstance(self.mutates, str) else self.mutates
+        self.mutated = [path.replace(".", "_") for path in paths]
+        self._pool: Any = paths and attrgetter(*paths)
         self._has_plain_node = bool(self.backward and not (self.with_gradients or self.mutates))
         returns = ", ".join(["Tensor"] * len(self.outputs))
         self._library = torch.library.custom_op(

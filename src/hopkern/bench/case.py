@@ -39,6 +39,8 @@ class Runner:
     check: Check | None  # None for a floor, which computes nothing of interest
     context: Callable[[], AbstractContextManager[Any]] = nullcontext  # entered outside the clock
     capturable: bool = True
+    steps: int = 1  # of which a call takes this many. The row's times and work are one step's
+    lead: Callable[[], float] = float  # the seconds that the last call spent before those steps
     note: str = ""
 
 
@@ -49,7 +51,6 @@ class Case:
     bytes_moved: int = 0  # each input read once, and each output written once
     precision: str = "16-bit"  # which matrix-product roof applies
     latency: bool = False  # judged by wall clock, with a sync after every call
-    steps: int = 1  # of which a call takes this many. The row's times and work are one step's
     note: str = ""
 
 

@@ -79,10 +79,10 @@ def _fill(
                 timer.sample()
         waiting = waiting[1:] + waiting[:1]  # nobody is always first
 
-    for cell, _, timer in entrants:
+    for cell, runner, timer in entrants:
         if cell.status == "ok":
-            cell.device_us = timer.device_us and timer.device_us / case.steps
-            cell.eager_us = timer.eager_us / case.steps
+            cell.device_us = timer.device_us and timer.device_us / runner.steps
+            cell.eager_us = timer.eager_us / runner.steps
 
 
 def _enter(cell: Cell, case: Case, device: torch.device) -> list[_Entrant]:
@@ -96,7 +96,7 @@ def _enter(cell: Cell, case: Case, device: torch.device) -> list[_Entrant]:
             return []
         del result
         cell.peak_bytes = peak_bytes(runner.calls[0], device)
-        timer = Timer(runner.calls, device, latency=case.latency)
+        timer = Timer(runner.calls, device, latency=case.latency, lead=runner.lead)
         if device.type == "cuda" and runner.capturable:
             timer.capture()
             if timer.replayed is not None and not _is_right(cell, runner, timer.replayed):

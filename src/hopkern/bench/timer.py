@@ -58,11 +58,18 @@ def peak_bytes(call: Call, device: torch.device) -> int:
 class Timer:
     """Samples one provider, whose calls have run at least once. Times are in µs a call."""
 
-    def __init__(self, calls: Sequence[Call], device: torch.device, *, latency: bool = False):
+    def __init__(
+        self,
+        calls: Sequence[Call],
+        device: torch.device,
+        *,
+        latency: bool = False,
+        lead: Callable[[], float] = float,
+    ):
         self._calls = calls
         self._rotation = itertools.cycle(calls)
         self._device = device
-        self._latency = latency
+        self._latency, self._lead = latency, lead
         self._graph: torch.cuda.CUDAGraph | None = None
         self._graph_calls = 0
         self._replays = 1
@@ -137,7 +144,9 @@ class Timer:
     def _eager(self, count: int) -> float:
         calls = list(itertools.islice(self._rotation, count))
         if self._latency:
-            return statistics.median(wall_seconds(call, self._device) for call in calls)
+            return statistics.median(
+                wall_seconds(call, self._device) - self._lead() for call in calls
+            )
 
         def back_to_back() -> None:
             for call in calls:

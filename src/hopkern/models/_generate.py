@@ -1,11 +1,11 @@
 """transformers' greedy and sampled decoding, with the loop on the device.
 
-`generate` prepares a call as ever, and runs the prompt through the model. Only its loop, `_sample`,
-is replaced, and only where ours does all that it would. Otherwise it runs over the fused layers.
+`generate` prepares a call as ever. Only its loop, `_sample`, is replaced, and only where ours does
+all that it would. Otherwise it runs over the fused layers.
 """
 
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,10 +14,10 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, LinearAttention
 from transformers.generation.utils import GenerateDecoderOnlyOutput
 
 from hopkern._runtime.modes import is_watched
-from hopkern.blocks.decoding import layers
+from hopkern.blocks.decoding import layers, prompt
 from hopkern.blocks.decoding.loop import Decoder, Generation, KeyValues, Prompt, Recurrence
 from hopkern.blocks.weights import LayerWeights
-from hopkern.models import _sampler, _wrappers
+from hopkern.models import _generation_cache, _sampler, _wrappers
 from hopkern.models._decoder_layer import DecoderLayer
 from hopkern.models._fusable import UnfusableError, require, require_plain
 from hopkern.models._reader import Reader
@@ -25,8 +25,16 @@ from hopkern.models._replacement import Replacement, stock_class
 from hopkern.models._transformers import CACHE, CACHE_NAMES, cache_in, is_plain_attention
 
 # The model's arguments that mean nothing more after the prompt, or that the loop follows.
+_PLAIN = {
+    "attention_mask",
+    "position_ids",
+    "use_cache",
+    "logits_to_keep",
+    "tokenizer",
+    *CACHE_NAMES,
+}
 _KNOWN = {
-    *("attention_mask", "position_ids", "use_cache", "logits_to_keep", "tokenizer", *CACHE_NAMES),
+    *_PLAIN,
     *("inputs_embeds", "mm_token_type_ids", "mm_encoder_outputs"),
     *("pixel_values", "pixel_values_videos", "image_grid_thw", "video_grid_thw"),
 }
@@ -54,24 +62,36 @@ class Generating(Replacement):
             _check_call(self, text, config, input_ids, kwargs)
             decoder = _read_decoder(self, text)
             sampler = _sampler.read(logits_processor, stopping_criteria, config, input_ids, decoder)
-            mask, device = kwargs.get("attention_mask"), decoder.embedding.device
-            padding = _left_padding(mask, len(input_ids), device)
+            padding = _left_padding(kwargs.get("attention_mask"), len(input_ids))
         except UnfusableError:  # A layer that cannot be fused will say so itself.
             rules = logits_processor, stopping_criteria
             return super()._sample(input_ids, *rules, config, synced_gpus, streamer, **kwargs)  # type: ignore[misc]
 
         cache, as_dict = cache_in(kwargs), config.return_dict_in_generate
-        last = self._prefill(input_ids, config, kwargs, not config.is_assistant).logits[:, -1]
+        keeps_cache = as_dict or getattr(cache, "_is_user_defined", False)
+        if _is_plain_prompt(input_ids, padding, config, kwargs):
+            last, caches = _run_prompt(text, decoder, input_ids, padding, kwargs["position_ids"])
+            length = input_ids.shape[1]
+            if keeps_cache:
+                _generation_cache.fill(cache, caches, length)
+        else:
+            last = self._prefill(input_ids, config, kwargs, not config.is_assistant).logits[:, -1]
+            last = last.to(torch.float32, copy=True)  # It may be a view of every token's.
+            length, caches = int(cache.get_seq_length()), []
+        is_held = keeps_cache or not caches
+        if is_held:
+            caches = _generation_cache.read(cache, decoder)
+        angles = partial(_later_angles, text, decoder, kwargs["position_ids"], len(padding))
         generation = Generation(
             decoder,
-            _prompt(text, last.to(torch.float32, copy=True), padding, kwargs),
+            Prompt(last, caches, length, padding.to(last.device), angles),
             sampler,
-            keeps_cache=as_dict or getattr(cache, "_is_user_defined", False),
+            keeps_cache=keeps_cache,
             keeps_logits=as_dict and (config.output_logits or config.output_scores),
         )
-        del last  # It may be a view of every token's.
         tokens, logits = [], []
-        with _lent(cache, generation), closing(generation.steps()) as steps:
+        lent = _generation_cache.lent(cache, generation) if is_held else nullcontext()
+        with lent, closing(generation.steps(is_streamed=streamer is not None)) as steps:
             for chosen, raw in steps:
                 tokens.append(chosen)
                 if raw is not None:
@@ -93,6 +113,10 @@ class Generating(Replacement):
         return GenerateDecoderOnlyOutput(**results)
 
 
+def _given(kwargs: dict[str, Any]) -> set[str]:
+    return {name for name, x in kwargs.items() if x is not None and x is not False}
+
+
 def _check_call(
     model: Any, text: Any, config: Any, input_ids: Tensor, kwargs: dict[str, Any]
 ) -> None:
@@ -105,7 +129,7 @@ def _check_call(
             getattr(owner, "active_peft_config", None), "is_prompt_learning", True
         )
         require(owner is model or is_lora, "other code prepares each step")
-    given = {name for name, x in kwargs.items() if x is not None and x is not False}
+    given = _given(kwargs)
     require({"position_ids", "use_cache"} <= given <= _KNOWN, "its arguments are unusual")
     require(not config.output_attentions and not config.output_hidden_states, "it asks for more")
 
@@ -147,7 +171,9 @@ def _read_decoder(model: Any, text: Any) -> Decoder:
     require(not layers.linear_obstacle(head, x), "its head is unusual")
     embedding = _read_embedding(reader, reader.in_use(text.embed_tokens))
     require(len(head.weight.values) <= len(embedding), "some tokens have no embedding")
-    return Decoder(embedding, weights, text.layers[0].read_norm(reader, text.norm), head)
+    modules = (layer._modules.get("self_attn") for layer in text.layers)
+    scales = [None if module is None else module.scaling for module in modules]
+    return Decoder(embedding, weights, scales, text.layers[0].read_norm(reader, text.norm), head)
 
 
 def _read_layer(reader: Reader, layer: Any, x: Tensor) -> LayerWeights:
@@ -174,55 +200,52 @@ def _read_embedding(reader: Reader, module: Any) -> Tensor:
     return weight
 
 
-def _left_padding(mask: Tensor | None, rows: int, device: torch.device) -> Tensor:
+def _left_padding(mask: Tensor | None, rows: int) -> Tensor:
+    """On the CPU."""
     if mask is None:
-        return torch.zeros(rows, dtype=torch.int64, device=device)
-    keeps = mask.to(device) != 0
-    require(len(keeps) == rows and (keeps[:, 1:] >= keeps[:, :-1]).all(), "a mask has holes")
-    require(((mask == 0) | (mask == 1)).all() and keeps[:, -1].all(), "a mask is unusual")
-    return (~keeps).sum(1)
+        return torch.zeros(rows, dtype=torch.int64, device="cpu")
+    require(len(mask) == rows, "a mask has other rows")
+    mask = mask.cpu()
+    padding = (mask == 0).sum(1)
+    keeps = torch.arange(mask.shape[1], device="cpu") >= padding[:, None]
+    require((mask == keeps).all() and keeps[:, -1].all(), "a mask has more than left padding")
+    return padding
 
 
-def _prompt(text: Any, logits: Tensor, padding: Tensor, kwargs: dict[str, Any]) -> Prompt:
-    cache, positions = cache_in(kwargs), kwargs["position_ids"].to(padding.device)
-    like = next(
-        text.embed_tokens.parameters()
-    )  # Autocast may have run the prompt in another dtype.
-    caches: list[KeyValues | Recurrence] = []
-    for layer, held in zip(text.layers, cache.layers, strict=True):
-        if type(held) is DynamicLayer:
-            keys, values = (x.transpose(1, 2).to(like.dtype) for x in (held.keys, held.values))  # type: ignore[union-attr]
-            caches.append(KeyValues(keys, values, layer.self_attn.scaling))
-        else:
-            held.conv_states[0] = held.conv_states[0].to(like.dtype)
-            held.recurrent_states[0] = held.recurrent_states[0].float()
-            caches.append(Recurrence(held.conv_states[0], held.recurrent_states[0]))
+def _is_plain_prompt(ids: Tensor, padding: Tensor, config: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether it is only tokens, for an empty cache. The model itself takes any other."""
+    cache, positions = cache_in(kwargs), kwargs["position_ids"]
+    if (
+        not _given(kwargs) <= {*_PLAIN, "mm_token_type_ids"}
+        or config.prefill_chunk_size is not None
+    ):
+        return False
+    if not _generation_cache.is_empty(cache) or not 0 < ids.shape[1] == positions.shape[-1]:
+        return False
+    is_padding = torch.arange(ids.shape[1] - 1, device="cpu") < padding[:, None]
+    return bool(((positions.cpu().diff() > 0) | is_padding).all())  # or else it is packed
+
+
+def _run_prompt(
+    text: Any, decoder: Decoder, ids: Tensor, padding: Tensor, positions: Tensor
+) -> tuple[Tensor, list[KeyValues | Recurrence]]:
+    device = decoder.embedding.device
+    angles = _angles(text, decoder, positions.to(device), len(ids))
+    return prompt.run(
+        decoder, ids.to(device), padding.to(device) if padding.any() else None, *angles
+    )
+
+
+def _angles(text: Any, decoder: Decoder, positions: Tensor, rows: int) -> tuple[Tensor, Tensor]:
     if hasattr(text.rotary_emb, "mrope_section"):  # Of four rows, the first is only for masks.
         positions = (positions[-3:] if positions.ndim == 3 else positions).expand(3, -1, -1)
-
-    def angles(first: int, count: int) -> tuple[Tensor, Tensor]:
-        offsets = torch.arange(first + 1, first + 1 + count, device=positions.device)
-        both = text.rotary_emb(like, positions[..., -1:] + offsets)
-        cos, sin = (x[..., : x.shape[-1] // 2].expand(len(padding), -1, -1) for x in both)
-        return cos, sin
-
-    return Prompt(logits, caches, int(cache.get_seq_length()), padding, angles)
+    both = text.rotary_emb(decoder.embedding, positions)
+    cos, sin = (x[..., : x.shape[-1] // 2].expand(rows, -1, -1) for x in both)
+    return cos, sin
 
 
-@contextmanager
-def _lent(cache: Any, generation: Generation) -> Iterator[None]:
-    """The cache lets go of its keys and values, which are to grow, and gets them back after."""
-    prompt = generation.prompt
-    pairs = list(zip(cache.layers, prompt.caches, strict=True))
-    try:
-        for layer, own in pairs:
-            if isinstance(own, KeyValues):
-                layer.keys = layer.values = None
-        yield
-    finally:
-        for layer, own in pairs:
-            if isinstance(own, KeyValues):
-                both = own.keys, own.values
-                layer.keys, layer.values = (x[:, : generation.length].transpose(1, 2) for x in both)
-            elif hasattr(layer, "cumulative_length_linear"):  # Newer caches count their tokens.
-                layer.cumulative_length_linear += generation.length - prompt.length
+def _later_angles(
+    text: Any, decoder: Decoder, positions: Tensor, rows: int, first: int, count: int
+) -> tuple[Tensor, Tensor]:
+    offsets = torch.arange(first + 1, first + 1 + count, device=decoder.embedding.device)
+    return _angles(text, decoder, positions[..., -1:].to(offsets.device) + offsets, rows)

@@ -22,13 +22,13 @@ def test_the_reference_is_right(spec):
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        (ProjectArgs(X, Part(5, WEIGHT)), "weight must have shape"),
-        (ProjectArgs(X, Part(4, FP8)), "scale must be given"),
-        (ProjectArgs(X, Part(4, FP8, torch.ones(2, 1))), "scale must be per"),
-        (ProjectArgs(X, Part(4, WEIGHT), Part(4)), "for every part or for none"),
-        (ProjectArgs(X, Part(4, WEIGHT, lora_b=WEIGHT)), "low must be given"),
-        (ProjectArgs(X, Part(4, WEIGHT), is_swiglu=True), "parts must be two"),
-        (ProjectArgs(X, Part(4)), "x must have shape"),
+        (ProjectArgs(X, Part(WEIGHT[:, :4])), "weight must have shape"),
+        (ProjectArgs(X, Part(FP8)), "scale must be given"),
+        (ProjectArgs(X, Part(FP8, torch.ones(2, 1))), "scale must be per"),
+        (ProjectArgs(X, Part(WEIGHT, lora_b=WEIGHT)), "must be given together"),
+        (ProjectArgs(X, Part(WEIGHT, lora_a=X, lora_b=WEIGHT)), "lora_b must have shape"),
+        (ProjectArgs(X, Part(WEIGHT), is_swiglu=True), "parts must be two"),
+        (ProjectArgs(X, Part(WEIGHT), Part(X), is_swiglu=True), "the second weight must"),
     ],
 )
 def test_a_bad_argument_is_named(args, message):

@@ -43,8 +43,8 @@ __global__ void __launch_bounds__(kWarps* kWarp)
   const int channel = lane_index() * kChannels;
   const bool is_inside = channel < p.size, is_low = channel < side.pairs;
   const bool turns = channel < 2 * side.pairs;
-  wait_for_previous_grid();
   release_next_grid();
+  wait_for_previous_grid();
   if (index >= p.count) return;
 
   Channels x{}, weight{}, cos{}, sin{};

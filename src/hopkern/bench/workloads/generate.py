@@ -1,8 +1,9 @@
-"""`generate`: a token's share of a call of transformers' `generate`, on random weights."""
+"""`generate`: the first token of a call, and each later one, on random weights."""
 
 from __future__ import annotations
 
 import copy
+import time
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
@@ -28,6 +29,23 @@ _MODELS: dict[str, tuple[Any, ...]] = {
     "tiny": ("LlamaConfig", 2, 256, 768, 2048, 4, 2),
 }
 _CHECKED_TOKENS = 8
+_STOCK_TOKENS = 9  # It is bound by the host, so each takes as long as the next.
+
+
+class _Clock:
+    """A streamer that notes when the first new token reaches the host."""
+
+    def __init__(self) -> None:
+        self._times = [time.perf_counter()]
+
+    def put(self, _tokens: Tensor) -> None:
+        self._times.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+    def first_token(self) -> float:
+        return self._times[2] - self._times[0]  # The prompt is put first.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +79,7 @@ class Generate(Shape):
         runner = partial(self._runner, inputs, stock, exact, prompt)
         providers = {name: partial(runner, name) for name in self.providers}
         moved = self._bytes_moved(stock, prompt)
-        return Case(providers, bytes_moved=moved, latency=True, steps=self.new)
+        return Case(providers, bytes_moved=moved, latency=True)
 
     def _model(self, device: torch.device) -> Any:
         transformers, (kind, *sizes) = peers.load("transformers"), _MODELS[self.model]
@@ -103,15 +121,21 @@ class Generate(Shape):
         elif name == "static-compiled":  # With that cache, transformers compiles the step itself.
             inputs.need_gpu()
             peers.configure_inductor()
-            options["cache_implementation"] = "static"
+            options |= {"cache_implementation": "static", "max_cache_len": self.prompt + self.new}
+        new, clock = min(self.new, _STOCK_TOKENS) if name == "stock" else self.new, _Clock()
 
         def generate(count: int, **more: Any) -> Any:
             return model.generate(**options, max_new_tokens=count, **more)
 
+        def timed() -> Any:
+            nonlocal clock
+            clock = _Clock()
+            return generate(new, streamer=clock)
+
         @torch.no_grad()
         def check(sequences: Tensor) -> list[Error]:
             """The logits of a shorter call, against whole passes over the tokens that it chose."""
-            if sequences.shape != (self.batch, self.prompt + self.new):
+            if sequences.shape != (self.batch, self.prompt + new):
                 return [Error("sequences", None, 0.0)]
             count = min(self.new, _CHECKED_TOKENS)
             result = generate(count, return_dict_in_generate=True, output_logits=True)
@@ -120,7 +144,11 @@ class Generate(Shape):
             logits = torch.stack(result.logits, 1)
             return [against_plain("logits", logits, wide.double(), plain, rounding(plain.dtype))]
 
-        return Runner([lambda: generate(self.new)], check, capturable=False)
+        if new == 1:
+            return Runner([timed], check, capturable=False)
+        return Runner(
+            [timed], check, capturable=False, steps=new - 1, lead=lambda: clock.first_token()
+        )
 
 
 def _rows(full: bool, on_gpu: bool) -> Sections:

@@ -1,7 +1,6 @@
 """A decoder layer for inference with a cache. Activations are `[rows, channels]`.
 
-For a few rows it is six launches: the inputs' product, two that use the cache, the output's
-product, and the MLP's two.
+A mixer is its inputs' product, a part that uses the cache, and its output's product.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,7 +9,14 @@ from typing import Any
 from torch import Tensor
 
 from hopkern._runtime.backend import current
-from hopkern.blocks.decoding.products import Input, are_alike, has_gpu_kernels, multiply
+from hopkern.blocks.decoding.products import (
+    Input,
+    Settled,
+    are_alike,
+    has_gpu_kernels,
+    have_one_format,
+    multiply,
+)
 from hopkern.blocks.weights import AttentionWeights, DeltaWeights, LayerWeights, Linear, MlpWeights
 from hopkern.ops.rope_append import RopeAppendArgs, rope_append
 
@@ -18,7 +24,7 @@ from hopkern.ops.rope_append import RopeAppendArgs, rope_append
 #: before their norms and RoPE, or the rule's qkv, a and b. It returns `[rows, heads, size]`.
 Mix = Callable[[Any, Tensor, Tensor, Tensor], Tensor]
 
-_LARGEST_HEAD, _LARGEST_RULE_KEY = 256, 128
+_LARGEST_HEAD, _LARGEST_RULE_HEAD, _LARGEST_RULE_GROUP = 256, 128, 8
 _NOT_ON_CPU = 'the "cpu" back end has no kernels for it'
 
 
@@ -27,36 +33,43 @@ def mixer(
 ) -> Tensor:
     """`keeps` is `[rows, 1]`, and 0 at padding, which must not reach the rule."""
     if isinstance(weights, AttentionWeights):
-        return _attention(x, weights, mix)
-    return _delta_net(x, weights, mix, keeps)
+        return attention(x, weights, mix)
+    qkv, z, a, b = delta_inputs(x if keeps is None else (x * keeps).to(x.dtype), weights)
+    h = Input(mix(weights, qkv, a, b), weights.out_norm, z)
+    return multiply(h, (weights.out,), residual=x)
 
 
-def mlp(x: Tensor, weights: MlpWeights) -> Tensor:
-    hidden = multiply(Input(x, weights.norm), (weights.gate, weights.up), is_swiglu=True)
-    return multiply(Input(hidden), (weights.down,), residual=x)
+def mlp(x: Tensor, weights: MlpWeights, settled: Settled | None = None) -> Tensor:
+    both = weights.gate, weights.up
+    hidden = multiply(Input(x, weights.norm), both, is_swiglu=True, settled=settled)
+    return multiply(Input(hidden), (weights.down,), residual=x, settled=settled)
 
 
-def _attention(x: Tensor, weights: AttentionWeights, mix: Mix) -> Tensor:
+def attention(
+    x: Tensor, weights: AttentionWeights, mix: Mix, settled: Settled | None = None
+) -> Tensor:
     size, gate = weights.head_size, None
-    heads = multiply(Input(x, weights.norm), (weights.q, weights.k, weights.v))
+    heads = multiply(Input(x, weights.norm), (weights.q, weights.k, weights.v), settled=settled)
     heads, kv_heads = heads.view(x.shape[0], -1, size), weights.k.weight.values.shape[0] // size
-    q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+    q, k, v = heads.split_with_sizes([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
     if weights.is_gated:
         q, gate = q[:, 0::2], q[:, 1::2]
     out = mix(weights, q, k, v)
     h = Input(out.flatten(1)) if gate is None else Input(out, None, gate)
-    return multiply(h, (weights.out,), residual=x)
+    return multiply(h, (weights.out,), residual=x, settled=settled)
 
 
-def _delta_net(x: Tensor, weights: DeltaWeights, mix: Mix, keeps: Tensor | None) -> Tensor:
-    kept = x if keeps is None else (x * keeps).to(x.dtype)
-    inputs = multiply(Input(kept, weights.norm), weights.inputs)
+def delta_inputs(
+    x: Tensor, weights: DeltaWeights, settled: Settled | None = None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """qkv, z as `[rows, heads, size]`, a and b."""
+    inputs = multiply(Input(x, weights.norm), weights.inputs, settled=settled)
     if weights.order is not None:
         inputs = inputs.index_select(1, weights.order)
     mixed, heads = weights.conv.shape[0], weights.a_log.shape[0]
-    qkv, z, a, b = inputs.split([mixed, inputs.shape[1] - mixed - 2 * heads, heads, heads], 1)
-    out = mix(weights, qkv, a, b)
-    return multiply(Input(out, weights.out_norm, z.view(out.shape)), (weights.out,), residual=x)
+    widths = [mixed, inputs.shape[1] - mixed - 2 * heads, heads, heads]
+    qkv, z, a, b = inputs.split_with_sizes(widths, 1)
+    return qkv, z.view(x.shape[0], heads, -1), a, b
 
 
 def turn(
@@ -69,26 +82,35 @@ def turn(
     return rope_append(args)["out"], both[0, :, 0], both[1, :, 0]
 
 
+def linears_of(weights: LayerWeights) -> list[Linear]:
+    part, mlp = weights
+    first = (part.q, part.k, part.v) if isinstance(part, AttentionWeights) else part.inputs
+    return [*first, part.out, *((mlp.gate, mlp.up, mlp.down) if mlp else ())]
+
+
 def obstacle(weights: LayerWeights, x: Tensor) -> str | None:
     """What keeps a layer from running here, on activations like `x`."""
     part, mlp = weights
     if isinstance(part, AttentionWeights):
-        linears, is_too_wide = [part.q, part.k, part.v, part.out], part.head_size > _LARGEST_HEAD
+        is_too_wide = part.head_size > _LARGEST_HEAD
     else:
-        linears, is_too_wide = [*part.inputs, part.out], part.key_size > _LARGEST_RULE_KEY
+        heads = part.a_log.shape[0]
+        value_size = part.out_norm.weight.shape[0]
+        key_heads = (part.conv.shape[0] - heads * value_size) // (2 * part.key_size)
+        is_too_wide = max(part.key_size, value_size) > _LARGEST_RULE_HEAD
+        if heads > _LARGEST_RULE_GROUP * key_heads:
+            return "more of its heads share a key than generation's kernels take"
     if is_too_wide:
         return "its heads are larger than generation's kernels take"
-    if mlp is not None:
-        if mlp.gate.weight.values.dtype != mlp.up.weight.values.dtype:
-            return "its gate and up weights differ in dtype"
-        linears += mlp.gate, mlp.up, mlp.down
+    if mlp is not None and not have_one_format(mlp.gate, mlp.up):
+        return "its gate and up weights differ in format"
     if x.is_cuda and not has_gpu_kernels(x.device) and current() != "reference":
         return "generation has no kernels for this GPU"  # The references would be slower still.
     if current() == "cpu":
         is_plain = isinstance(part, AttentionWeights) and not part.is_gated
         if not is_plain or (mlp is not None and not are_alike(mlp.gate, mlp.up)):
             return _NOT_ON_CPU
-    return next(filter(None, [linear_obstacle(each, x) for each in linears]), None)
+    return next(filter(None, [linear_obstacle(each, x) for each in linears_of(weights)]), None)
 
 
 def linear_obstacle(layer: Linear, x: Tensor) -> str | None:

@@ -13,23 +13,25 @@ import torch
 from torch import Tensor
 
 from hopkern.blocks.decoding import layers, replay
-from hopkern.blocks.decoding.products import Input, multiply
+from hopkern.blocks.decoding.products import Input, Settled, multiply
 from hopkern.blocks.weights import AttentionWeights, DeltaWeights, LayerWeights, Linear
 from hopkern.ops.attention.args import AttentionArgs, Rows
 from hopkern.ops.attention.operators import attention
-from hopkern.ops.conv import ConvStepArgs, causal_conv_step
-from hopkern.ops.delta_rule import gated_delta_rule
+from hopkern.ops.delta_step import DeltaStepArgs, delta_step
 from hopkern.ops.norm import Norm
 from hopkern.ops.rope_append import RopeAppendArgs, rope_append
 from hopkern.ops.sample import FAILED, RUNNING, SampleArgs, Settings, sample
 
 # The cache grows by this many tokens, or by as many as were generated. Each time costs a capture.
 LEAST_GROWTH = 256
+# From this many tokens, a prompt takes the GPU longer than it and a capture take the host.
+LONG_PROMPT = 8192
 
 
 class Decoder(NamedTuple):
     embedding: Tensor
     layers: Sequence[LayerWeights]
+    scales: Sequence[float | None]  # of each attention layer's scores
     norm: Norm
     head: Linear
 
@@ -105,15 +107,18 @@ class Generation:
             with replay.CAPTURE_LOCK:
                 self._seed = torch.empty(1, dtype=torch.int64, device=device).random_()
 
-    def steps(self) -> Generator[tuple[Tensor, Tensor | None], None, None]:
+    def steps(self, *, is_streamed: bool) -> Generator[tuple[Tensor, Tensor | None], None, None]:
         """Each step's tokens on the CPU, and with `keeps_logits` their logits."""
         most = self._sampler.max_steps
+        # A capture holds the first token up, unless the GPU is still at work on the prompt.
+        is_long = self.prompt.length * len(self._tokens) >= LONG_PROMPT
+        least = 2 if is_streamed and not is_long else 1
         with replay.recorder(self._logits.device) as recorder:
             launches = self._launches(recorder)
             upcoming = None
             for count in range(1, most + 1):
                 (read, logits), upcoming = upcoming or next(launches), None
-                if self._runs_ahead and recorder is not None and 1 < count < most:
+                if self._runs_ahead and recorder is not None and least <= count < most:
                     upcoming = next(launches)  # The GPU works on that while the host reads this.
                 tokens, status = read()
                 statuses = status.tolist()
@@ -137,8 +142,7 @@ class Generation:
             if self.length == self._capacity:
                 self._grow()
                 run = None
-            # The first step loads the kernels and raises any error, outside a capture.
-            if run is None and recorder is not None and self.length > self.prompt.length:
+            if run is None and recorder is not None and self.length + 1 < self._capacity:
                 run = recorder.capture(self._step)
             (run or self._step)()
             self.length += 1
@@ -160,15 +164,19 @@ class Generation:
         if seen is not None:
             seen.scatter_(1, self._tokens[:, None], True)
         angles = self._angles.index_select(0, self._angle_rows[:1])[0].unbind()
+        linears = [each for layer in decoder.layers for each in layers.linears_of(layer)]
+        settled = Settled([*linears, decoder.head], len(self._tokens))
+        # This launch overlaps no other, so whatever wrote the weights or the states has ended.
         x = decoder.embedding.index_select(0, self._tokens)
         for (mixer, mlp), cache in zip(decoder.layers, self.prompt.caches, strict=True):
             assert mlp is not None
-            if isinstance(cache, KeyValues):
-                x = layers.mixer(x, mixer, partial(self._attend, cache, angles))
+            if isinstance(mixer, AttentionWeights):
+                attend = partial(self._attend, cache, angles)
+                x = layers.attention(x, mixer, attend, settled)
             else:
-                x = layers.mixer(x, mixer, partial(self._recur, cache))
-            x = layers.mlp(x, mlp)
-        multiply(Input(x, decoder.norm), (decoder.head,), out=self._logits)
+                x = _delta_net(x, mixer, settled, cache)
+            x = layers.mlp(x, mlp, settled)
+        multiply(Input(x, decoder.norm), (decoder.head,), out=self._logits, settled=settled)
         self._choose()
 
     def _choose(self) -> None:
@@ -188,20 +196,21 @@ class Generation:
         keys, values = cache.keys.flatten(0, 1), cache.values.flatten(0, 1)
         return attention(AttentionArgs(q, keys, values, cache.scale, rows=self._rows))["out"]
 
-    def _recur(
-        self, cache: Recurrence, weights: DeltaWeights, qkv: Tensor, a: Tensor, b: Tensor
-    ) -> Tensor:
-        qkv = causal_conv_step(ConvStepArgs(qkv, weights.conv[:, 0], cache.history))["out"]
-        batch, heads, key_size, value_size = cache.state.shape
-        keys = (qkv.shape[1] - heads * value_size) // 2
-        q, k, v = qkv.split([keys, keys, heads * value_size], 1)
-        q, k = q.view(batch, 1, -1, key_size), k.view(batch, 1, -1, key_size)
-        return gated_delta_rule(
-            *(q, k, v.view(batch, 1, heads, value_size), a[:, None], b[:, None]),
-            initial_state=cache.state,
-            state_indices=self._sequences[:-1],
-            a_log=weights.a_log,
-            dt_bias=weights.dt_bias,
-            normalize_qk=True,
-            sigmoid_beta=True,
-        )[:, 0]
+
+def _delta_net(x: Tensor, weights: DeltaWeights, settled: Settled, cache: Any) -> Tensor:
+    qkv, z, a, b = layers.delta_inputs(x, weights, settled)
+    args = DeltaStepArgs(
+        qkv,
+        z,
+        a,
+        b,
+        weights.conv[:, 0],
+        weights.a_log,
+        weights.dt_bias,
+        weights.out_norm,
+        cache.history,
+        cache.state,
+        is_settled=True,
+    )
+    out = delta_step(args)["out"]
+    return multiply(Input(out.flatten(1)), (weights.out,), residual=x, settled=settled)

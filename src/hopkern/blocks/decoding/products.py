@@ -1,29 +1,33 @@
 """A layer's products for inference, in as few launches as their rows allow.
 
-| Case | Launches |
-|---|---|
-| One 16-bit weight, or SwiGLU's two | One of the linear engine's |
-| Anything else, for a few rows | One `project`, and one before it if there are adapters |
-| The same for more rows | The engine's for each weight, and two `project`s for all adapters |
+| Rows | One weight, or SwiGLU's two | Several weights, or adapters |
+|---|---|---|
+| A few | `project` | `project` |
+| Some more | The linear engine | `project` |
+| Many | The linear engine | Training's packed projection, or in plain FP8 the engine for each |
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from hopkern._runtime import library
+from hopkern.blocks import projection
+from hopkern.blocks.projection_args import Normed
 from hopkern.blocks.weights import Linear
 from hopkern.ops.glu import GluArgs, glu
 from hopkern.ops.linear.args import Extras, InputNorm, LinearArgs, Projection
 from hopkern.ops.linear.operators import fp8_linear, linear
 from hopkern.ops.norm import Norm, NormArgs, rms_norm
-from hopkern.ops.project import Part, ProjectArgs, project
+from hopkern.ops.project import Part, ProjectArgs, count_zeros, project
 
-# `project` reads the weights once for this many rows, and has no tensor cores for more.
+# Every block of `project` reads all rows. Above this many, the engine is faster where it serves.
 FEW_ROWS = 4
+# It reads the weights again for every 32 rows. Up to here that costs less than more launches do.
+SOME_ROWS = 128
 
 
 class Input(NamedTuple):
@@ -41,9 +45,22 @@ class Input(NamedTuple):
             x = glu(GluArgs(x, gate, is_silu=False))["out"]
         return Input(x.flatten(1))
 
-    def arguments(self, parts: Sequence[Part]) -> ProjectArgs:
-        args = ProjectArgs(self.x, *parts)  # type: ignore[arg-type]
-        return args._replace(norm=self.norm, gate=self.gate, is_silu=self.norm is not None)
+
+class Settled:
+    """Promises that no kernel that may still be running writes the weights of some `linears`.
+
+    Make it before a launch that overlaps no other. It holds their adapters' zeros, for one use.
+    """
+
+    def __init__(self, linears: Iterable[Linear], rows: int) -> None:
+        held = [one.a for each in linears for one in each.adapters]
+        count = sum([count_zeros(rows, a.shape[1], a.shape[0]) for a in held])
+        self._zeros, self._taken = held[0].new_zeros(count, dtype=torch.int32) if held else None, 0
+
+    def take_zeros(self, count: int) -> Tensor:
+        assert self._zeros is not None
+        self._taken += count
+        return self._zeros[self._taken - count : self._taken]
 
 
 @functools.cache
@@ -58,57 +75,86 @@ def multiply(
     is_swiglu: bool = False,
     residual: Tensor | None = None,
     out: Tensor | None = None,
+    settled: Settled | None = None,
 ) -> Tensor:
     """The results of up to four `linears` side by side, or SwiGLU of two, plus `residual`.
 
-    Each has at most one adapter. `out` may be fp32.
+    Each has at most one adapter. Only a single one takes `residual`, or `out`, which may be fp32.
     """
     x, first, last = h.x, linears[0], linears[-1]
-    is_adapted = any(each.adapters for each in linears)
-    is_one = not is_adapted and (len(linears) == 1 or (is_swiglu and are_alike(first, last)))
-    on_gpu = has_gpu_kernels(x.device)
-    is_one_launch = is_one and h.gate is None and first.weight.scale is None
+    is_one = len(linears) == 1 or (is_swiglu and are_alike(first, last))
+    is_one = is_one and not first.adapters and not last.adapters
+    rows, on_gpu = x.shape[0], has_gpu_kernels(x.device)
     # The engine has no fp32, in which `patch` tries a family.
-    projects = (on_gpu and x.shape[0] <= FEW_ROWS and not is_one_launch) or x.dtype is torch.float32
-    if not projects and (h.gate is not None or (on_gpu and not is_one)):
-        h = h.computed()
-    if is_one and not projects:
+    if (on_gpu and rows <= (FEW_ROWS if is_one else SOME_ROWS)) or x.dtype is torch.float32:
+        if h.gate is not None and (h.norm is not None or rows > FEW_ROWS):
+            h = h.computed()
+        second, third, fourth = *map(_part, linears[1:]), *[None] * (4 - len(linears))
+        args = ProjectArgs(
+            h.x if h.gate is None else x.flatten(1),
+            _part(first),
+            second,
+            third,
+            fourth,
+            h.norm,
+            h.gate,
+            is_swiglu,
+            residual,
+            is_fp32=out is not None and out.dtype is torch.float32,
+            zeros=_zeros(x, linears, settled),
+            is_settled=settled is not None,
+        )
+        return project(args, None if out is None else {"out": out})["out"]
+    if is_one:
+        h = h if h.gate is None else h.computed()
         return _on_engine(h, first, last if is_swiglu else None, residual, out)
+    is_adapted = any(each.adapters for each in linears)
+    if is_adapted or (on_gpu and all(each.weight.scale is None for each in linears)):
+        y = _packed(h if h.gate is None else h.computed(), linears, is_swiglu, residual)
+        return y if out is None else out.copy_(y)
 
-    low = None
-    if is_adapted:
-        lows = [Part(one.a.shape[0], one.a) for each in linears for one in each.adapters]
-        low = project(h.arguments(lows)._replace(is_fp32=True))["out"]
-    parts = [_part(each, projects) for each in linears]
-    if not projects:
-        widths = [part.channels for part in parts]
-        products = x.new_empty(x.shape[0], sum(widths))
-        for each, columns in zip(linears, products.split(widths, 1), strict=True):
-            _on_engine(h, each, None, None, columns)
-        if not is_adapted and not is_swiglu and residual is None and out is None:
-            return products
-        h = Input(products)
-    is_fp32 = out is not None and out.dtype is torch.float32
-    args = h.arguments(parts)._replace(
-        low=low, is_swiglu=is_swiglu, residual=residual, is_fp32=is_fp32
-    )
-    return project(args, None if out is None else {"out": out})["out"]
+    h = h.computed() if on_gpu else h
+    widths = [each.weight.values.shape[0] for each in linears]
+    products = x.new_empty(rows, sum(widths))
+    columns = products.split_with_sizes(widths, 1)
+    for each, own in zip(linears, columns, strict=True):
+        _on_engine(h, each, None, None, own)
+    return glu(GluArgs(columns[1], columns[0], is_silu=True))["out"] if is_swiglu else products
+
+
+def have_one_format(gate: Linear, up: Linear) -> bool:
+    shapes = [getattr(each.weight.scale, "shape", None) for each in (gate, up)]
+    return shapes[0] == shapes[1]
 
 
 def are_alike(gate: Linear, up: Linear) -> bool:
     """Whether the engine can take them as a pair, which it gives the same quantized input."""
-    shapes = [getattr(each.weight.scale, "shape", None) for each in (gate, up)]
-    return shapes[0] == shapes[1] and gate.input_scale is up.input_scale
+    return have_one_format(gate, up) and gate.input_scale is up.input_scale
 
 
-def _part(layer: Linear, with_weight: bool) -> Part:
-    values, scale = layer.weight.values, layer.weight.scale
-    b, lora_scale = next(((each.b, each.scale) for each in layer.adapters), (None, 1.0))
-    if not with_weight:
-        return Part(values.shape[0], lora_b=b, lora_scale=lora_scale)
+def _part(layer: Linear) -> Part:
+    values, scale, _ = layer.weight
     if scale is not None and scale.ndim != 2:
         scale = scale.reshape(-1, 1)
-    return Part(values.shape[0], values, scale, layer.bias, b, lora_scale)
+    return Part(values, scale, layer.bias, *(layer.adapters[0][:3] if layer.adapters else ()))
+
+
+def _zeros(x: Tensor, linears: Sequence[Linear], settled: Settled | None) -> Tensor | None:
+    if not (ranks := sum([one.a.shape[0] for each in linears for one in each.adapters])):
+        return None
+    count = count_zeros(x.shape[0], linears[0].weight.values.shape[1], ranks)
+    return x.new_zeros(count, dtype=torch.int32) if settled is None else settled.take_zeros(count)
+
+
+def _packed(
+    h: Input, linears: Sequence[Linear], is_swiglu: bool, residual: Tensor | None
+) -> Tensor:
+    x, norm, _ = h
+    layers = projection.Projection(tuple(linears), x.dtype)
+    operand = layers.operand_of(x) if norm is None else layers.new_operand(x)
+    y = x.new_empty(x.shape[0], layers.outputs // 2 if is_swiglu else layers.outputs)
+    layers.run(operand, norm and Normed(x, norm), residual, is_swiglu, y, None)
+    return y
 
 
 def _on_engine(

@@ -9,14 +9,14 @@ from torch.nn import functional
 from hopkern._runtime import Outputs, operator
 from hopkern.ops.tensors import Norm, rms_normed, widen
 
-_SCALE_BLOCK = 128
+_SCALE_BLOCK, _RUN = 128, 512
 
 
 class Part(NamedTuple):
-    channels: int
-    weight: Tensor | None = None
+    weight: Tensor
     scale: Tensor | None = None
     bias: Tensor | None = None
+    lora_a: Tensor | None = None
     lora_b: Tensor | None = None
     lora_scale: float = 1.0
 
@@ -29,14 +29,19 @@ class ProjectArgs(NamedTuple):
     fourth: Part | None = None
     norm: Norm | None = None
     gate: Tensor | None = None
-    is_silu: bool = False
-    low: Tensor | None = None
     is_swiglu: bool = False
     residual: Tensor | None = None
     is_fp32: bool = False  # the result
+    zeros: Tensor | None = None
+    is_settled: bool = False
 
     def parts(self) -> list[Part]:
         return [x for x in (self.first, self.second, self.third, self.fourth) if x is not None]
+
+
+def count_zeros(rows: int, depth: int, ranks: int) -> int:
+    """How many a call with adapters needs."""
+    return 1 + rows * -(-depth // _RUN) * ranks
 
 
 def _matrix(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -51,19 +56,14 @@ def _matrix(weight: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
 def _forward(args: ProjectArgs) -> Outputs:
     h = widen(args.x) if args.norm is None else rms_normed(args.x, args.norm)
     if args.gate is not None:
-        h = h * (functional.silu if args.is_silu else torch.sigmoid)(widen(args.gate))
-    h, results, channel, rank = h.flatten(1), [], 0, 0
+        h = h * widen(args.gate).flatten(1).sigmoid()
+    results = []
     with torch.autocast(h.device.type, enabled=False):
-        for channels, weight, scale, bias, b, lora_scale in args.parts():
-            if weight is None:
-                y = h[:, channel : channel + channels]
-            else:
-                y = h @ _matrix(weight, scale, h.dtype).T
-            if b is not None and args.low is not None:
-                low = args.low[:, rank : rank + b.shape[1]].to(h.dtype)
-                y, rank = y + lora_scale * low @ b.to(h.dtype).T, rank + b.shape[1]
+        for weight, scale, bias, a, b, lora_scale in args.parts():
+            y = h @ _matrix(weight, scale, h.dtype).T
+            if a is not None and b is not None:
+                y = y + lora_scale * (h @ a.to(h.dtype).T) @ b.to(h.dtype).T
             results.append(y if bias is None else y + bias)
-            channel += channels
     y = functional.silu(results[0]) * results[1] if args.is_swiglu else torch.cat(results, 1)
     y = y if args.residual is None else y + args.residual
     return {"out": y.to(torch.float32 if args.is_fp32 else args.x.dtype)}
@@ -71,6 +71,7 @@ def _forward(args: ProjectArgs) -> Outputs:
 
 @operator(reference=_forward)
 def project(args: ProjectArgs) -> Outputs:
-    width = args.first.channels if args.is_swiglu else sum([x.channels for x in args.parts()])
+    parts = [args.first] if args.is_swiglu else args.parts()
+    width = sum([x.weight.shape[0] for x in parts])
     dtype = torch.float32 if args.is_fp32 else args.x.dtype
-    return {"out": args.x.new_empty(args.x.shape[0], max(width, 0), dtype=dtype)}
+    return {"out": args.x.new_empty(args.x.shape[0], width, dtype=dtype)}

@@ -10,6 +10,7 @@ from hopkern._runtime import Outputs, operator
 from hopkern.ops.philox import philox
 
 RUNNING, ENDED, FAILED = range(3)  # a row's status
+_LEVELS_PER_UNIT, _LAST_LEVEL = 2**19, 26 * 2**19  # as in csrc/ops/sample/rule.h
 
 
 class Settings(NamedTuple):
@@ -32,27 +33,30 @@ class SampleArgs(NamedTuple):
     end_tokens: Tensor | None = None
 
 
-def _filter(scores: Tensor, settings: Settings) -> Tensor:
-    """The scores that are kept, less the highest, and -inf for the others."""
+def _masses(scores: Tensor, settings: Settings) -> Tensor:
+    """Integers in proportion to the probabilities, and 0 for the tokens that a filter drops."""
+    limits = torch.finfo(torch.float32)
+    scale = min(max(_LEVELS_PER_UNIT / settings.temperature, limits.tiny), limits.max)
+    depths = (scores.amax(1, keepdim=True) - scores) * scale
+    levels = depths.floor().where(depths <= _LAST_LEVEL, math.inf)
+    masses = ((-levels / _LEVELS_PER_UNIT).exp() * 2.0**38).long()
     if 0 < settings.top_k < scores.shape[1]:
-        kth = scores.topk(settings.top_k).values[:, -1:]
-        scores = scores.masked_fill(scores < kth, -math.inf)
-    scores = scores - scores.amax(1, keepdim=True)
+        masses = masses * (levels <= levels.kthvalue(settings.top_k, keepdim=True).values)
     if settings.top_p < 1:
-        rising, order = scores.sort(stable=True)
-        is_dropped = rising.double().softmax(1).cumsum(1) <= 1 - settings.top_p
-        is_dropped[:, -1] = False
-        scores = scores.masked_fill(is_dropped.scatter(1, order, is_dropped), -math.inf)
+        order = levels.argsort(descending=True, stable=True)
+        rising, total = masses.gather(1, order).cumsum(1), masses.sum(1, keepdim=True)
+        is_kept = rising > total - (settings.top_p * total.double()).ceil().long().clamp_min(1)
+        masses = masses * is_kept.scatter(1, order, is_kept)
     if settings.min_p > 0:
-        scores = scores.masked_fill(scores < math.log(settings.min_p), -math.inf)
-    return scores
+        masses = masses * (levels <= int(-math.log(settings.min_p) * _LEVELS_PER_UNIT))
+    return masses
 
 
-def _noise(seed: Tensor, steps: Tensor, tokens: Tensor) -> Tensor:
-    rows = torch.arange(steps.shape[0], device=steps.device)
-    high, low, *_ = philox(seed.long(), tokens, rows[:, None], steps[:, None].long() % 2**32, 0)
-    uniform = ((high << 16 | low >> 16 | 1).float() * 2.0**-48).clamp_max(1 - 2.0**-24)
-    return -(-(-uniform).log1p()).log()
+def _draw(masses: Tensor, seed: Tensor, steps: Tensor) -> Tensor:
+    rows, sums = torch.arange(steps.shape[0], device=steps.device), masses.cumsum(1)
+    high, low, *_ = philox(seed.long(), 0, rows, steps.long() % 2**32, 0)
+    places = ((high << 21 | low >> 11).double() * 2.0**-53 * sums[:, -1]).long()
+    return (sums <= places.minimum(sums[:, -1] - 1)[:, None]).sum(1)
 
 
 def _forward(args: SampleArgs) -> Outputs:
@@ -63,11 +67,12 @@ def _forward(args: SampleArgs) -> Outputs:
         penalized = torch.where(scores < 0, scores * settings.penalty, scores / settings.penalty)
         scores = torch.where(seen, penalized, scores)
     scores = scores.masked_fill(is_end & (steps[:, None] < settings.min_steps), -math.inf)
-    if seed is not None:
-        scores = scores / settings.temperature
+    if seed is None:
+        tokens = scores.argmax(1)
+    else:
         status.masked_fill_((status == RUNNING) & ~scores.amax(1).isfinite(), FAILED)
-        scores = _filter(scores, settings) + _noise(seed, steps, classes)
-    tokens, is_running = scores.argmax(1), status == RUNNING
+        tokens = _draw(_masses(scores, settings), seed, steps)
+    is_running = status == RUNNING
     status.masked_fill_(is_running & is_end[tokens], ENDED)
     return {"tokens": tokens.where(is_running, settings.pad_token)}
 

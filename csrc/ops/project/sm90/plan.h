@@ -1,0 +1,166 @@
+// From shapes to a launch: who takes which weights, and what lies where in shared memory.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <limits>
+#include <optional>
+#include <utility>
+
+#include "core/arithmetic.h"
+#include "gpu/runtime.h"
+#include "ops/project/entries.h"
+
+namespace hopkern::projection {
+
+// A panel is wgmma's first operand: 64 lines of 128 bytes of weights. Where channels are too few
+// for every SM to have 64, it holds fewer, for several k-blocks of 128 bytes in a row: its slices.
+inline constexpr int kLines = 64;
+inline constexpr int kLineBytes = 128;
+inline constexpr int kMostSlices = 8;
+inline constexpr int kPanels = 2;  // in a stage of the pipeline
+inline constexpr int kStageBytes = kPanels * kLines * kLineBytes;
+inline constexpr int kMostStages = 12;
+// The second operand has a column for each slice of each row of h, or two in FP8.
+inline constexpr int kFewRows = 2;  // that take the narrower kernel
+inline constexpr int kFewColumns = 16;
+inline constexpr int kMostColumns = 32;
+inline constexpr int kConsumers = 2;  // warpgroups, which take the stages in turn
+inline constexpr int kSumPitch = kConsumers * kLines + 4;  // floats, against bank conflicts
+inline constexpr int kChunkBytes = 16;                     // eight channels of x
+inline constexpr int kSegmentChunks = 32;                  // that a warp takes at a time
+inline constexpr int kPlanes = kLineBytes / kChunkBytes;
+
+struct Workload {
+  int64_t rows;
+  int64_t chunks;                                         // in a row of x
+  std::array<int64_t, ProjectArgs::kMostParts> channels;  // SwiGLU's two parts count as one
+  int64_t block_ranks;                                    // the most that a block's adapters have
+  bool has_fp8, has_norm, is_swiglu;
+  int multiprocessors;
+};
+
+struct Plan {
+  int block_rows;
+  int slices;
+  int tile_channels;  // 64 / slices
+  int block_tiles;    // all of one part
+  int blocks;         // for each `block_rows` of x
+  int columns;
+  int stages;
+  int plane_bytes;
+
+  // In bytes, after the pipeline's stages.
+  struct Offsets {
+    int input, factors, squares, norm_weight, sums, low, adapted, barriers, end;
+  } offsets;
+};
+
+inline int64_t count_tiles(const Plan& plan, int64_t channels) {
+  return ceil_div(channels, plan.tile_channels);
+}
+
+// Stages in a tile.
+inline int count_steps(const Plan& plan, int64_t chunks, bool is_fp8) {
+  return static_cast<int>(ceil_div(chunks, (is_fp8 ? 2 : 1) * kPlanes * kPanels * plan.slices));
+}
+
+// A block on each SM leaves room for the next launch's. But weights that take far longer than a
+// block can load ahead arrive sooner with every SM full.
+inline int64_t count_places(const Workload& work) {
+  constexpr int kMostBytes = 200 * 1024;  // for each SM: about twice what a block loads ahead
+  int64_t bytes = 0;
+  for (const int64_t each : work.channels) bytes += each * work.chunks * (work.has_fp8 ? 8 : 16);
+  return work.multiprocessors * (bytes > int64_t{work.multiprocessors} * kMostBytes ? 2 : 1);
+}
+
+// With as few tiles as will do.
+inline void share_tiles(Plan& plan, const Workload& work) {
+  const auto count_blocks = [&](int64_t tiles) {
+    int64_t blocks = 0;
+    for (const int64_t each : work.channels) blocks += ceil_div(count_tiles(plan, each), tiles);
+    return blocks;
+  };
+  const int64_t most = std::max<int64_t>(count_places(work) / ceil_div(work.rows, plan.block_rows),
+                                         std::ssize(work.channels));
+  int64_t tiles = ceil_div(count_blocks(1), most);
+  while (count_blocks(tiles) > most) ++tiles;
+  plan.block_tiles = static_cast<int>(tiles);
+  plan.blocks = static_cast<int>(count_blocks(tiles));
+}
+
+inline void lay_out(Plan& plan, const Workload& work) {
+  int end = plan.stages * kStageBytes;
+  const auto take = [&](int64_t bytes) {
+    return std::exchange(end, end + static_cast<int>(round_up(bytes, kChunkBytes)));
+  };
+  constexpr int64_t kFloat = sizeof(float);
+  const int64_t segments = ceil_div(work.chunks, kSegmentChunks), rows = plan.block_rows;
+  const int64_t lines = std::max<int64_t>(segments * kSegmentChunks / kPlanes,
+                                          count_steps(plan, work.chunks, work.has_fp8) * kPanels *
+                                              plan.slices * (work.has_fp8 ? 2 : 1));
+  // The last product reads past the last line. An odd count of chunks avoids bank conflicts.
+  plan.plane_bytes = static_cast<int>((lines * rows + plan.columns) | 1) * kChunkBytes;
+  plan.offsets = {.input = take(int64_t{kPlanes} * plan.plane_bytes),
+                  .factors = take(work.has_fp8 ? (lines * rows + plan.columns) / 2 * kFloat : 0),
+                  .squares = take(rows * round_up(segments, 4) * kFloat),
+                  .norm_weight = take(work.has_norm ? segments * kSegmentChunks * 8 * kFloat : 0),
+                  .sums = take(plan.slices * rows * kSumPitch * kFloat),
+                  .low = take(rows * work.block_ranks * kFloat),
+                  .adapted = take(work.block_ranks > 0 ? rows * plan.tile_channels * kFloat : 0),
+                  .barriers = take(int64_t{2} * kMostStages * sizeof(uint64_t)),
+                  .end = end};
+}
+
+// In half an SM if that leaves enough in flight, so that the next launch's block fits beside it.
+inline bool fit_stages(Plan& plan, const Workload& work) {
+  constexpr int kHalfAnSm = 113 * 1024;
+  constexpr int kLeastStages = 4;
+  lay_out(plan, work);
+  // The first 16-bit part beside FP8 ones may have twice as many, which any pipeline can serve.
+  const int64_t needed = round_up(
+      int64_t{plan.block_tiles} * count_steps(plan, work.chunks, work.has_fp8), kConsumers);
+  for (const int room : {kHalfAnSm, gpu::kMaxSharedBytes}) {
+    const int most =
+        std::min((room - plan.offsets.end) / (kConsumers * kStageBytes) * kConsumers, kMostStages);
+    if (most < std::min<int64_t>(needed, room == gpu::kMaxSharedBytes ? kConsumers : kLeastStages))
+      continue;
+    plan.stages = static_cast<int>(std::min<int64_t>(most, needed));
+    lay_out(plan, work);
+    return true;
+  }
+  return false;
+}
+
+// In bytes through one SM. Those of x come after the wait, and a tile's end is about a stage.
+inline int64_t cost_of(const Plan& plan, const Workload& work) {
+  const int64_t steps = count_steps(plan, work.chunks, work.has_fp8);
+  return plan.block_tiles * (steps + 1) * kStageBytes +
+         work.chunks * kChunkBytes * plan.block_rows * 2;
+}
+
+// Nothing if one row leaves no room for the weights.
+inline std::optional<Plan> make_plan(const Workload& work) {
+  if (std::max(work.chunks * kChunkBytes, work.block_ranks * 4) > gpu::kMaxSharedBytes) return {};
+  const int terms = work.has_fp8 ? 2 : 1;
+  std::optional<Plan> best;
+  int64_t least = std::numeric_limits<int64_t>::max();
+  for (int slices = 1; slices <= kMostSlices / (work.is_swiglu ? 2 : 1); slices *= 2) {
+    for (int most = kMostColumns / (slices * terms); most > 0; most /= 2) {
+      Plan plan{.block_rows = static_cast<int>(ceil_div(work.rows, ceil_div(work.rows, most))),
+                .slices = slices,
+                .tile_channels = kLines / slices};
+      const bool has_few =
+          plan.block_rows <= kFewRows && plan.block_rows * slices * terms <= kFewColumns;
+      plan.columns = has_few ? kFewColumns : kMostColumns;
+      share_tiles(plan, work);
+      if (!fit_stages(plan, work)) continue;
+      if (const int64_t cost = cost_of(plan, work); cost < least) least = cost, best = plan;
+      break;
+    }
+  }
+  return best;
+}
+
+}  // namespace hopkern::projection
