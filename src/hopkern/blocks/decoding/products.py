@@ -89,7 +89,7 @@ def multiply(
     if (on_gpu and rows <= (FEW_ROWS if is_one else SOME_ROWS)) or x.dtype is torch.float32:
         if h.gate is not None and (h.norm is not None or rows > FEW_ROWS):
             h = h.computed()
-        second, third, fourth = *map(_part, linears[1:]), *[None] * (4 - len(linears))
+        second, third, fourth = [*map(_part, linears[1:]), None, None, None][:3]
         args = ProjectArgs(
             h.x if h.gate is None else x.flatten(1),
             _part(first),
