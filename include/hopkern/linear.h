@@ -59,9 +59,9 @@ struct LinearOptions {
   // One element, which an FP8 `out` needs: it then holds clamp(result * (1 / scale), -448, 448).
   std::optional<Tensor> output_scale;
 
-  // For an FP8 weight: allows errors that are small beside those of its operands, but not beside
-  // out's rounding. Sums may stay in the tensor cores, which keep 14 bits of each step, and an FP8
-  // result's activation may be off by 2^-10 of its argument.
+  // For an FP8 weight: lets sums stay in the tensor cores, which keep 14 bits of each step and drop
+  // the rest. At K = 4,096 that errs by 0.13% on products of either sign, and by 7% if all have
+  // one. An FP8 result's activation may then be off by 2^-10 of its argument.
   bool coarse = false;
 };
 

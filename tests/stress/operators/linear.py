@@ -85,6 +85,7 @@ _COARSE_EDGES = [
     for m, n, options in [
         (1103, 944, {"dtype": torch.float16, "residual": True}),
         (343, 7136, {"activation": "gelu", "fp8_out": True}),
+        (70, 28736, {"activation": "silu", "fp8_out": True}),
         (1218, 1320, {"fp32_out": True, "residual": True}),
     ]
 ]

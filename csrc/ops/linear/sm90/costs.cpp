@@ -8,6 +8,10 @@
 namespace hopkern::gemm {
 namespace {
 
+// The fit does not time coarse products, which hide less of an epilogue than 16-bit ones. This much
+// more for each tile ranked their plans best inside a vision block.
+constexpr double kCoarseTile = 500;
+
 // The longest of times that run side by side, and a little more if others come near it.
 template <class... Times>
 double slowest(Times... times) {
@@ -147,6 +151,7 @@ class Model {
     const double exchange = (split - 1) * own * groups * costs_.partial_sum;
     // In ping-pong, all but the last run under the other warpgroup's products.
     return (plan_.ping_pong ? 1 + (tiles_ - 1) * costs_.unhidden : tiles_) * (epilogue + exchange) +
+           (plan_.coarse ? (tiles_ - 1) * kCoarseTile * (plan_.ping_pong ? 1 : 4) : 0) +
            (is_split() ? 0 : tiles_ * costs_.next_tile) + std::log2(split) * costs_.meeting;
   }
 

@@ -134,13 +134,20 @@ HOPKERN_DEVICE void consume(const Params& params, Shared<C>& shared) {
   Reader<C> reader(params, shared, roles.group(warpgroup, 0));
   // As a call, this would serialise wgmma.
   const auto visit = [&](const Tile& tile) __attribute__((always_inline)) {
-    if (C::kPingPongs && !tile.is_rehearsal()) wait_for_previous_grid();
     if (roles.ping_pong && tile.turn > 0) reader.skip_tile();
     reader.begin_tile(tile);
     C::consume_tile(params, shared, reader, tile, warpgroup);
   };
-  if (!C::kPingPongs) wait_for_previous_grid();
-  for_each_tile(params, visit, roles.ping_pong ? -warpgroup : 0, roles.ping_pong ? 2 : 1);
+  if (!C::kSwapped) wait_for_previous_grid();
+  // A spare warpgroup steps from its rehearsal past all the tiles.
+  const bool is_spare = C::kHasSpare && warpgroup >= roles.warpgroups();
+  for_each_tile(params, visit,
+                is_spare          ? -1
+                : roles.ping_pong ? -warpgroup
+                                  : 0,
+                is_spare          ? params.order.count() / params.clusters + 2
+                : roles.ping_pong ? 2
+                                  : 1);
 }
 
 template <class C>
@@ -204,6 +211,12 @@ void launch_tiles(const Call& call, const Product& product, const Plan& plan,
       .output = product.output,
       .factors = product.factors,
       .block_scales = product.block_scales};
+  if (C::kHasSpare && plan.warpgroups() < C::kWarpgroups) {  // which has a slot to rehearse in
+    SharedLayout& layout = params.layout;
+    layout.first_stage += layout.slot_bytes;
+    layout.stages =
+        std::min(layout.stages, (kMaxSharedBytes - layout.first_stage) / layout.stage_bytes);
+  }
   if (params.stages_output) {
     const int row_bytes = box.begin()[1] * params.element_bytes;
     params.out = tensor_map(product.out, box, row_bytes);

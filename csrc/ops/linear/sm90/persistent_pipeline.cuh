@@ -75,7 +75,8 @@ struct Tile {
   bool is_last;
 
   // Between other kernels, the epilogue's code is not in the instruction caches, and runs at a
-  // third of its pace. In ping-pong, the warpgroup that has the second tile first runs it on zeros.
+  // third of its pace. So an idle warpgroup first runs it on zeros: in ping-pong the one that has
+  // the second tile, and otherwise a spare one.
   HOPKERN_DEVICE bool is_rehearsal() const { return turn < 0; }
 };
 
@@ -84,9 +85,10 @@ struct Tile {
 template <class C>
 struct Roles {
   HOPKERN_DEVICE explicit Roles(const Params& params)
-      : ping_pong(C::kPingPongs && params.ping_pong) {}
+      : ping_pong(C::kPingPongs && params.ping_pong),
+        sharers(C::kHasSpare ? params.tiling.tile_channels / kGroupRows : C::kWarpgroups) {}
 
-  HOPKERN_DEVICE int warpgroups() const { return ping_pong ? 1 : C::kWarpgroups; }
+  HOPKERN_DEVICE int warpgroups() const { return ping_pong ? 1 : sharers; }
   HOPKERN_DEVICE int group(int warpgroup, int pass) const {
     return (ping_pong ? 0 : warpgroup * C::kPasses) + pass;
   }
@@ -97,6 +99,7 @@ struct Roles {
   HOPKERN_DEVICE int parity(const Tile& tile) const { return tile.turn >> ping_pong & 1; }
 
   bool ping_pong;
+  int sharers;
 };
 
 HOPKERN_DEVICE int tile_index(const Params& params, int turn) {

@@ -16,6 +16,7 @@ struct Promoting {
   static constexpr int kPasses = kGroups / kWarpgroups;
   static constexpr bool kPingPongs = false;
   static constexpr bool kCoarse = false;
+  static constexpr bool kHasSpare = false;
   using Tables = EpilogueTables<kGroups * kGroupRows, kWidth, true>;
   // Its panels are as wide as divides the tile.
   using Slot = SharedTile<uint16_t, kGroupRows, kWidth, 2 * std::gcd(kWidth, 64)>;

@@ -115,9 +115,13 @@ struct Swapped {
   static constexpr bool kCoarse = kCoarseSums;
   static constexpr bool kPromotes = kFp8 && !kCoarse;
   static constexpr bool kPingPongs = !kPromotes && kWarpgroups == 2;
-  static constexpr Widths kWidths = swapped_widths(kPromotes, kWarpgroups, kPasses);
+  static constexpr bool kHasSpare = !kPromotes && kWarpgroups == 3;  // where a tile needs two
+  static constexpr Widths kOwnWidths = swapped_widths(kPromotes, kWarpgroups, kPasses);
+  static constexpr Widths kWidths{kHasSpare ? swapped_widths(false, 2, 1).least : kOwnWidths.least,
+                                  kOwnWidths.most, kOwnWidths.fine};
   static constexpr int kMostWidth = kWidths.most;
-  using Tables = EpilogueTables<kMostWidth, kWarpgroups * kPasses * kGroupRows, kFp8, kPingPongs>;
+  using Tables =
+      EpilogueTables<kMostWidth, kWarpgroups * kPasses * kGroupRows, kFp8, kPingPongs || kHasSpare>;
   using Sums = Accumulator<kMostWidth>;
 
   HOPKERN_DEVICE static int table_size(const Tiling& tiling) {
@@ -230,15 +234,19 @@ struct Swapped {
     const Output& output = params.output;
     const int count = params.tiling.tile_rows / 2;
     Sums& sum = sums[0];
-    const bool rehearses = kPingPongs && tile.is_rehearsal();
-    if (!rehearses) shared.epilogue.full[roles.barrier(tile, 0)].wait(roles.parity(tile));
+    const bool rehearses = (kPingPongs || kHasSpare) && tile.is_rehearsal();
+    if (!rehearses) {
+      wait_for_previous_grid();  // No sooner, so that the main loop's code comes ahead of the
+                                 // loads.
+      shared.epilogue.full[roles.barrier(tile, 0)].wait(roles.parity(tile));
+    }
     const bool second = roles.ping_pong && warpgroup == 1;
 #pragma unroll 1
     for (int pass = 0; pass < kPasses; ++pass) {
       const int channel = roles.group(warpgroup, pass) * kGroupRows + sum.row(0);
       finish(output, shared.tables, sum, count, channel + second * kPasses * kGroupRows,
-             second * kMostWidth);
-      if (rehearses) return named_arrive(kRehearsed, kWarpgroup + kServers);
+             (second || rehearses) * kMostWidth);
+      if (kPingPongs && rehearses) return named_arrive(kRehearsed, kWarpgroup + kServers);
       if (pass > 0) {
         shared.epilogue.full[roles.barrier(tile, pass)].wait(roles.parity(tile));
       }
@@ -248,18 +256,29 @@ struct Swapped {
       } else if (output.dtype == DType::kFloat8E4M3) {
         slot.write_fp8(sum, count);
       } else if constexpr (!kPromotes) {
-        output.dtype == DType::kFloat16 ? slot.write_16_bit<Half>(sum, count)
-                                        : write_fp32<kPasses == 2       ? 16
-                                                     : kWarpgroups == 3 ? 32
-                                                                        : 48>(
-                                              params, sum, count, tile.row, tile.channel + channel);
+        output.dtype == DType::kFloat16
+            ? slot.write_16_bit<Half>(sum, count)
+            : write_fp32<kPasses == 2       ? 16
+                         : kWarpgroups == 3 ? 32
+                                            : 48>(params, sum, count,
+                                                  rehearses ? params.tiling.rows : tile.row,
+                                                  tile.channel + channel);
       }
+      if (rehearses) return;
       fence_async_shared();
       shared.epilogue.empty[roles.barrier(tile, pass)].arrive();
       sum = sums[kPasses - 1];
     }
   }
 };
+
+// A block with one tile has no later epilogue that would gain from the first's misses. So it takes
+// the kernel for three warpgroups, and the spare one rehearses.
+inline bool takes_three_warpgroups(const Call& call, const Product& product, const Plan& plan) {
+  return plan.groups == 3 ||
+         (plan.groups == 2 && !plan.ping_pong && plan.width <= swapped_widths(false, 3, 1).fine &&
+          count_blocks(product.problem, plan) <= call.multiprocessors());
+}
 
 template <bool kFp8, int kWarpgroups, int kPasses, bool kCoarse = false>
 void launch_swapped(const Call& call, const Product& product, const Plan& plan) {

@@ -4,7 +4,8 @@
 namespace hopkern::gemm {
 
 void launch_swapped_16_bit(const gpu::Call& call, const Product& product, const Plan& plan) {
-  if (plan.groups == 3) return persistent::launch_swapped<false, 3, 1>(call, product, plan);
+  if (persistent::takes_three_warpgroups(call, product, plan))
+    return persistent::launch_swapped<false, 3, 1>(call, product, plan);
   if (plan.passes() == 2) return persistent::launch_swapped<false, 2, 2>(call, product, plan);
   persistent::launch_swapped<false, 2, 1>(call, product, plan);
 }

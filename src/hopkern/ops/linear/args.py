@@ -26,7 +26,7 @@ class Extras(NamedTuple):
     norm: InputNorm | None = None  # of x
     channel_scale: Tensor | None = None  # before the residual
     output_scale: Tensor | None = None  # for an FP8 `out_dtype`
-    coarse: bool = False  # allows an FP8 product errors that are small beside its operands'
+    coarse: bool = False  # lets FP8 sums stay in the tensor cores
 
 
 class LinearArgs(NamedTuple):
