@@ -23,6 +23,7 @@ GAIN, LOSS, GREY = "#7ab8f5", "#cf222e", "#59636e"
 
 STEP, RECIPES = "Qwen3.5-0.8B LoRA step", "Qwen3.5 recipes"
 TOKEN = "Generation, a token"
+PIPELINE = "Depth Anything 3 with its heads"
 # Each group's rows, by how `hopkern bench --list` prints them, and whether it is in the chart.
 GROUPS = {
     "ViT attention": ("vit: attention alone", True),
@@ -51,6 +52,11 @@ GROUPS = {
     "DyT, forward": ("dyt: .*passes=forward", False),
     "DyT, backward": ("dyt: .*passes=backward", False),
     "DyT, both passes": ("dyt: .*passes=both", True),
+    "DINOv2": ("vision: DINOv2:", True),
+    "DINOv2 in FP8": ("vision: DINOv2 in FP8", True),
+    "Depth Anything 3's backbone": ("vision: .*backbone:", True),
+    "Depth Anything 3's backbone in FP8": ("vision: .*backbone in FP8", True),
+    PIPELINE: ("vision: .*with its heads", False),
 }
 Groups = dict[str, list[Row]]
 
@@ -126,6 +132,9 @@ def times(title: str, rows: list[Row]) -> str:
                 text += f", {row.roof_us / time:.0%}" if row.roof_us else ""
             elif title == TOKEN and cell.role == "ours" and row.roof_us:
                 text += f", {row.roof_us / time:.0%}"
+            elif title == PIPELINE:
+                images = re.search(r"images=(\d+)", row.shape)
+                text = f"{number(int(images[1] if images else 1) * 1e6 / time)} images/s"
             texts[cell.provider] = f"**{text}**" if time == least else text
         lines.append((" ".join(word for word in shape if word not in shared), *texts.values()))
     return table(*lines)

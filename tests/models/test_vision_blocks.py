@@ -114,6 +114,31 @@ def test_fp8(device, calls, name, dtype, options):
     assert [args.attention.q.weight.dtype for args in calls] == tiny.blocks * [torch.float8_e4m3fn]
 
 
+@pytest.mark.native
+@pytest.mark.parametrize("scheme", ["channel", "block"])
+@pytest.mark.parametrize("kind", ["values", "Mlp", "SwiGLUPacked"])
+def test_a_token_that_meets_a_bound_does_not_saturate(device, calls, kind, scheme):
+    mlp = getattr(timm.layers, kind, timm.layers.Mlp)
+    options = {"init_values": 1.0, "mlp_layer": mlp, "act_layer": torch.nn.SiLU}
+    block = timm.models.vision_transformer.Block(256, 4, 1, True, **options)
+    x = torch.tensor([1.0, -1.0]).repeat(128)
+    for norm in (block.norm1, block.norm2):
+        norm.weight.fill_(3)
+        norm.bias.copy_(2 * x)
+    first, idle = (block.attn.qkv, block.ls2) if kind == "values" else (block.mlp.fc1, block.ls1)
+    first.weight.copy_(first.weight.sign() / 256)
+    first.weight[[1, -127]] = x / 256  # a value, and for SwiGLU its gate
+    first.bias[[1, -127]] = 4
+    idle.gamma.zero_()
+    ours, exact, stock = variants(block.eval(), device, torch.float16)
+    for model in (ours, stock):
+        hopkern.quantize(model, scheme=scheme)
+    x = x.view(1, 1, -1).to(device)
+    ours, exact, stock = (model(like(x, model)) - x for model in (ours, exact, stock))
+    assert relative_error(ours, exact) < 2 * relative_error(stock, exact) < 0.1
+    assert len(calls) == 1
+
+
 def test_static_input_scales_saturate_as_in_the_layers(calls):
     ours, stock = patched(DINOV2)
     for model in (ours, stock):
@@ -386,9 +411,11 @@ def test_a_repeated_call_is_replayed_and_follows_every_change(is_fp8):
         expected = copy.deepcopy(layer)(x)
         for _ in range(8):
             assert torch.equal(layer(x), expected)
-    with torch.profiler.profile() as profile:
-        layer(x)
-    assert "cuGraphLaunch" in {event.name for event in profile.events()}
+    for is_replayed in (True, False):
+        layer.norm1.eps *= 1 if is_replayed else 2
+        with torch.profiler.profile() as profile:
+            layer(x)
+        assert any("LaunchKernel" in event.name for event in profile.events()) != is_replayed
 
 
 @pytest.mark.gpu

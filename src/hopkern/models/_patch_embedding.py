@@ -36,7 +36,7 @@ class PatchEmbedding(Replacement):
 def _cuts(conv: Any) -> bool:
     """Whether its patches lie side by side."""
     is_dense = conv.groups == 1 and conv.dilation == (1, 1) and conv.padding in ((0, 0), "valid")
-    return is_dense and conv.stride == conv.kernel_size  # type: ignore[no-any-return]
+    return is_dense and conv.stride == conv.kernel_size
 
 
 def patch_embeddings(name: str, module: nn.Module) -> dict[str, nn.Module]:
