@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hopkern.compat.flash_attn._call import SHARED_NAMES, Result, describe, run
+from hopkern._runtime.index_checks import is_checked
+from hopkern.compat.flash_attn._call import SHARED_NAMES, Call, Result, describe, run
 from hopkern.compat.flash_attn._fp8 import FP8
 from hopkern.compat.flash_attn._options import Options, bounds
 from hopkern.compat.flash_attn._sequences import (
@@ -59,13 +60,6 @@ def take_step(step: Step, options: Options) -> Result:
     cached = capacity if step.cache_seqlens is None else step.cache_seqlens
     if not isinstance(cached, Tensor):
         cached = torch.full((batch,), cached, dtype=torch.int32, device=q.device)
-    lengths = cached
-    # A negative length stays one, so that the kernel sees the fault.
-    if k is not None and step.cu_seqlens_k_new is None:
-        lengths = torch.add(cached, cached >= 0, alpha=k.shape[1])
-    elif k is not None and step.cu_seqlens_k_new is not None:
-        lengths = cached + (cached >= 0) * step.cu_seqlens_k_new.diff()
-
     window = bounds(options.window_size)
     is_dense = (
         step.table is None
@@ -77,24 +71,43 @@ def take_step(step: Step, options: Options) -> Result:
         and k_cache.dtype != FP8
     )
     table = None if is_dense else _table(step, batch)
-    if step.rotary_cos is not None and step.rotary_sin is not None and k is not None:
-        origins = cached if step.rotary_seqlens is None else step.rotary_seqlens
-        is_local = window != (None, None) or options.attention_chunk > 0
-        q = _rotate(step, q, step.cu_seqlens_q, origins, options.causal or is_local)
-        k = _rotate(step, k, step.cu_seqlens_k_new, origins, True)
-    layout = Layout(step.cu_seqlens_q, None, None, lengths, table, step.cache_leftpad)
-    call = describe(q, k_cache, v_cache, options, layout, _NAMES, window)
 
-    if k is not None and v is not None and batch:
-        attention.prepare(call.args)  # Bad arguments must leave the caches as they are.
-        table = _table(step, batch) if table is None else table
-        own = places(k, step.cu_seqlens_k_new, batch)
-        positions = cached[own.sequence] + own.offset
-        if step.cu_seqlens_k_new is not None:  # All sequences' pages then count as one's.
-            fits = own.belongs & (positions >= 0) & (positions < capacity)
-            positions = (own.sequence * capacity + positions).where(fits, -1)
-            table, k, v = table.reshape(1, -1), k[None], v[None]
-        kv_cache.append((k_cache, v_cache), (k, v), table, positions)
+    def described(q: Tensor, lengths: Tensor) -> Call:
+        layout = Layout(step.cu_seqlens_q, None, None, lengths, table, step.cache_leftpad)
+        return describe(q, k_cache, v_cache, options, layout, _NAMES, window)
+
+    if k is None or v is None or not batch:
+        return run(described(q, cached))
+    advances = options.causal or window != (None, None) or options.attention_chunk > 0
+    if not is_checked(cached):
+        attention.prepare(described(q, cached).args)  # Bad arguments must leave the caches alone.
+        args = kv_cache.AppendArgs(
+            *(q, k, v, step.cu_seqlens_q, step.cu_seqlens_k_new, table, cached),
+            *(step.rotary_cos, step.rotary_sin, step.rotary_seqlens),
+            *(bool(step.rotary_interleaved), bool(advances)),
+        )
+        if (done := kv_cache.launch(args, k_cache, v_cache)) is not None:
+            return run(described(*done))
+
+    # A negative length stays one, so that the kernel sees the fault.
+    if step.cu_seqlens_k_new is None:
+        lengths = torch.add(cached, cached >= 0, alpha=k.shape[1])
+    else:
+        lengths = cached + (cached >= 0) * step.cu_seqlens_k_new.diff()
+    if step.rotary_cos is not None:
+        origins = cached if step.rotary_seqlens is None else step.rotary_seqlens
+        q = _rotate(step, q, step.cu_seqlens_q, origins, advances)
+        k = _rotate(step, k, step.cu_seqlens_k_new, origins, True)
+    call = described(q, lengths)
+    attention.prepare(call.args)
+    pages = _table(step, batch) if table is None else table
+    own = places(k, step.cu_seqlens_k_new, batch)
+    positions = cached[own.sequence] + own.offset
+    if step.cu_seqlens_k_new is not None:  # All sequences' pages then count as one's.
+        fits = own.belongs & (positions >= 0) & (positions < capacity)
+        positions = (own.sequence * capacity + positions).where(fits, -1)
+        pages, k, v = pages.reshape(1, -1), k[None], v[None]
+    kv_cache.append((k_cache, v_cache), (k, v), pages, positions)
     return run(call)
 
 

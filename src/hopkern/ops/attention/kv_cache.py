@@ -1,9 +1,42 @@
-"""Appends a step's keys and values to a cache, in plain PyTorch and with no host sync."""
+"""Appends a step's keys and values to a cache, with no host sync.
+
+`launch` does it all at once. Where it cannot, the other two do it in plain PyTorch.
+"""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+from hopkern._runtime.fused import try_launch
+
+
+class AppendArgs(NamedTuple):
+    """csrc/ops/cache_append/entries.h describes these."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    q_starts: Tensor | None
+    k_starts: Tensor | None
+    table: Tensor | None
+    cached: Tensor
+    cos: Tensor | None
+    sin: Tensor | None
+    origins: Tensor | None
+    interleaved: bool
+    queries_advance: bool
+
+
+def launch(args: AppendArgs, k_cache: Tensor, v_cache: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The queries and the new lengths, or None if no kernel takes the call."""
+    lengths = args.cached.new_empty(args.cached.shape, dtype=torch.int32)
+    written = {"k_cache": k_cache, "v_cache": v_cache, "lengths": lengths}
+    if args.cos is not None:
+        written["out"] = args.q.new_empty(args.q.shape)
+    is_done = try_launch("cache_append", args, written)
+    return (written.get("out", args.q), lengths) if is_done else None
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: bool) -> Tensor:
