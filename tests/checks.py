@@ -1,9 +1,11 @@
 """What every operator's tests share: the measure of error, and guarded outputs."""
 
 import math
+from contextlib import contextmanager
 
 import torch
 
+import hopkern
 from hopkern._runtime import library
 
 ISAS = ("baseline", "avx2", "avx512")
@@ -77,3 +79,15 @@ class Guarded:
 
     def assert_untouched(self):
         assert (self._bytes == 255).all(), "the output was written"
+
+
+@contextmanager
+def batch_invariance(enabled=True):
+    if not enabled:  # The switch is the whole process's, and other threads may be at work.
+        yield
+        return
+    hopkern.set_batch_invariant(True)
+    try:
+        yield
+    finally:
+        hopkern.set_batch_invariant(False)

@@ -1,6 +1,8 @@
-// Facts about the build. A device is a GPU's index, or None for the CPU.
+// Facts about the build, and the library's one setting. A device is a GPU's index, or None for the
+// CPU.
 #include "hopkern/info.h"
 #include "binding/entry.h"
+#include "hopkern/invariance.h"
 
 namespace hopkern::binding {
 namespace {
@@ -15,6 +17,13 @@ Device device_of(Arguments arguments) {
 HOPKERN_FUNCTION(build_info) {
   const auto [version, compiler, cuda] = build_info();
   return Py_BuildValue("sss", version.c_str(), compiler.c_str(), cuda.c_str());
+}
+
+HOPKERN_FUNCTION(is_batch_invariant) { return PyBool_FromLong(is_batch_invariant() ? 1 : 0); }
+
+HOPKERN_FUNCTION(set_batch_invariant) {
+  set_batch_invariant(!arguments.empty() && arguments[0] == Py_True);
+  return Py_NewRef(Py_None);
 }
 
 HOPKERN_FUNCTION(cpu_isa) { return PyUnicode_FromString(cpu_isa().c_str()); }

@@ -14,6 +14,7 @@ std::optional<DType> dtype_of(DLDataType dtype) {
   if (is(kDLFloat, 16)) return DType::kFloat16;
   if (is(kDLFloat, 32)) return DType::kFloat32;
   if (is(kDLFloat8_e4m3fn, 8)) return DType::kFloat8E4M3;
+  if (is(kDLFloat8_e5m2, 8)) return DType::kFloat8E5M2;
   if (is(kDLInt, 32)) return DType::kInt32;
   if (is(kDLInt, 64)) return DType::kInt64;
   if (is(kDLBool, 8)) return DType::kBool;

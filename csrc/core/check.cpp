@@ -23,8 +23,8 @@ void check_sizes(const char* name, const Tensor& tensor, Shape expected) {
 }  // namespace
 
 std::ostream& operator<<(std::ostream& out, DType dtype) {
-  static constexpr std::array kNames{"bool",    "uint8",    "int32",   "int64",  "float8_e4m3fn",
-                                     "float16", "bfloat16", "float32", "float64"};
+  static constexpr std::array kNames{"bool",    "uint8",    "int32",   "int64",   "float8_e4m3fn",
+                                     "float16", "bfloat16", "float32", "float64", "float8_e5m2"};
   return out << kNames.at(static_cast<size_t>(dtype));
 }
 

@@ -57,10 +57,10 @@ HOPKERN_API void gated_delta_rule_backward(const Context& context, const DeltaRu
                                            const std::optional<Tensor>& grad_final_state,
                                            const DeltaRuleInputs& grads);
 
-// For generation. inputs.initial_state is a pool with any number of rows, and sequence n advances
-// row state_indices[n] in place, token by token. A sequence with a negative index is skipped, and
-// its output is zero. One whose row is past the pool, or is named twice, changes no row: on a GPU
-// its output is NaN, and on the CPU the call is refused.
+// For generation. inputs.initial_state is a pool with any number of rows, in fp32 or 16 bits, and
+// sequence n advances row state_indices[n] in place, token by token. A sequence with a negative
+// index is skipped, and its output is zero. One whose row is past the pool, or is named twice,
+// changes no row: on a GPU its output is NaN, and on the CPU the call is refused.
 HOPKERN_API void gated_delta_rule_decode(const Context& context, const DeltaRuleInputs& inputs,
                                          const DeltaRuleOptions& options,
                                          const Tensor& state_indices, const Tensor& out);

@@ -19,6 +19,7 @@ enum class DType : uint8_t {
   kBFloat16,
   kFloat32,
   kFloat64,
+  kFloat8E5M2,  // only for attention's caches
 };
 
 // Bytes in one element.

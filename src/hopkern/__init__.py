@@ -5,6 +5,7 @@ The public interface is what this module, `hopkern.nn` and the modules of `hopke
 
 from hopkern import compat, nn
 from hopkern._runtime.backend import FallbackWarning, backend
+from hopkern._runtime.invariance import is_batch_invariant, set_batch_invariant
 from hopkern.integrations import accelerate as _accelerate
 from hopkern.integrations import diffusers as _diffusers
 from hopkern.integrations import dynamo as _dynamo
@@ -33,12 +34,14 @@ __all__ = [
     "extend_attention",
     "fp8_linear",
     "gated_delta_rule",
+    "is_batch_invariant",
     "linear",
     "merge_attention",
     "nn",
     "patch",
     "quantize",
     "quantize_fp8",
+    "set_batch_invariant",
     "token_log_probs",
     "unpatch",
     "use_for_sdpa",

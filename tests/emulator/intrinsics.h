@@ -14,10 +14,12 @@
 #undef __global__
 #undef __grid_constant__
 #undef __launch_bounds__
+#undef __maxnreg__
 #undef __forceinline__
 #define __global__
 #define __grid_constant__
 #define __launch_bounds__(...)
+#define __maxnreg__(...)
 #define __forceinline__ inline
 
 using std::isfinite;

@@ -81,9 +81,10 @@ def test_it_does_nothing_unless_it_is_named(host, monkeypatch, names):
     assert extend(host, Extend("cpu", [(5, 2)])) == "SGLang's"
 
 
-def test_attention_runs_on_our_kernels(host, device):
+@pytest.mark.parametrize("stored", [torch.float8_e4m3fn, torch.float8_e5m2], ids=["e4m3", "e5m2"])
+def test_attention_runs_on_our_kernels(host, device, stored):
     plugin.register()
-    case = Extend(device, [(20, 9), (0, 3)], cache_dtype=torch.float8_e4m3fn)
+    case = Extend(device, [(20, 9), (0, 3)], cache_dtype=stored)
     out = case.new_output()
     extend(host, case, out.tensor, bf16_dot=False)
     case.assert_written(out, causal=True)
@@ -92,7 +93,7 @@ def test_attention_runs_on_our_kernels(host, device):
 @pytest.mark.parametrize(
     ("shape", "options", "reason"),
     [
-        ({"cache_dtype": torch.float8_e5m2}, {}, "no kernel reads a cache of torch.float8_e5m2"),
+        ({"cache_dtype": torch.float16}, {}, "no kernel reads a cache of torch.float16"),
         ({"dtype": torch.float32}, {}, "not in one 16-bit dtype"),
         ({"sizes": (20, 20)}, {}, "no kernel has head sizes 20 and 20"),
         ({"sizes": (8, 8), "cache_dtype": torch.float8_e4m3fn}, {}, "rows are not aligned"),
@@ -132,9 +133,10 @@ def test_row_0_is_padding_only_if_it_is_named_twice(host, device, rows):
     batch.assert_advanced(out, dict(enumerate(rows)) if rows[0] else {1: 3})
 
 
-def test_decoding_is_ours_but_drafts_and_16_bit_pools_are_sglangs(host):
+@pytest.mark.parametrize("pool_dtype", [torch.float32, torch.bfloat16])
+def test_decoding_and_drafts_are_ours_but_kda_is_sglangs(host, device, pool_dtype):
     plugin.register()
-    batch = Batch("cpu", [1, 1], fused_gates=True)
+    batch = Batch(device, [1, 1], fused_gates=True, pool_dtype=pool_dtype)
     q, k, v, a, b = batch.tokens
 
     def update(pool, **options):
@@ -143,8 +145,9 @@ def test_decoding_is_ours_but_drafts_and_16_bit_pools_are_sglangs(host):
             batch.ints(4, 1), None, True, batch.offsets, **options,
         )  # fmt: skip
 
-    assert update(batch.pool.bfloat16()) == "SGLang's"
-    assert update(batch.pool, disable_state_update=True) == "SGLang's"
+    batch.assert_outputs(update(batch.pool, disable_state_update=True), {0: 4, 1: 1})
+    batch.assert_pool({})
+    assert update(batch.pool, cache_ring=True) == "SGLang's"
     assert update(batch.pool, is_kda=True) == "SGLang's"
     batch.assert_advanced(update(batch.pool), {0: 4, 1: 1})
 

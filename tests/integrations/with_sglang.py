@@ -193,14 +193,15 @@ def test_packed_decode():
     )  # fmt: skip
 
 
+@pytest.mark.parametrize("pool_dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("kind", ["decode", "chain", "tree"])
-def test_update(kind):
-    batch, options = rule_case([4, 3], fused_gates=True), {}
+def test_update(kind, pool_dtype):
+    batch, options = rule_case([4, 3], fused_gates=True, pool_dtype=pool_dtype), {}
     q, k, v, a, b = batch.tokens
     if kind != "decode":
         options = {
             "disable_state_update": True,
-            "intermediate_states_buffer": torch.zeros(3, 5, 2, 32, 32, device=DEVICE),
+            "intermediate_states_buffer": batch.pool.new_zeros(3, 5, 2, 32, 32),
             "intermediate_state_indices": ints(2, 0, 1),
             "cache_steps": 4,
         }
@@ -284,8 +285,8 @@ def test_the_prefix_cache_keeps_the_state_at_the_last_whole_chunk(testcase, laun
 
 
 def test_sglang_keeps_what_no_kernel_serves(launches, monkeypatch):
-    def extend(cache_dtype):
-        case = attention_case([(9, 3)], cache_dtype=cache_dtype)
+    def extend(size):
+        case = attention_case([(9, 3)], sizes=(size, size))
         out = case.new_output()
         q, k, v, *rest = case.arguments()
         hooked("extend_attention_fwd")(
@@ -293,10 +294,10 @@ def test_sglang_keeps_what_no_kernel_serves(launches, monkeypatch):
         )
         case.assert_written(out, causal=True)
 
-    with pytest.warns(hopkern.FallbackWarning, match="cache of torch.float8_e5m2"):
-        extend(torch.float8_e5m2)
+    with pytest.warns(hopkern.FallbackWarning, match="no kernel has head sizes 20 and 20"):
+        extend(20)
     invariant = import_module("sglang.srt.batch_invariant_ops.batch_invariant_ops")
     monkeypatch.setattr(invariant, "_batch_invariant_MODE", True)
     with pytest.warns(hopkern.FallbackWarning, match="inference is deterministic"):
-        extend(None)
+        extend(64)
     assert not launches

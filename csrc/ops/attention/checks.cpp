@@ -118,7 +118,7 @@ void check_cache_scale(const char* name, const CacheScale& scale, Device device)
 
 void check_cache(const AttentionArgs& args, const KvCache& cache, int64_t batch) {
   const Tensor& q = args.q;
-  check_dtype("cache.k", cache.k, {q.dtype, DType::kFloat8E4M3});
+  check_dtype("cache.k", cache.k, {q.dtype, DType::kFloat8E4M3, DType::kFloat8E5M2});
   check_device("cache.k", cache.k, q.device);
   HOPKERN_REQUIRE(cache.k.rank == 3 || cache.k.rank == 4,
                   "cache.k must have shape [slots, heads, head size] or "

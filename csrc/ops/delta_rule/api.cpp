@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <climits>
 #include <cmath>
 #include <functional>
 #include <vector>
@@ -85,6 +86,19 @@ void check_state(const char* name, const std::optional<Tensor>& state, int64_t r
                {rows, inputs.v.size(2), first.size(3), second.size(3)}, first.device);
 }
 
+// Its last three dimensions are a state's.
+void check_pool(const char* name, const Tensor& pool, const DeltaRuleInputs& inputs,
+                const DeltaRuleOptions& options, bool has_steps = false) {
+  const int64_t heads = inputs.v.size(2);
+  const int64_t first = (options.state_v_first ? inputs.v : inputs.k).size(3);
+  const int64_t second = (options.state_v_first ? inputs.k : inputs.v).size(3);
+  const DType widest = inputs.v.dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
+  check_dtype(name, pool, {widest, DType::kBFloat16, DType::kFloat16});
+  has_steps ? check_shape(name, pool, {kAnySize, kAnySize, heads, first, second})
+            : check_shape(name, pool, {kAnySize, heads, first, second});
+  check_device(name, pool, inputs.v.device);
+}
+
 void check_pool_rows(const Context& context, const Tensor& state_indices, int64_t rows) {
   auto values = gpu::indices_to_check(context, state_indices);
   if (!values) return;
@@ -149,7 +163,7 @@ void gated_delta_rule_decode(const Context& context, const DeltaRuleInputs& inpu
   if (!inputs.initial_state) {
     fail<ValueError>("initial_state must be a pool of states with state_indices, got none");
   }
-  check_state("initial_state", inputs.initial_state, kAnySize, inputs, options);
+  check_pool("initial_state", *inputs.initial_state, inputs, options);
   check_tensor("state_indices", state_indices, kIndices, {delta::count_sequences(inputs, options)},
                inputs.q.device);
   check_pool_rows(context, state_indices, inputs.initial_state->size(0));
@@ -157,6 +171,31 @@ void gated_delta_rule_decode(const Context& context, const DeltaRuleInputs& inpu
   check_apart({{"out", out}, {"initial_state", inputs.initial_state}}, inputs, state_indices);
   dispatch(context, inputs.q,
            delta::Forward{inputs, options, out, inputs.initial_state, state_indices});
+}
+
+void delta::gated_delta_rule_drafts(const Context& context, const DraftArgs& args) {
+  const DeltaRuleInputs& inputs = args.inputs;
+  const Device device = inputs.q.device;
+  check_call(context, inputs, args.options);
+  const int64_t sequences = count_sequences(inputs, args.options);
+  check_pool("initial_state", args.pool, inputs, args.options);
+  check_tensor("state_indices", args.state_indices, kIndices, {sequences}, device);
+  check_like("out", args.out, inputs.v);
+  check_apart({{"out", args.out}, {"initial_state", args.pool}}, inputs, args.state_indices);
+  if (args.states) {
+    const bool has_steps = args.states->rank == 5;
+    check_pool("states", *args.states, inputs, args.options, has_steps);
+    HOPKERN_REQUIRE(args.indices && (has_steps || !args.parents),
+                    "states must come with indices, and have steps if there are parents");
+    HOPKERN_REQUIRE(args.steps > 0 && args.steps * sequences <= INT_MAX / 2 &&
+                        (!has_steps || args.steps <= args.states->size(1)),
+                    "steps must be positive, and have room in the states, got ", args.steps);
+    has_steps ? check_tensor("indices", args.indices, kIndices, {sequences}, device)
+              : check_tensor("indices", args.indices, kIndices, {sequences, args.steps}, device);
+    check_tensor("parents", args.parents, kIndices, {sequences, args.steps}, device);
+    check_writable({{"states", args.states}}, {inputs.q, inputs.k, inputs.v}, {args.pool});
+  }
+  dispatch(context, inputs.q, args);
 }
 
 }  // namespace hopkern

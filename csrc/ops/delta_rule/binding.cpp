@@ -1,6 +1,6 @@
 #include "binding/entry.h"
-#include "hopkern/delta_rule.h"
 #include "hopkern/error.h"
+#include "ops/delta_rule/entries.h"
 
 namespace hopkern::binding {
 namespace {
@@ -60,6 +60,21 @@ HOPKERN_OPERATOR(gated_delta_rule_decode) {
   const DeltaRuleInputs inputs = read_inputs(rule);
   call.run(inputs.q.device, gated_delta_rule_decode, inputs, read_options(rule),
            in.tensor("state_indices"), call.output("out"));
+}
+
+HOPKERN_OPERATOR(gated_delta_rule_drafts) {
+  const Record rule = in.record("rule");
+  const delta::DraftArgs args{.inputs = read_inputs(rule),
+                              .options = read_options(rule),
+                              .pool = in.tensor("pool"),
+                              .state_indices = in.tensor("state_indices"),
+                              .writes = call.out.has("pool"),
+                              .out = call.output("out"),
+                              .states = call.out.optional_tensor("states"),
+                              .indices = in.optional_tensor("indices"),
+                              .parents = in.optional_tensor("parents"),
+                              .steps = in.integer("steps")};
+  call.run(args.out.device, delta::gated_delta_rule_drafts, args);
 }
 
 }  // namespace hopkern::binding

@@ -26,6 +26,27 @@ struct Backward {
   const DeltaRuleInputs& grads;
 };
 
+// gated_delta_rule_decode, for tokens that may not be kept. Only Python calls it.
+struct DraftArgs {
+  DeltaRuleInputs inputs;  // with no state
+  DeltaRuleOptions options;
+  Tensor pool;
+  Tensor state_indices;
+  bool writes = false;  // else the sequences' own rows are only read
+  Tensor out;
+  // The state after token t of sequence n goes to states[indices[n, t]], or to
+  // states[indices[n], t], unless that index is negative. `states` may be the pool.
+  std::optional<Tensor> states;
+  std::optional<Tensor> indices;
+  // [N, steps], with the second kind. A token goes on from this earlier token's stored state.
+  std::optional<Tensor> parents;
+  int64_t steps = 0;  // a longer sequence gets NaN, as does one whose rows are wrong
+};
+
+HOPKERN_API void gated_delta_rule_drafts(const Context& context, const DraftArgs& args);
+void run(sm90::Target target, const Context& context, const DraftArgs& args);
+std::string obstacle(sm90::Target target, const DraftArgs& args);
+
 inline std::optional<int64_t> packed_count(const DeltaRuleOptions& options) {
   return options.cu_seqlens ? std::optional(options.cu_seqlens->size(0) - 1) : std::nullopt;
 }

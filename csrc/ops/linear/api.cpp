@@ -5,6 +5,7 @@
 #include "core/check.h"
 #include "core/dispatch.h"
 #include "hopkern/fp8_linear.h"
+#include "hopkern/invariance.h"
 #include "hopkern/linear.h"
 #include "ops/linear/entries.h"
 #include "ops/linear/scales.h"
@@ -104,7 +105,9 @@ Granularity check_input(const Tensor& x, int64_t rows, DType weight_dtype,
                     ", got none");
     // One block is a whole token, and is scaled as quantize_fp8's [M, 1] would be.
     const bool is_token = weight_granularity == Granularity::kBlock && x.size(-1) <= gemm::kBlock;
-    return is_token ? Granularity::kToken : weight_granularity;
+    // A scale for all of x would depend on the other rows.
+    const bool is_shared = weight_granularity == Granularity::kTensor && is_batch_invariant();
+    return is_token || is_shared ? Granularity::kToken : weight_granularity;
   }
   check_operand("input_scale", *options.input_scale, x, {kFloat32});
   return gemm::input_granularity(x, *options.input_scale);

@@ -142,7 +142,7 @@ def fused_recurrent_gated_delta_rule_packed_decode(
         mixed_qkv, a, b, A_log, dt_bias, scale, initial_state, out, use_qk_l2norm_in_kernel
     )
     pool.check_indices(_ROWS, ssm_state_indices, out.shape[:1], out)
-    return serving.advance(args, _skipping_null(ssm_state_indices), _ROWS, out), initial_state
+    return serving.advance(args, _skipping_null(ssm_state_indices), out), initial_state
 
 
 def _skipping_null(indices: Tensor) -> Tensor:
@@ -162,7 +162,7 @@ def _update(
     pool.check_indices(_ROWS, indices, (count, None) if is_table else (count,), v)
     indices = _skipping_null(indices)
     if in_place and not is_table and accepted is None:
-        return serving.advance(args, indices, _ROWS).to(dtype), args.initial_state
+        return serving.advance(args, indices).to(dtype), args.initial_state
 
     table = indices if is_table else indices[:, None]
     width = table.shape[1]
@@ -177,12 +177,12 @@ def _update(
             is_used & (inside != last), f"num_accepted_tokens must lie between 1 and {width}"
         )
         rows = table.gather(1, inside[:, None])[:, 0].where(~is_wrong, args.initial_state.shape[0])
-    call = serving.checked(args, rows, _ROWS, writes=False)
+    _, own, rows = serving.split(args, rows, _ROWS)
     steps = min(width, v.shape[1]) if is_table or in_place else v.shape[1]
     if in_place:
-        store = serving.TokenStates(call.pool, table[:, :steps], _ROWS)
+        store = serving.TokenStates(own, table[:, :steps], _ROWS)
     else:
-        states = call.pool.new_zeros(v.shape[:2].numel(), *call.pool.shape[1:])
+        states = own.new_zeros(v.shape[:2].numel(), *own.shape[1:])
         places = serving.extents(args)[0][:, None] + torch.arange(steps, device=v.device)
         store = serving.TokenStates(states, places, _ROWS)
-    return serving.advance_and_store(call, store, steps).to(dtype), store.pool
+    return serving.verify(args, rows, _ROWS, store, steps).to(dtype), store.pool

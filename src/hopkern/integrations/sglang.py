@@ -69,7 +69,7 @@ def _hook_kernel(route: _Route) -> None:
         if len(given) != len(args) + len(kwargs) or not given.keys() <= ours.keys():
             obstacle = "it has an argument that hopkern does not know"
         elif import_module("sglang.srt.batch_invariant_ops").is_batch_invariant_mode_enabled():
-            obstacle = "inference is deterministic, and hopkern's bits depend on the batch"
+            obstacle = "inference is deterministic, which SGLang extends to the cached prefix"
         else:
             obstacle = _device_obstacle(given[names[0]].device) or route.obstacle(given)
         if obstacle:
@@ -125,14 +125,18 @@ def _attention_obstacle(q: Tensor, o: Tensor, *new: Tensor) -> str:
     return ""
 
 
+def _has_aligned_rows(x: Tensor) -> bool:
+    pitches = (x.data_ptr(), *(stride * x.element_size() for stride in x.stride()[:-1]))
+    return x.stride(-1) == 1 and not any(pitch % 16 for pitch in pitches)
+
+
 def _cache_obstacle(given: Arguments, q: Tensor) -> str:
     if given.get("score_mod") is not None or given.get("aux_tensors") is not None:
         return "it has a score_mod"
     for x in (given["k_buffer"], given["v_buffer"]):
-        if x.dtype not in (q.dtype, torch.float8_e4m3fn):
+        if x.dtype not in (q.dtype, torch.float8_e4m3fn, torch.float8_e5m2):
             return f"no kernel reads a cache of {x.dtype} for {q.dtype} queries"
-        pitches = (x.data_ptr(), *(stride * x.element_size() for stride in x.stride()[:-1]))
-        if x.stride(-1) != 1 or any(pitch % 16 for pitch in pitches):
+        if not _has_aligned_rows(x):
             return "the cache's rows are not aligned, so every call would copy it"
     return ""
 
@@ -166,10 +170,7 @@ def _rule_obstacle(pool: Tensor | None, *tokens: Tensor) -> str:
 
 
 def _step_obstacle(pool: Tensor | None, *tokens: Tensor) -> str:
-    """SGLang's is one launch where ours would copy states out and back."""
-    if pool is not None and pool.dtype != torch.float32:
-        return f"no kernel advances a pool of {pool.dtype} in place"
-    if pool is not None and (pool.data_ptr() % 16 or pool.stride(0) % 4):
+    if pool is not None and not _has_aligned_rows(pool):
         return "the pool's rows are not aligned, so every call would copy it"
     return _rule_obstacle(pool, *tokens)
 
@@ -187,10 +188,11 @@ def _packed_obstacle(given: Arguments) -> str:
 def _update_obstacle(given: Arguments) -> str:
     if given.get("is_kda") or given.get("lower_bound") is not None:
         return "it is KDA's rule"
-    buffers = ("intermediate_states_buffer", "u_states_buffer")
-    verifies = given.get("disable_state_update") or given.get("cache_ring")
-    if verifies or any(given.get(name) is not None for name in buffers):
-        return "no kernel verifies drafts in one launch"
+    buffers = ("u_states_buffer", "k_states_buffer", "g_states_buffer")
+    if given.get("cache_ring") or any(given.get(name) is not None for name in buffers):
+        return "it keeps a draft's updates, and not its states"
+    if given.get("match_cutedsl_decode"):
+        return "it must round as another kernel does"
     return _step_obstacle(given["initial_state_source"], given["q"], given["k"], given["v"])
 
 

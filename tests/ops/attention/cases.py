@@ -143,6 +143,11 @@ class Extend(Ragged):
             size = self.v.shape[-1]
             self.v, self.v_cache = self.k[..., :size], self.k_cache[..., :size]
 
+    def with_spare_indices(self, count):
+        """As in an engine's buffer. The host, which sees only shapes, expects a long cache."""
+        self.kv_indices = torch.cat([self.kv_indices, self.kv_indices.new_zeros(count)])
+        return self
+
     def arguments(self):
         caches = (self.k_cache, self.v_cache)
         return self.q, self.k, self.v, *caches, self.q_offsets, self.kv_indptr, self.kv_indices

@@ -1,9 +1,10 @@
-"""Pools beyond the decoding kernel's: 16 bits, whole prompts, and a state after each token."""
+"""Pools: 16 bits, whole prompts, and a state after each token."""
 
 import pytest
 import torch
 
 import hopkern
+from hopkern.ops.delta_rule import serving
 from ops.attention.cases import captured
 from ops.delta_rule.cases import make_call
 from ops.delta_rule.pools import Batch
@@ -65,11 +66,11 @@ def test_wrong_rows_give_nan_and_change_nothing(device, options, pool_dtype, dty
 @pytest.mark.parametrize("pool_dtype", [torch.float32, torch.bfloat16])
 def test_a_state_after_each_token(device, pool_dtype):
     batch = Batch(device, [3, 0, 2, 2], pool_dtype=pool_dtype)
-    table = batch.ints([4, -1, 1], [99, 99, 99], [2, 2, 2], [6, 0, 4])  # The unused are not read.
+    table = batch.ints([3, -1, 1], [99, 99, 99], [2, 2, 2], [6, 0, 4])  # The unused are not read.
     out = run(batch, [4, 5, -1, 4], token_state_indices=table)
     batch.assert_outputs(out, {0: 4, 3: 4})
     assert not batch.part(out, 2).any()
-    stored = {4: (0, 1), 1: (0, 3), 6: (3, 1), 0: (3, 2)}
+    stored = {3: (0, 1), 1: (0, 3), 6: (3, 1), 0: (3, 2)}
     batch.assert_pool({row: batch.exact(n, 4, range(t))[1] for row, (n, t) in stored.items()})
 
 
@@ -83,6 +84,23 @@ def test_drafts_with_no_place_give_nan_and_change_nothing(device):
     assert all(batch.part(out, n).isnan().all() for n in (0, 1, 3, 4, 5))
 
 
+@pytest.mark.hopper
+def test_a_sequence_that_starts_from_anothers_draft_gives_nan(device):
+    batch = Batch(device, [2, 2])
+    out = run(batch, [0, 3], token_state_indices=batch.ints([0, 3], [4, 5]))
+    batch.assert_outputs(out, {0: 0})
+    batch.assert_pool({row: batch.exact(0, 0, range(t + 1))[1] for t, row in enumerate([0, 3])})
+    assert batch.part(out, 1).isnan().all()
+
+
+@pytest.mark.hopper
+def test_drafts_take_one_launch(device, monkeypatch):
+    monkeypatch.delattr(serving, "checked")
+    batch = Batch(device, [2, 2], pool_dtype=torch.bfloat16)
+    out = run(batch, [0, 1], token_state_indices=batch.ints([2, 3], [4, 5]))
+    batch.assert_outputs(out, {0: 0, 1: 1})
+
+
 @pytest.mark.parametrize(
     ("rows", "table", "message"),
     [
@@ -90,6 +108,7 @@ def test_drafts_with_no_place_give_nan_and_change_nothing(device):
         ([3, 3], None, "state_indices must name each row only once"),
         ([3], None, r"state_indices must have shape \[2\]"),
         ([0, 1], [[2, 3], [3, 4]], "token_state_indices must name each row only once"),
+        ([0, 1], [[2, 3], [0, 4]], "token_state_indices must avoid the rows that other"),
         ([0, 1], [[2], [3]], "a sequence must have at most 1 tokens"),
         ([0, 1], [2, 3], r"token_state_indices must have shape \[2, \*\]"),
     ],

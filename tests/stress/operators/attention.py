@@ -5,14 +5,15 @@ import math
 import torch
 
 import hopkern
-from checks import assert_accurate
+from checks import assert_accurate, batch_invariance
 from hopkern.compat import flash_attn, sglang
+from hopkern.ops.attention import kv_cache
 from ops.attention import cases
 from ops.attention.cases import HEAD_SIZES, Extend, Ragged
 from ops.attention.oracle import Sequence, assert_dense, assert_sequence, exact_merge
 from stress.problem import HALVES, Operator, Problem, bits, floating, integer, length, maybe, poison
 
-FP8 = torch.float8_e4m3fn
+FP8, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
 def named(results):
@@ -79,9 +80,9 @@ def varlen(lengths, shape, **options):
     return ragged_problem(case, inputs, hopkern.varlen_attention, **options)
 
 
-def extend(lengths, shape, scales=None, **options):
+def extend(lengths, shape, scales=None, spare=0, invariant=False, **options):
     """`scales` is None, "numbers" or "tensors"."""
-    case = Extend("cpu", lengths, **shape)
+    case = Extend("cpu", lengths, **shape).with_spare_indices(spare)
     names = ("q", "k", "v", "k_cache", "v_cache", "qo_indptr", "kv_indptr", "kv_indices")
     inputs = dict(zip(names, case.arguments(), strict=True))
     if scales == "numbers":
@@ -89,12 +90,17 @@ def extend(lengths, shape, scales=None, **options):
     elif scales == "tensors":
         inputs["k_scale"], inputs["v_scale"] = 0.5 + torch.rand(2)
         case.scales = inputs["k_scale"].item(), inputs["v_scale"].item()
+
+    def attend(**arguments):
+        with batch_invariance(invariant):
+            return hopkern.extend_attention(**arguments)
+
     if not shape.get("v_is_view"):
-        return ragged_problem(case, inputs, hopkern.extend_attention, **options)
+        return ragged_problem(case, inputs, attend, **options)
 
     def call(k, k_cache, **rest):
         v, v_cache = k[..., :size], k_cache[..., :size]
-        return hopkern.extend_attention(k=k, v=v, k_cache=k_cache, v_cache=v_cache, **rest)
+        return attend(k=k, v=v, k_cache=k_cache, v_cache=v_cache, **rest)
 
     size = case.v.shape[-1]
     return ragged_problem(case, inputs | {"v": None, "v_cache": None}, call, **options)
@@ -154,6 +160,42 @@ def paged(lengths, queries, shape, page_size=None, causal=False, window=None, so
             assert_sequence(sequence, results["out"][b], **options)
 
     return Problem(inputs, forward, check)
+
+
+def appended(lengths, queries, shape, page_size, pairs, interleaved):
+    """A step of flash-attn's, which turns and appends its keys before it attends."""
+    pages = (max(lengths) + queries) // page_size + 1
+    q, k, v = cases.dense("cpu", queries, pages * page_size, batch=len(lengths), **shape)
+    angles = 6 * torch.rand(pages * page_size, pairs)
+    places = torch.tensor(lengths)[:, None] + torch.arange(queries)
+    new = (torch.arange(len(lengths))[:, None], places)
+    inputs = {"q": q, "k": k[new], "v": v[new], "cache_seqlens": torch.tensor(lengths)}
+    inputs |= {"rotary_cos": angles.cos(), "rotary_sin": angles.sin()}
+    order = torch.randperm(len(lengths) * pages)
+    inputs["block_table"] = order.argsort().view(-1, pages)
+    k[new] = v[new] = math.nan
+
+    def as_pages(x):
+        return x.view(-1, page_size, *x.shape[2:])[order]
+
+    inputs |= {"k_cache": as_pages(k), "v_cache": as_pages(v)}
+    turns = (angles.cos(), angles.sin(), places, interleaved)
+    k[new], v[new] = kv_cache.rotate(inputs["k"], *turns), inputs["v"]
+
+    def forward(**tensors):
+        out = flash_attn.flash_attn_with_kvcache(
+            **tensors, causal=True, rotary_interleaved=interleaved
+        )
+        return {"out": out, "k": tensors["k_cache"], "v": tensors["v_cache"]}
+
+    def check(results):
+        assert torch.equal(results["k"], as_pages(k))
+        assert torch.equal(results["v"], as_pages(v))
+        for b, rows in enumerate(kv_cache.rotate(q, *turns)):
+            end = lengths[b] + queries
+            assert_sequence(Sequence(rows, k[b, :end], v[b, :end]), results["out"][b], causal=True)
+
+    return Problem(inputs, forward, check, written=["k_cache", "v_cache"])
 
 
 def merge(shape, dtype=torch.bfloat16, spread=3):
@@ -229,13 +271,15 @@ def draw_extend(rng, on_cpu):
     spec = draw_varlen(rng, on_cpu)
     key_size, value_size = spec["shape"]["sizes"]
     spec["shape"] |= {
-        "cache_dtype": maybe(rng, 0.3, FP8),
+        "cache_dtype": maybe(rng, 0.3, rng.choice([FP8, FP8, E5M2])),
         "v_is_view": value_size <= key_size and rng.random() < 0.4,
         "page_size": rng.choice([1, 1, 3, 16, 64]),
     }
     return spec | {
         "lengths": [(cached, new) for new, cached in spec["lengths"]],
         "scales": rng.choice([None, None, "numbers", "tensors"]),
+        "spare": rng.choice([0, 0, 99_000]),
+        "invariant": rng.random() < 0.2,
         "temperature_length": maybe(rng, 0.15, length(rng, 300, 2)),
     }
 
@@ -254,6 +298,18 @@ def draw_paged(rng, on_cpu):
     return {"lengths": [n for _, n in pairs], "shape": shape, **sizes, **draw_masking(rng)}
 
 
+def draw_appended(rng, on_cpu):
+    shape = draw_shape(rng, on_cpu, indexed=False)
+    return {
+        "lengths": [length(rng, 200) for _ in range(rng.choice([1, 2, 5]))],
+        "queries": rng.choice([1, 1, 2, 9]),
+        "shape": shape,
+        "page_size": rng.choice([1, 3, 16, 256]),
+        "pairs": rng.randint(0, shape["sizes"][0] // 2),
+        "interleaved": rng.random() < 0.5,
+    }
+
+
 def draw_merge(rng, on_cpu):
     leading = [length(rng, most) for most in rng.sample([3, 9, 200], rng.randint(0, 3))]
     size = rng.choice([64, 128, 512, length(rng, 200, 1)])
@@ -268,6 +324,8 @@ _KERNELS = [{"sizes": sizes, "dtype": dtype} for sizes in HEAD_SIZES for dtype i
 _GENERAL = {"softcap": 5.0, "sinks": torch.float32, "window": (70, 3), "with_out": True}
 _TALL = {"queries": 131, "keys": 9, "heads": (70, 70)}  # one wave only in the tallest tiles
 _DECODING = [(900, 1), (0, 1), (9, 5)] + [(2, 0)] * 5  # two steps, and two tiles of rows
+_FEW_ROWS = [(130, 1), (9, 2)] + [(2, 0)] * 5
+_SPLIT_KV = [(64, 64), (128, 128), (256, 256), (576, 512)]
 _SERVING = {"heads": (16, 1), "sizes": (192, 128)}
 
 OPERATORS = {
@@ -319,7 +377,33 @@ OPERATORS = {
             {"lengths": _DECODING, "shape": kernel | {"heads": (17, 1)}, **_GENERAL}
             for kernel in _KERNELS
         ]
-        + [{"lengths": _DECODING, "shape": _SERVING, "causal": True}],
+        + [{"lengths": _DECODING, "shape": _SERVING, "causal": True}]
+        + [
+            {
+                "lengths": _FEW_ROWS,
+                "scales": "tensors",
+                "spare": 99_000,
+                "invariant": sizes[0] == 576,
+                "shape": {
+                    "heads": (11, 1),
+                    "sizes": sizes,
+                    "v_is_view": True,
+                    "dtype": dtype,
+                    "cache_dtype": stored,
+                },
+                **_GENERAL,
+            }
+            for sizes in _SPLIT_KV
+            for dtype, stored in zip(2 * HALVES, [None, None, FP8, E5M2], strict=True)
+        ]
+        + [
+            {"lengths": lengths, "spare": 99_000, "shape": shape | {"dtype": dtype}}
+            for dtype in HALVES
+            for lengths, shape in [
+                ([(9, 1)] * 70, {"heads": (4, 4)}),  # whose rows are combined four columns a lane
+                ([(99, 64)], {"heads": (16, 1), "cache_dtype": E5M2}),  # widened once
+            ]
+        ],
         full=[
             {"lengths": [(556 + 9 * b, 1) for b in range(16)], "shape": _SERVING, "causal": True},
             {"lengths": [(4096, 555), (556, 1), (0, 77)], "shape": _SERVING, "causal": True},
@@ -338,6 +422,21 @@ OPERATORS = {
         edges=[
             {"lengths": [300, 0, 17], "queries": 2, "shape": {}, "page_size": size}
             for size in (16, None)
+        ],
+        full=[],
+    ),
+    "appended_attention": Operator(
+        appended,
+        draw_appended,
+        edges=[
+            {
+                "lengths": [31, 0],
+                "queries": 2,
+                "shape": {},
+                "page_size": 16,
+                "pairs": 20,
+                "interleaved": False,
+            }
         ],
         full=[],
     ),

@@ -108,6 +108,37 @@ def decode(**spec):
     return Problem(inputs, forward, check, written=["initial_state"])
 
 
+def drafts(**spec):
+    """Each sequence starts from a row of its own, and has one for each token after it."""
+    tensors, options = new_call(**spec)
+    states, offsets = tensors["initial_state"], tensors.get("cu_seqlens")
+    steps = spec["tokens"] if offsets is None else max(spec["lengths"])
+    rows = torch.randperm(len(states) * (2 + steps)).view(len(states), -1)
+    pool = poison((rows.numel(), *states.shape[1:]), torch.float32)
+    pool[rows[:, 0]] = states
+    lengths = torch.tensor([steps] * len(states) if offsets is None else spec["lengths"])
+
+    def forward(**inputs):
+        out = hopkern.gated_delta_rule(**inputs, **options)
+        return {"out": out, "state": inputs["initial_state"]}
+
+    def check(results):
+        wide = {name: x.double() if name in INPUTS else x for name, x in tensors.items()}
+        out, state = oracle.gated_delta_rule(**wide, **options)
+        last = rows[torch.arange(len(states)), lengths]
+        assert_within_bounds(
+            results | {"state": results["state"][last]}, {"out": out, "state": state}, {}
+        )
+        assert torch.equal(results["state"][rows[:, 0]], states), "a sequence's own row was written"
+        is_idle = torch.arange(2 + steps) > lengths[:, None]
+        assert (bits(results["state"][rows[is_idle]]) == 255).all(), "an idle row was written"
+
+    indices = {"state_indices": rows[:, 0], "token_state_indices": rows[:, 1:]}
+    indices = {name: x.to(spec.get("index_dtype", torch.int32)) for name, x in indices.items()}
+    inputs = with_nan_padding(tensors, offsets) | {"initial_state": pool} | indices
+    return Problem(inputs, forward, check, written=["initial_state"])
+
+
 def draw_call(rng, on_cpu, most_tokens):
     step = rng.choice([1, 8]) if on_cpu else 8
     key_dim = rng.choice([64, 128, 128, rng.randrange(16, 129, step)])
@@ -176,5 +207,19 @@ OPERATORS = {
             for dtype in HALVES
         ],
         full=[{"tokens": 1, "batch": 8, "heads": 16}],
+    ),
+    "delta_rule_drafts": Operator(
+        drafts,
+        lambda rng, on_cpu: draw_call(rng, on_cpu, 4),
+        edges=[
+            {**shape, "dtype": dtype}
+            for shape in (
+                {"lengths": [1, 0, 3], "padding": (1, 1), **_SMALL},
+                {"tokens": 2, "batch": 2, "state_v_first": True},
+            )
+            for dtype in HALVES
+        ],
+        full=[{"tokens": 4, "batch": 8, "heads": 16}],
+        backends=["hopper"],
     ),
 }

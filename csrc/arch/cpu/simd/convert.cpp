@@ -7,6 +7,8 @@ inline namespace HOPKERN_ISA {
 namespace {
 
 Floats from_fp8(Bytes x) { return from_fp8_short(x) * kFp8Shortfall; }
+// An e5m2 number is the high byte of an fp16 one. Nothing writes that format.
+Floats from_e5m2(Bytes x) { return from_fp16(sign_extend(x) << 8); }
 Floats unchanged(Floats x) { return x; }
 
 // Gates and parameters may be float64 beside narrower inputs.
@@ -72,6 +74,9 @@ HOPKERN_INLINE void with_converter(DType dtype, Body body) {
 }  // namespace
 
 void read(float* to, const char* from, int64_t size, int64_t step, DType dtype, float factor) {
+  if (dtype == DType::kFloat8E5M2) {
+    return Converter<Bytes, from_e5m2, nullptr>::read(to, from, size, step, factor);
+  }
   with_converter(dtype, [&](auto converter) { converter.read(to, from, size, step, factor); });
 }
 

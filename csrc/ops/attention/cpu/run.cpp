@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "hopkern/invariance.h"
 #include "ops/attention/cpu/tile.h"
 
 namespace hopkern::attn {
@@ -55,11 +56,17 @@ Plan plan_jobs(const Problem& problem, int threads) {
       tiles += count_tiles(geometry, sequence, {rows, kStepKeys});
     return tiles * geometry.kv_heads.value;
   };
-  const auto most_splits = static_cast<int>(ceil_div(kEnoughSplits, all_tiles(kLeastRows)));
+  const bool is_invariant = is_batch_invariant();
+  const int64_t tiles = all_tiles(kLeastRows);
+  const auto most_splits = [&](const Sequence& sequence) {
+    const int own =
+        count_tiles(geometry, sequence, {kLeastRows, kStepKeys}) * geometry.kv_heads.value;
+    return static_cast<int>(ceil_div(kEnoughSplits, is_invariant ? own : tiles));
+  };
   // A tile converts its keys once for all its rows, so it is as tall as leaves each thread enough
   // jobs. That changes no bit, as long as every tile's steps start from the first key.
   int& rows = plan.shape.rows;
-  if (most_splits == 1 && geometry.left == kUnbounded) {
+  if (!is_invariant && tiles >= kEnoughSplits && geometry.left == kUnbounded) {
     while (rows < kMostRows && all_tiles(2 * rows) >= kJobsPerThread * threads) rows *= 2;
   }
   rows = std::min(rows, most_rows);
@@ -70,7 +77,7 @@ Plan plan_jobs(const Problem& problem, int threads) {
       for (int index = count_tiles(geometry, sequences[b], plan.shape) - 1; index >= 0; --index) {
         const Tile tile = make_tile(geometry, sequences[b], index, plan.shape);
         plan.add({b, kv_head, sequences[b]}, tile,
-                 clamp(tile.keys.steps / kLeastSplitSteps, 1, most_splits));
+                 clamp(tile.keys.steps / kLeastSplitSteps, 1, most_splits(sequences[b])));
       }
     }
   }

@@ -1,6 +1,7 @@
 // Rows of FP8 into a 16-bit tile: gathered as they are, and then widened in place.
 #pragma once
 
+#include "ops/attention/sm90/fp8.cuh"
 #include "ops/attention/sm90/gather.cuh"
 
 namespace hopkern::attn {
@@ -36,7 +37,18 @@ struct Fp8Gather : Gather<kRows, kWarps> {
 
   // Widens them in place. kPending groups of copies have been made since.
   template <int kPending, class Tile>
-  HOPKERN_DEVICE void widen(Tile& tile) const {
+  HOPKERN_DEVICE void widen(Tile& tile, bool is_e5m2) const {
+    wait_copies<kPending>();
+    is_e5m2 ? widen_from<Float8E5M2>(tile) : widen_from<Float8>(tile);
+    fence_async_shared();
+  }
+
+ private:
+  static constexpr int kFp8Pass = 2 * kPass;
+
+  template <class Stored, class Tile>
+  HOPKERN_DEVICE void widen_from(Tile& tile) const {
+    using T = typename Tile::Element;
     constexpr int kPanels = Tile::kPanels <= 3 ? Tile::kPanels : 1;  // in one iteration
     constexpr int kVectors = ceil_div(kRows, kFp8Pass) * kPanels;
     constexpr int kAhead = lesser(3, kVectors);  // loads in flight
@@ -51,7 +63,6 @@ struct Fp8Gather : Gather<kRows, kWarps> {
     const auto place = [&](int i) {
       return first + i / kPanels * kFp8Pass * 128 + i % kPanels * Tile::kPanelBytes;
     };
-    wait_copies<kPending>();
 #pragma unroll 1
     for (int panel = 0; panel < Tile::kPanels; panel += kPanels) {
       uint4 vectors[kAhead]{};
@@ -61,17 +72,13 @@ struct Fp8Gather : Gather<kRows, kWarps> {
         const uint4 narrow = slot;
         if (exists(i + kAhead)) slot = *reinterpret_cast<const uint4*>(place(i + kAhead));
         if (i < 0 || !exists(i)) continue;
-        store_wide<typename Tile::Element>(place(i), narrow.x, narrow.y);
+        store_wide<T, Stored>(place(i), narrow.x, narrow.y);
         // In odd rows, the swizzle swaps neighbouring vectors.
-        store_wide<typename Tile::Element>(place(i) + (row % 2 ? -16 : 16), narrow.z, narrow.w);
+        store_wide<T, Stored>(place(i) + (row % 2 ? -16 : 16), narrow.z, narrow.w);
       }
       first += kPanels * Tile::kPanelBytes;
     }
-    fence_async_shared();
   }
-
- private:
-  static constexpr int kFp8Pass = 2 * kPass;
 
   // Calls visit(place in the first panel, source, columns from there on) for each of this lane's
   // rows of FP8.
@@ -111,10 +118,10 @@ struct Fp8Gather : Gather<kRows, kWarps> {
     return reinterpret_cast<char*>(tile.at(fp8_row(lane), lane % 4 * 16));
   }
 
-  template <class T>
+  template <class T, class Stored>
   HOPKERN_DEVICE static void store_wide(char* to, uint32_t first, uint32_t second) {
-    const uint2 low = widen_fp8<T>(first);
-    const uint2 high = widen_fp8<T>(second);
+    const uint2 low = widen_cached<T, Stored>(first);
+    const uint2 high = widen_cached<T, Stored>(second);
     *reinterpret_cast<uint4*>(to) = make_uint4(low.x, low.y, high.x, high.y);
   }
 };

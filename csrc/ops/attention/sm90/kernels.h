@@ -33,6 +33,10 @@ struct DecodeVariant {
 // By rising head size.
 std::span<const DecodeVariant> decode_variants();
 
+// A launch that copies what the call can see of its FP8 cache to scratch, in `dtype`. The cache
+// `copies_whole`.
+Cache widen_cache(gpu::Call& call, DType dtype, const Params& params);
+
 // Follows a launch that may have split tiles.
 void launch_combine(const gpu::Call& call, DType dtype, const Params& params, int tile_rows);
 

@@ -35,6 +35,7 @@ struct Cache {
   bool is_table = false;  // entries are pages, not slots
   bool is_fp8 = false;
   bool copies_whole = false;  // FP8 rows are made of aligned vectors of 16 bytes
+  bool is_e5m2 = false;
   float k_scale = 1;
   float v_scale = 1;
   const float* k_scale_tensor = nullptr;
@@ -95,6 +96,7 @@ struct Params {
   Geometry geometry;
   Plan plan;
   bool ragged = false;
+  int fewest_queries = 0;  // of a packed sequence. Those with fewer are another kernel's
   Extents q_extents;
   Extents k_extents;
   Extents cache_extents;

@@ -16,6 +16,7 @@ struct Workload {
   bool ragged = false;
   int64_t query_tokens = 0;  // of all sequences, at most
   int multiprocessors = 1;
+  bool may_split = true;  // where it cuts depends on the whole batch
 };
 
 // What the planner knows of a kernel.
@@ -68,14 +69,15 @@ inline Plan plan_with_pairing(Workload work, KernelTraits kernel, bool paired) {
     constexpr double kUnevenness = 1.5;
     const bool shares_keys = 3 * groups <= sms || jobs <= 2 * groups;
     const int64_t most_waves = work.typical.cached > 0 ? 16 : 4;
-    plan.split = split < round_robin * (geometry.batch > 1 ? kUnevenness : 1) &&
+    plan.split = work.may_split && split < round_robin * (geometry.batch > 1 ? kUnevenness : 1) &&
                  (shares_keys || waves <= most_waves);
     const int64_t most_tiles =
         geometry.kv_heads.value *
         (work.query_tokens * geometry.group.value / kernel.shape.rows + geometry.batch);
     plan.blocks = plan.split ? sms : static_cast<int>(std::clamp<int64_t>(most_tiles, 1, sms));
   } else {
-    plan.split = cut > 0 && split < round_robin && cut * plan.job_cost < kMaxSteps;
+    plan.split =
+        work.may_split && cut > 0 && split < round_robin && cut * plan.job_cost < kMaxSteps;
     plan.stream_k_jobs = plan.split ? static_cast<int>(cut) : 0;
     plan.whole_jobs = static_cast<int>(jobs) - plan.stream_k_jobs;
     plan.block_steps = plan.split ? static_cast<int>(block_steps) : 1;
@@ -92,6 +94,22 @@ inline Plan make_plan(const Workload& work, KernelTraits kernel) {
   const Plan paired = plan_with_pairing(work, kernel, true);
   // Stream-K assumes that a sequence's jobs cost the same, which only pairs do.
   return single.split || paired.microseconds < single.microseconds ? paired : single;
+}
+
+// Whether an FP8 cache is better widened once, by a launch of its own, than by each tile that reads
+// it. `key_bytes` is what a key and its value then take, for all heads.
+inline bool widening_pays(const Workload& work, KernelTraits kernel, int64_t key_bytes,
+                          int64_t keys) {
+  constexpr int kFewestTiles = 8;  // a trip to DRAM and back costs as much as six widenings
+  constexpr int64_t kMostBytes = 256 << 20;
+  constexpr double kLaunchMicroseconds = 4;
+  const Geometry& geometry = work.geometry;
+  const int tiles = count_tiles(geometry, work.typical, kernel.shape);
+  if (tiles < kFewestTiles || keys * key_bytes > kMostBytes || geometry.skip_cached) return false;
+  const int steps = make_tile(geometry, work.typical, tiles / 2, kernel.shape).keys.cached_steps;
+  const double all_steps = 1.0 * geometry.batch * geometry.kv_heads.value * tiles * steps;
+  // A step that widens takes half as long again.
+  return all_steps / work.multiprocessors * kernel.step_microseconds / 2 > kLaunchMicroseconds;
 }
 
 inline constexpr int kDecodeRows = 64;

@@ -98,7 +98,7 @@ class Producer {
     publish_step(work, source, step);
     at_.key.advance();
     if (step > 0 && loads_values()) widen_values<1>();
-    gather_.template widen<0>(shared_.keys[key_stage]);
+    gather_.template widen<0>(shared_.keys[key_stage], p_.cache.is_e5m2);
     keys_filled.arrive();
     arrive(keys_filled, false);
 
@@ -113,7 +113,7 @@ class Producer {
 
   template <int kPending>
   HOPKERN_DEVICE void widen_values() {
-    gather_.template widen<kPending>(shared_.values(fp8_stage_));
+    gather_.template widen<kPending>(shared_.values(fp8_stage_), p_.cache.is_e5m2);
     Barrier& filled = value_pipeline().full[fp8_stage_];
     filled.arrive();
     arrive(filled, false);

@@ -7,8 +7,10 @@
 
 #include "core/check.h"
 #include "core/layout.h"
+#include "hopkern/invariance.h"
 #include "ops/attention/sm90/kernels.h"
 #include "ops/attention/sm90/operands.h"
+#include "ops/attention/sm90/split_kv/kernels.h"
 
 namespace hopkern::attn {
 namespace {
@@ -61,7 +63,8 @@ Workload workload_of(const Params& p, const AttentionArgs& args, int multiproces
                       .new_keys = longest(p.k_extents)},
           .ragged = p.ragged,
           .query_tokens = args.q.numel() / args.q.size(-1) / args.q.size(-2),
-          .multiprocessors = multiprocessors};
+          .multiprocessors = multiprocessors,
+          .may_split = !is_batch_invariant()};
 }
 
 // Takes the variant that is forecast to be fastest.
@@ -128,9 +131,20 @@ bool is_aligned(const Rows& rows, int64_t bytes) {
 }
 
 // The producers can read eight columns at a time, so FP8 rows need half the usual alignment.
+bool is_read_in_place(const Tensor& rows) {
+  return rows.stride(-1) == 1 && is_aligned(rows_of(rows), 8 * size_of(rows.dtype));
+}
+
+// Whether cache_rows() are made of aligned vectors of 16 bytes.
+bool has_whole_vectors(const KvCache& cache) {
+  return std::ranges::all_of(std::array{&cache.k, &cache.v}, [](const Tensor* rows) {
+    return rows->size(-1) * size_of(rows->dtype) % 16 == 0 &&
+           (!is_read_in_place(*rows) || is_aligned(rows_of(*rows), 16));
+  });
+}
+
 Rows cache_rows(gpu::Call& call, const Tensor& given) {
-  const bool fits = given.stride(-1) == 1 && is_aligned(rows_of(given), 8 * size_of(given.dtype));
-  const Tensor tensor = fits ? given : call.aligned(given);
+  const Tensor tensor = is_read_in_place(given) ? given : call.aligned(given);
   return rows_of(tensor.rank == 4 ? tensor : unsqueeze(tensor, 1));
 }
 
@@ -148,13 +162,13 @@ void set_cache(Params& p, gpu::Call& call, const KvCache& cache) {
              .page_size = Divisor(static_cast<int>(page_size)),
              .last_index = static_cast<int>(cache.k.size(0) * (is_table ? 1 : page_size) - 1),
              .is_table = is_table,
-             .is_fp8 = cache.k.dtype == DType::kFloat8E4M3,
+             .is_fp8 = size_of(cache.k.dtype) == 1,
+             .copies_whole = has_whole_vectors(cache),
+             .is_e5m2 = cache.k.dtype == DType::kFloat8E5M2,
              .k_scale = static_cast<float>(cache.k_scale.value),
              .v_scale = static_cast<float>(cache.v_scale.value),
              .k_scale_tensor = pointer(cache.k_scale),
              .v_scale_tensor = pointer(cache.v_scale)};
-  p.cache.copies_whole = is_aligned(p.cache.k, 16) && is_aligned(p.cache.v, 16) &&
-                         cache.k.size(-1) % 16 == 0 && cache.v.size(-1) % 16 == 0;
   p.v_in_k &= begins(cache.v, cache.k);
 }
 
@@ -187,13 +201,68 @@ Partials allocate_partials(gpu::Call& call, int blocks, int tile_rows, int value
   return {reinterpret_cast<Partials::Header*>(lse + rows), lse, out};
 }
 
-void run_persistent(Params& p, gpu::Call& call, const AttentionArgs& args, const Variant& variant) {
-  const TileShape shape = variant.traits.shape;
-  set_operands(p, call, args, shape);
-  if (p.plan.split)
-    p.partials = allocate_partials(call, p.plan.blocks, shape.rows, p.output.value_size);
-  variant.launch(call, args.q.dtype, p);
-  if (p.plan.split) launch_combine(call, args.q.dtype, p, shape.rows);
+// Its operands are set. An FP8 cache gives the same bits, whichever launch widens it.
+void run_persistent(Params p, gpu::Call& call, DType dtype, const Workload& workload,
+                    const Variant& variant) {
+  if (p.cache.is_fp8 && p.cache.copies_whole) {
+    const int64_t columns = p.key_size + (p.v_in_k ? 0 : p.output.value_size);
+    const int64_t keys = int64_t{p.cache_extents.limit} * (p.cache.is_table ? p.geometry.batch : 1);
+    if (widening_pays(workload, variant.traits, 2 * columns * p.geometry.kv_heads.value, keys)) {
+      p.cache = widen_cache(call, dtype, p);
+    }
+  }
+  const int rows = variant.traits.shape.rows;
+  if (p.plan.split) p.partials = allocate_partials(call, p.plan.blocks, rows, p.output.value_size);
+  variant.launch(call, dtype, p);
+  if (p.plan.split) launch_combine(call, dtype, p, rows);
+}
+
+// Null if none takes the call, whatever its lengths.
+const split_kv::Variant* split_kv_variant(const Params& p, const AttentionArgs& args) {
+  if (args.mask || args.packed_mask || p.output.fp8_scale != nullptr || p.geometry.batch == 0 ||
+      p.geometry.group.value > kDecodeRows || (args.cache && !has_whole_vectors(*args.cache))) {
+    return nullptr;
+  }
+  const Tensor& k = args.cache ? args.cache->k : *args.k;
+  const Tensor& v = args.cache ? args.cache->v : *args.v;
+  for (const split_kv::Variant& variant : split_kv::variants(k.dtype)) {
+    if (k.size(-1) > variant.key_size || v.size(-1) > variant.value_size) continue;
+    return variant.needs_v_in_k && !begins(v, k) ? nullptr : &variant;
+  }
+  return nullptr;
+}
+
+bool try_split_kv(Params& p, gpu::Call& call, const AttentionArgs& args, const Workload& workload) {
+  const split_kv::Variant* variant = split_kv_variant(p, args);
+  const auto value_size = static_cast<int>(args.out.size(-1));
+  if (variant == nullptr ||
+      !split_kv::suits(workload, *variant, value_size, args.cache.has_value()))
+    return false;
+  set_operands(p, call, args, std::nullopt);
+  split_kv::run(call, p, workload, *variant, args.q.dtype, args.cache.has_value(), kMaxLength);
+  return true;
+}
+
+// A sequence's own number of queries chooses its kernel, and only its own length where it is cut.
+void run_invariant(Params& p, gpu::Call& call, const AttentionArgs& args, const Workload& workload,
+                   const Variant& variant) {
+  const split_kv::Variant* narrow = split_kv_variant(p, args);
+  const int most_queries = std::max(split_kv::kTileRows / p.geometry.group.value, 1);
+  const bool may_be_long = p.q_extents.limit > most_queries;
+  // Without a cache, only a dense call can be a decoding step.
+  const bool may_be_short =
+      narrow != nullptr && (args.q.rank == 3 ? args.cache.has_value() : !may_be_long);
+  const bool needs_persistent = may_be_long || !may_be_short;
+  set_operands(p, call, args,
+               needs_persistent ? std::optional(variant.traits.shape) : std::nullopt);
+  if (needs_persistent) {
+    p.fewest_queries = may_be_short ? most_queries + 1 : 0;
+    run_persistent(p, call, args.q.dtype, workload, variant);
+    p.output.clears_unused_rows = false;
+  }
+  if (may_be_short) {
+    split_kv::run(call, p, workload, *narrow, args.q.dtype, args.cache.has_value(), most_queries);
+  }
 }
 
 // The decode kernel mixes cached and new keys in a step, so it takes no option that tells them
@@ -229,8 +298,12 @@ void run_forward(const Context& context, const AttentionArgs& args, const float*
 
   gpu::Call call(context, args.q.device);
   const Workload workload = workload_of(p, args, call.multiprocessors());
-  if (!try_decode(p, call, args, workload)) {
-    run_persistent(p, call, args, choose(p, variants, workload));
+  if (!workload.may_split) {
+    run_invariant(p, call, args, workload, choose(p, variants.first(1), workload));
+  } else if (!try_decode(p, call, args, workload) && !try_split_kv(p, call, args, workload)) {
+    const Variant& variant = choose(p, variants, workload);
+    set_operands(p, call, args, variant.traits.shape);
+    run_persistent(p, call, args.q.dtype, workload, variant);
   }
   call.finish();
 }

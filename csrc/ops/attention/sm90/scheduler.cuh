@@ -75,7 +75,7 @@ class Scheduler {
       const int batch = from + lane_index();
       const Sequence sequence = read_sequence(p_, lesser(batch, geometry.batch - 1));
       shared_.found[lane_index()].sequence = sequence;
-      jobs = batch < geometry.batch
+      jobs = batch < geometry.batch && sequence.queries >= p_.fewest_queries
                  ? count_jobs(geometry, sequence, kShape) * geometry.kv_heads.value
                  : 0;
       cost = job_cost(geometry, sequence, kShape);

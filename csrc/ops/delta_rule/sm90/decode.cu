@@ -3,6 +3,7 @@
 // A block holds 128 value columns of one state. A thread holds 4 of them for 16 keys, as four 4 x 4
 // squares, which load as 16-byte vectors whichever dimension is contiguous.
 #include "gpu/launch.cuh"
+#include "ops/delta_rule/sm90/decode.h"
 #include "ops/delta_rule/sm90/gates.cuh"
 
 namespace hopkern::delta {
@@ -42,30 +43,72 @@ struct Columns {
   float values[kSquares][4][4] = {};  // [square, key, value]
 };
 
-// Calls visit(16 bytes of the stored state, the four registers that go with them).
-template <bool kAlongKeys, class Visit>
-HOPKERN_DEVICE void for_vectors(Columns& state, const States& states, int64_t row,
-                                const Place& place, const Problem& problem, Visit visit) {
-  if (states.data == nullptr || place.value >= problem.value_dim) return;
-  float* origin = states.at(row, place.head) + place.value * states.value_stride;
+HOPKERN_DEVICE int pinned(int value) {
+  auto bits = static_cast<uint32_t>(value);
+  pin(bits);
+  return static_cast<int>(bits);
+}
+
+template <class Stored>
+HOPKERN_DEVICE void load_four(const Stored* from, float& x, float& y, float& z, float& w) {
+  if constexpr (std::is_same_v<Stored, float>) {
+    const float4 vector = *reinterpret_cast<const float4*>(from);
+    x = vector.x, y = vector.y, z = vector.z, w = vector.w;
+  } else {
+    const uint2 bits = *reinterpret_cast<const uint2*>(from);
+    const float2 low = unpack<Stored>(bits.x), high = unpack<Stored>(bits.y);
+    x = low.x, y = low.y, z = high.x, w = high.y;
+  }
+}
+
+template <class Stored>
+HOPKERN_DEVICE void store_four(Stored* to, float x, float y, float z, float w) {
+  if constexpr (std::is_same_v<Stored, float>) {
+    *reinterpret_cast<float4*>(to) = {x, y, z, w};
+  } else {
+    *reinterpret_cast<uint2*>(to) = {pack<Stored>(x, y), pack<Stored>(z, w)};
+  }
+}
+
+// Between the registers and the state that begins `offset` elements into the pool.
+template <bool kStores, bool kAlongKeys, class Stored>
+HOPKERN_DEVICE void move_as(Columns& state, const Pool& pool, int64_t offset, const Place& place,
+                            const Problem& problem) {
+  const auto move_four = [](Stored* stored, float& x, float& y, float& z, float& w) {
+    kStores ? store_four(stored, x, y, z, w) : load_four(stored, x, y, z, w);
+  };
+  Stored* origin = static_cast<Stored*>(pool.data) + offset + place.head * pool.head_stride +
+                   place.value * (kAlongKeys ? pool.value_stride : 1);
 #pragma unroll
   for (int square = 0; square < kSquares; ++square) {
     if (place.first_key(square) >= problem.key_dim) continue;
     auto& x = state.values[square];
-    float* corner = origin + place.first_key(square) * states.key_stride;
-    if constexpr (!kAlongKeys) {
+    Stored* corner = origin + place.first_key(square) * (kAlongKeys ? 1 : pool.key_stride);
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        visit(*reinterpret_cast<float4*>(corner + i * states.key_stride), x[i][0], x[i][1], x[i][2],
-              x[i][3]);
-      }
-    } else {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        visit(*reinterpret_cast<float4*>(corner + i * states.value_stride), x[0][i], x[1][i],
-              x[2][i], x[3][i]);
+    for (int i = 0; i < 4; ++i) {
+      if constexpr (kAlongKeys) {
+        move_four(corner + i * pool.value_stride, x[0][i], x[1][i], x[2][i], x[3][i]);
+      } else {
+        move_four(corner + i * pool.key_stride, x[i][0], x[i][1], x[i][2], x[i][3]);
       }
     }
+  }
+}
+
+template <bool kStores, bool kAlongKeys>
+HOPKERN_DEVICE void move(Columns& state, const Pool& pool, int64_t row, int step, Place place,
+                         const Problem& problem) {
+  if (pool.data == nullptr || place.value >= problem.value_dim) return;
+  // Pinned, or the addresses would be worked out before the main loop and hold its registers.
+  place.key_part = pinned(place.key_part);
+  place.value = pinned(place.value);
+  const int64_t offset = row * pool.row_stride + step * pool.step_stride;
+  if (pool.dtype == DType::kFloat32) {
+    move_as<kStores, kAlongKeys, float>(state, pool, offset, place, problem);
+  } else if (pool.dtype == DType::kBFloat16) {
+    move_as<kStores, kAlongKeys, BFloat16>(state, pool, offset, place, problem);
+  } else {
+    move_as<kStores, kAlongKeys, Half>(state, pool, offset, place, problem);
   }
 }
 
@@ -167,8 +210,46 @@ HOPKERN_DEVICE PoolRow find_row(const DecodeParams& params, int sequence) {
   return {row, found};
 }
 
+HOPKERN_DEVICE int offset_of(const DecodeParams& params, int sequence) {
+  return static_cast<int>(clamp<int64_t>(params.cu_seqlens[sequence], 0, params.tokens));
+}
+
+// Whether this thread finds that a sequence's drafts have no place: one has no room, a row outside
+// the pool or a parent that comes later, or a row that it writes or reads is another draft's.
+HOPKERN_DEVICE bool has_misplaced_draft(const DecodeParams& params, int sequence, int64_t row,
+                                        int length) {
+  const Drafts& drafts = params.drafts;
+  if (length > drafts.steps) return true;
+  bool found = false;
+#pragma unroll 1
+  for (int token = static_cast<int>(threadIdx.x); token < length; token += kThreads) {
+    const int64_t own = drafts.rows.at(sequence, token);
+    found |= own >= drafts.pool.rows;
+    if (own < 0 || token == 0 || drafts.parents.data == nullptr) continue;
+    const int64_t parent = drafts.parents.at(sequence, token);
+    found |= parent < 0 || parent >= token;
+  }
+  const bool shares_pool = drafts.pool.data == params.start.data;
+#pragma unroll 1
+  for (int i = static_cast<int>(threadIdx.x); i < params.sequences * drafts.rows_of_each;
+       i += kThreads) {
+    const int other = i / drafts.rows_of_each;
+    const int step = i % drafts.rows_of_each;
+    const int steps =
+        params.cu_seqlens ? offset_of(params, other + 1) - offset_of(params, other) : params.tokens;
+    const int64_t named = drafts.rows.at(other, step);
+    if (named < 0 || step >= steps || params.state_indices[other] < 0) continue;
+    found |= shares_pool && named == row && other != sequence;
+#pragma unroll 1
+    for (int token = 0; token < lesser(length, drafts.rows_of_each); ++token) {
+      found |= named == drafts.rows.at(sequence, token) && (other != sequence || step != token);
+    }
+  }
+  return found;
+}
+
 // With packed sequences, two more stand for the padding before and after them.
-template <class T, bool kAlongKeys>
+template <class T, bool kAlongKeys, bool kDrafts>
 __global__ void __launch_bounds__(kThreads, 2)
     decode_tokens(const __grid_constant__ DecodeParams params) {
   wait_for_previous_grid();
@@ -187,12 +268,10 @@ __global__ void __launch_bounds__(kThreads, 2)
   int begin = 0;
   int end = params.tokens;
   if (params.cu_seqlens) {
-    const auto offset = [&](int i) {
-      return static_cast<int>(clamp<int64_t>(params.cu_seqlens[i], 0, params.tokens));
-    };
     batch = 0;
-    if (sequence <= params.sequences) begin = offset(sequence);
-    if (sequence != params.sequences) end = offset(sequence < params.sequences ? sequence + 1 : 0);
+    if (sequence <= params.sequences) begin = offset_of(params, sequence);
+    if (sequence != params.sequences)
+      end = offset_of(params, sequence < params.sequences ? sequence + 1 : 0);
   }
   int64_t row = sequence;
   bool live = sequence < params.sequences;
@@ -201,19 +280,16 @@ __global__ void __launch_bounds__(kThreads, 2)
   if (live && params.state_indices) {
     const PoolRow found = find_row(params, sequence);
     row = found.index;
-    repeated = found.repeated;
-    live = row >= 0 && row < params.pool_size;
+    repeated = found.repeated && params.end.data != nullptr;  // several may read one row
+    live = row >= 0 && row < params.start.rows;
     if (row >= 0) filler = kNans;
   }
 
+  const Drafts& drafts = params.drafts;
+  if (kDrafts && live) repeated |= has_misplaced_draft(params, sequence, row, end - begin);
+
   Columns state;
-  if (live) {
-    for_vectors<kAlongKeys>(state, params.start, row, place, problem,
-                            [](const float4& stored, float& x, float& y, float& z, float& w) {
-                              const float4 vector = stored;
-                              x = vector.x, y = vector.y, z = vector.z, w = vector.w;
-                            });
-  }
+  if (live) move<false, kAlongKeys>(state, params.start, row, 0, place, problem);
 #pragma unroll 1
   for (int token = begin; token < end; ++token) {
     uint2 out = live ? advance<T>(state, params, batch, token, place, repeated) : uint2{};
@@ -221,13 +297,27 @@ __global__ void __launch_bounds__(kThreads, 2)
     if (place.key_part == 0 && place.value < problem.value_dim) {
       *reinterpret_cast<uint2*>(params.out.row(batch, token, place.head) + place.value) = out;
     }
+    if (!kDrafts || !live || repeated) continue;
+    const int step = token - begin;
+    const int64_t stored = drafts.rows.at(sequence, step);
+    if (stored < 0) continue;
+    move<true, kAlongKeys>(state, drafts.pool, stored, step, place, problem);
+    if (drafts.parents.data != nullptr && token + 1 < end) {
+      const auto parent = static_cast<int>(drafts.parents.at(sequence, step + 1));
+      // In fp32, the registers hold what has just been stored.
+      if (parent == step && drafts.pool.dtype == DType::kFloat32) continue;
+      move<false, kAlongKeys>(state, drafts.pool, stored, parent, place, problem);
+    }
   }
   // Without tokens, threads may disagree, but then the state is as it was.
-  if (live && !repeated) {
-    for_vectors<kAlongKeys>(
-        state, params.end, row, place, problem,
-        [](float4& stored, float x, float y, float z, float w) { stored = {x, y, z, w}; });
-  }
+  if (live && !repeated) move<true, kAlongKeys>(state, params.end, row, 0, place, problem);
+}
+
+template <class T, bool kAlongKeys>
+void launch_as(const Call& call, const LaunchShape& shape, const DecodeParams& params) {
+  params.drafts.steps > 0
+      ? launch<decode_tokens<T, kAlongKeys, true>, sizeof(Shared)>(call, shape, params)
+      : launch<decode_tokens<T, kAlongKeys, false>, sizeof(Shared)>(call, shape, params);
 }
 
 }  // namespace
@@ -240,8 +330,7 @@ void launch_decode(const Call& call, DType dtype, const DecodeParams& params) {
       .dependent_launch = true};
   const bool along_keys = params.start.key_stride == 1 || params.end.key_stride == 1;
   with_half(dtype, [&]<class T>(T) {
-    along_keys ? launch<decode_tokens<T, true>, sizeof(Shared)>(call, shape, params)
-               : launch<decode_tokens<T, false>, sizeof(Shared)>(call, shape, params);
+    along_keys ? launch_as<T, true>(call, shape, params) : launch_as<T, false>(call, shape, params);
   });
 }
 

@@ -147,21 +147,6 @@ struct GradientParams {
   float* group_sums = nullptr;  // [blocks, 2, 64, 128]: q's and k's, over a key head's value heads
 };
 
-struct DecodeParams {
-  Problem problem;
-  Rows q;
-  Rows k;
-  Rows v;
-  Rows out;
-  States start;  // K or V is contiguous and aligned, in both
-  States end;
-  Indices cu_seqlens;
-  Indices state_indices;
-  int64_t pool_size = 0;
-  int sequences = 0;
-  int tokens = 0;
-};
-
 struct TableParams {
   Indices cu_seqlens;
   int sequences = 0;
@@ -175,7 +160,6 @@ void launch_scan(const gpu::Call& call, DType dtype, int blocks, const ScanParam
 void launch_state_passing(const gpu::Call& call, const StatePassingParams& params, bool reverse);
 void launch_gradients(const gpu::Call& call, DType dtype, int blocks, const GradientParams& params);
 void launch_gate_sums(const gpu::Call& call, const GradientParams& params);
-void launch_decode(const gpu::Call& call, DType dtype, const DecodeParams& params);
 void launch_table(const gpu::Call& call, const TableParams& params);
 
 }  // namespace hopkern::delta

@@ -111,9 +111,23 @@ struct Schedule {
   int blocks = 0;
   bool split = false;          // whether ranges may stop inside a sequence
   bool passes_states = false;  // whether a sequence may span three or more
+  // Batch-invariant: a range is the parts that begin in its share of the line, where each sequence
+  // is cut after every so many of its own chunks. 0 if ranges are equal.
+  int part = 0;
+
+  // The first position from this one on at which a part begins.
+  [[nodiscard]] HOPKERN_HOST_DEVICE int next_part(int position, int count) const {
+    if (position >= v_blocks * count) return v_blocks * count;
+    const Chunk chunk = chunk_list[position % count];
+    return position + lesser((part - chunk.before % part) % part, chunk.after + 1);
+  }
 
   [[nodiscard]] HOPKERN_HOST_DEVICE Range range(int block, bool reverse) const {
     const int count = chunk_list.count();
+    if (part > 0) {
+      const int begin = next_part(block * part, count);
+      return {begin, next_part((block + 1) * part, count) - begin, 1};
+    }
     const int total = v_blocks * count;
     const int granule =
         split ? 1 : (chunk_list.table == nullptr ? chunk_list.per_row.value : count);
@@ -171,6 +185,21 @@ inline Schedule plan_schedule(const ChunkList& chunk_list, int v_blocks, int mul
     }
   }
   return best;
+}
+
+// For a forward pass. One sequence of 8,192 tokens fills the chip, whatever its heads.
+inline Schedule invariant_schedule(const ChunkList& chunk_list, int v_blocks) {
+  constexpr int kShortestPart = 8;  // that pays for passing a state through it
+  const int part = std::max(v_blocks, kShortestPart);
+  const int longest = chunk_list.per_row.value;
+  // Where no sequence is cut, parts may be as short as keeps that so.
+  const int length = std::min(part, longest);
+  return {.chunk_list = chunk_list,
+          .v_blocks = v_blocks,
+          .blocks = ceil_div(v_blocks * chunk_list.capacity, length),
+          .split = longest > part,
+          .passes_states = longest > 2 * part,
+          .part = length};
 }
 
 }  // namespace hopkern::delta

@@ -7,6 +7,8 @@
 #include "core/check.h"
 #include "core/layout.h"
 #include "gpu/call.h"
+#include "hopkern/invariance.h"
+#include "ops/delta_rule/sm90/decode.h"
 #include "ops/delta_rule/sm90/params.h"
 #include "ops/delta_rule/sm90/plan.h"
 
@@ -136,7 +138,7 @@ Checkpoints<kTiles> place_checkpoints(gpu::Call& call, const ScanParams& params,
 
 // The forward scan of inputs with aligned tokens, with nowhere to write yet.
 ScanParams plan_scan(gpu::Call& call, const DeltaRuleInputs& inputs,
-                     const DeltaRuleOptions& options) {
+                     const DeltaRuleOptions& options, bool is_invariant = false) {
   ScanParams params{.q = tile_map(inputs.q),
                     .k = tile_map(inputs.k),
                     .values = tile_map(inputs.v),
@@ -151,7 +153,12 @@ ScanParams plan_scan(gpu::Call& call, const DeltaRuleInputs& inputs,
   }
   const ChunkList chunk_list = make_chunk_list(call, inputs, options);
   const int v_blocks = params.problem.heads * params.problem.v_blocks_per_head.value;
-  params.schedule = plan_schedule(chunk_list, v_blocks, call.multiprocessors());
+  params.schedule = is_invariant ? invariant_schedule(chunk_list, v_blocks)
+                                 : plan_schedule(chunk_list, v_blocks, call.multiprocessors());
+  // The kernels find a range's carry by a 32-bit offset.
+  HOPKERN_REQUIRE(!params.schedule.split || params.schedule.blocks <= 1 << 18,
+                  "a batch-invariant call must have at most 2^18 ranges of chunks, got ",
+                  params.schedule.blocks);
   const std::optional<Tensor>& kept = options.kept_states;
   if (params.schedule.split) {
     const int64_t size = int64_t{params.schedule.blocks} * kCarrySize;
@@ -181,25 +188,49 @@ void run_scan(const gpu::Call& call, DType dtype, const ScanParams& params) {
   launch_scan<kScan>(call, dtype, schedule.blocks, params);
 }
 
+// Of [rows, HV, K, V], or [rows, steps, HV, K, V].
+Pool pool_of(const Tensor& tensor, const DeltaRuleOptions& options) {
+  Pool pool{.data = tensor.data,
+            .dtype = tensor.dtype,
+            .rows = tensor.size(0),
+            .row_stride = tensor.stride(0),
+            .step_stride = tensor.rank == 5 ? tensor.stride(1) : 0,
+            .head_stride = tensor.stride(-3),
+            .key_stride = tensor.stride(-2),
+            .value_stride = tensor.stride(-1)};
+  if (options.state_v_first) std::swap(pool.key_stride, pool.value_stride);
+  return pool;
+}
+
+// With no states yet.
+DecodeParams decode_params(gpu::Call& call, const DeltaRuleInputs& inputs,
+                           const DeltaRuleOptions& options, const Tensor& out) {
+  return {.problem = problem_of(inputs, options),
+          .q = rows_of(call.aligned(inputs.q)),
+          .k = rows_of(call.aligned(inputs.k)),
+          .v = rows_of(call.aligned(inputs.v)),
+          .out = rows_of(call.aligned_output(out)),
+          .cu_seqlens = Indices(options.cu_seqlens),
+          .sequences = static_cast<int>(count_sequences(inputs, options)),
+          .tokens = static_cast<int>(inputs.q.size(1))};
+}
+
 void run_decode(gpu::Call& call, const Forward& args) {
   const auto& [inputs, options, out, final_state, state_indices] = args;
-  DecodeParams params{.problem = problem_of(inputs, options),
-                      .q = rows_of(call.aligned(inputs.q)),
-                      .k = rows_of(call.aligned(inputs.k)),
-                      .v = rows_of(call.aligned(inputs.v)),
-                      .out = rows_of(call.aligned_output(out)),
-                      .cu_seqlens = Indices(options.cu_seqlens),
-                      .state_indices = Indices(state_indices),
-                      .pool_size = final_state ? final_state->size(0) : 0,
-                      .sequences = static_cast<int>(count_sequences(inputs, options)),
-                      .tokens = static_cast<int>(inputs.q.size(1))};
+  DecodeParams params = decode_params(call, inputs, options, out);
+  params.state_indices = Indices(state_indices);
   if (final_state)
-    params.end = states_of(call.aligned_output(*final_state, state_indices.has_value()), options);
+    params.end = pool_of(call.aligned_output(*final_state, state_indices.has_value()), options);
   if (inputs.initial_state) {
     params.start =
-        state_indices ? params.end : states_of(call.aligned(*inputs.initial_state), options);
+        state_indices ? params.end : pool_of(call.aligned(*inputs.initial_state), options);
   }
   launch_decode(call, out.dtype, params);
+}
+
+Table table_of(const Tensor& indices) {
+  return {indices.data, indices.dtype == DType::kInt64, indices.stride(0),
+          indices.rank == 2 ? indices.stride(1) : 0};
 }
 
 bool is_decoded(const DeltaRuleInputs& inputs, const DeltaRuleOptions& options) {
@@ -225,12 +256,51 @@ void run(sm90::Target /*target*/, const Context& context, const Forward& args) {
   if (state_indices || is_decoded(inputs, options)) {
     run_decode(call, args);
   } else {
-    ScanParams params = plan_scan(call, with_aligned_tokens(call, inputs), options);
-    params.end = states_of(final_state, options);
-    params.out = rows_of(call.aligned_output(out));
-    (options.kept_states ? run_scan<Scan::kTraining> : run_scan<Scan::kOutput>)(call, out.dtype,
-                                                                                params);
+    const DeltaRuleInputs aligned = with_aligned_tokens(call, inputs);
+    const Rows rows = rows_of(call.aligned_output(out));
+    const auto scan = [&](const DeltaRuleOptions& own, bool is_invariant) {
+      ScanParams params = plan_scan(call, aligned, own, is_invariant);
+      params.end = states_of(final_state, own);
+      params.out = rows;
+      (own.kept_states ? run_scan<Scan::kTraining> : run_scan<Scan::kOutput>)(call, out.dtype,
+                                                                              params);
+    };
+    // The backward pass has the usual ranges, and needs their states. So a batch-invariant call
+    // that keeps them scans twice.
+    const bool is_invariant = is_batch_invariant();
+    if (!is_invariant || options.kept_states) scan(options, false);
+    if (is_invariant) {
+      DeltaRuleOptions plain = options;
+      plain.kept_states.reset();
+      scan(plain, true);
+    }
   }
+  call.finish();
+}
+
+std::string obstacle(sm90::Target /*target*/, const DraftArgs& args) {
+  if (!has_aligned_rows(args.pool) || (args.states && !has_aligned_rows(*args.states))) {
+    return "the kernel takes pools whose rows are aligned";
+  }
+  return obstacle(args.inputs);
+}
+
+void run(sm90::Target /*target*/, const Context& context, const DraftArgs& args) {
+  check_counts(args.inputs, args.options);
+  if (has_no_states(args.inputs)) return;
+  gpu::Call call(context, args.out.device);
+  DecodeParams params = decode_params(call, args.inputs, args.options, args.out);
+  params.state_indices = Indices(args.state_indices);
+  params.start = pool_of(args.pool, args.options);
+  if (args.writes) params.end = params.start;
+  if (args.states && args.indices) {
+    params.drafts = {.pool = pool_of(*args.states, args.options),
+                     .rows = table_of(*args.indices),
+                     .parents = args.parents ? table_of(*args.parents) : Table{},
+                     .steps = static_cast<int>(args.steps),
+                     .rows_of_each = args.indices->rank == 2 ? static_cast<int>(args.steps) : 1};
+  }
+  launch_decode(call, args.out.dtype, params);
   call.finish();
 }
 

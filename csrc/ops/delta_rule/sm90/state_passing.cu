@@ -27,7 +27,8 @@ HOPKERN_DEVICE int count_crossed_ranges(const Schedule& schedule, int origin, bo
   if (first.chunks.size == 0 || first.needs_transition) return 0;
   const ChunkList& chunk_list = schedule.chunk_list;
   const Chunk edge = chunk_list[first.chunks[first.chunks.size - 1] % chunk_list.count()];
-  return (edge.ahead(reverse) - 1) / schedule.range(0, false).size;
+  return (edge.ahead(reverse) - 1) /
+         (schedule.part > 0 ? schedule.part : schedule.range(0, false).size);
 }
 
 // Swaps the middle two of each four values. A first operand then loads in the order in which the
@@ -74,8 +75,8 @@ HOPKERN_DEVICE void pass_along(const StatePassingParams& params, Shared& shared,
   constexpr int kStep = kReverse ? -1 : 1;
   const int rows = static_cast<int>(blockIdx.x % kParts);
   const int columns = warp_index();
-  float* carry = params.carries + origin * kCarrySize;
-  const float* transition = params.transitions + (origin + kStep) * kCarrySize;
+  float* carry = params.carries + int64_t{origin} * kCarrySize;
+  const float* transition = params.transitions + int64_t{origin + kStep} * kCarrySize;
   Block state = load_block<false>(carry, rows, columns);
   Block factors[kParts];
 #pragma unroll
@@ -116,23 +117,25 @@ HOPKERN_DEVICE void pass_along(const StatePassingParams& params, Shared& shared,
 template <bool kReverse>
 __global__ void __launch_bounds__(kThreads, 1)
     pass_states(const __grid_constant__ StatePassingParams params) {
-  static_assert(kThreads >= kMaxBlocks);
   auto& shared = dynamic_shared<Shared>();
   wait_for_previous_grid();
   release_next_grid();
-  const int range = static_cast<int>(threadIdx.x);
-  shared.crossed[range] =
-      range < params.schedule.blocks ? count_crossed_ranges(params.schedule, range, kReverse) : 0;
-  __syncthreads();
-
   int skip = static_cast<int>(blockIdx.x / kParts);
 #pragma unroll 1
   for (int base = 0; base < params.schedule.blocks; base += kWarp) {
-    unsigned origins = __ballot_sync(kAllLanes, shared.crossed[base + lane_index()] > 0);
+    if (base % kThreads == 0) {
+      const int range = base + static_cast<int>(threadIdx.x);
+      if (base > 0) __syncthreads();
+      shared.crossed[threadIdx.x] = range < params.schedule.blocks
+                                        ? count_crossed_ranges(params.schedule, range, kReverse)
+                                        : 0;
+      __syncthreads();
+    }
+    unsigned origins = __ballot_sync(kAllLanes, shared.crossed[base % kThreads + lane_index()] > 0);
     for (; origins != 0; origins &= origins - 1) {
       if (skip-- > 0) continue;
       const int origin = base + __ffs(origins) - 1;
-      pass_along<kReverse>(params, shared, origin, shared.crossed[origin]);
+      pass_along<kReverse>(params, shared, origin, shared.crossed[origin % kThreads]);
       skip = static_cast<int>(gridDim.x / kParts) - 1;
     }
   }

@@ -7,6 +7,7 @@
 
 #include "arch/cpu/simd/elements.h"
 #include "arch/cpu/simd/matrix.h"
+#include "hopkern/invariance.h"
 #include "ops/linear/cpu/epilogue.h"
 #include "ops/linear/cpu/input.h"
 #include "ops/linear/scales.h"
@@ -247,7 +248,7 @@ void run(ThisTarget /*target*/, const Context& context, const LinearArgs& args) 
     }
     return to;
   };
-  if (rows <= kMostDotRows) {
+  if (rows <= kMostDotRows && !is_batch_invariant()) {
     return multiply_few_rows(call, args, widen_input(new_matrix(call, rows, depth), 0, 0));
   }
 

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "gpu/runtime.h"
+#include "hopkern/invariance.h"
 #include "ops/linear/sm90/costs.h"
 
 namespace hopkern::gemm {
@@ -271,10 +272,13 @@ std::vector<Plan> candidates(const Problem& problem, const Capacity& capacity) {
 Plans plans_for(const Problem& problem, const Capacity& capacity) {
   Plans plans;
   if (problem.rows == 0 || problem.channels == 0) return plans;
+  const bool is_invariant = is_batch_invariant();
   Choices plains;
   Choices prepared;
   Choices fused;
   for (const Plan& plan : candidates(problem, capacity)) {
+    // The rows choose the split, and whether a norm is fused, and both change the order of sums.
+    if (is_invariant && (plan.cluster.split > 1 || (plan.fused && !problem.fp8))) continue;
     Choice& choice = (plan.fused      ? fused
                       : plan.prepared ? prepared
                                       : plains)

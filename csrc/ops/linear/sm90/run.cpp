@@ -11,6 +11,7 @@
 
 #include "core/layout.h"
 #include "gpu/graph.h"
+#include "hopkern/invariance.h"
 #include "ops/linear/scales.h"
 #include "ops/linear/sm90/kernels.h"
 
@@ -68,6 +69,7 @@ const Plans& cached_plans(const Problem& problem, const Capacity& capacity) {
   struct Entry {
     Problem problem;
     Capacity capacity{};
+    bool is_invariant = false;
     Plans plans;
   };
   constexpr int kSlotBits = 10;
@@ -79,8 +81,9 @@ const Plans& cached_plans(const Problem& problem, const Capacity& capacity) {
     hash = (hash + each) * 0x9e3779b97f4a7c15U;  // Fibonacci hashing
   }
   Entry& entry = entries[hash >> (64 - kSlotBits)];
-  if (entry.problem != problem || entry.capacity != capacity) {
-    entry = {problem, capacity, plans_for(problem, capacity)};
+  if (entry.problem != problem || entry.capacity != capacity ||
+      entry.is_invariant != is_batch_invariant()) {
+    entry = {problem, capacity, is_batch_invariant(), plans_for(problem, capacity)};
   }
   return entry.plans;
 }

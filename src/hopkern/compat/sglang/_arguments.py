@@ -8,8 +8,8 @@ from torch import Tensor
 from hopkern.ops.attention import indexed_cache
 from hopkern.ops.attention.args import Cache, PackedMask
 
-# FP8 formats that no kernel reads. fp16 and bf16 both hold all their values.
-_OTHER_FP8 = (torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+# AMD's FP8 formats, which no kernel reads. fp16 and bf16 both hold all their values.
+_OTHER_FP8 = (torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
 # The most cached keys that a call takes. For CUDA graphs, SGLang sizes `kv_indices` for its largest
 # batch at its longest context, which can be more.
 _MOST_KEYS = 1 << 28

@@ -95,7 +95,7 @@ def fused_recurrent_gated_delta_rule_packed_decode(
     args = unpacked(
         mixed_qkv, a, b, A_log, dt_bias, scale, initial_state, out, use_qk_l2norm_in_kernel
     )
-    return serving.advance(args, ssm_state_indices, "ssm_state_indices", out), initial_state
+    return serving.advance(args, ssm_state_indices, out), initial_state
 
 
 def fused_sigmoid_gating_delta_rule_update(
@@ -156,14 +156,14 @@ def fused_sigmoid_gating_delta_rule_update(
     if buffer is None and retrieve_parent_token is not None:
         raise ValueError("intermediate_states_buffer must be given with a tree, got None")
     if buffer is None and writes:
-        return serving.advance(args, initial_state_indices, _ROWS).to(q.dtype)
-    call = serving.checked(args, initial_state_indices, _ROWS, writes=writes)
+        return serving.advance(args, initial_state_indices).to(q.dtype)
     if buffer is None:
-        return serving.decode(call.args, call.read(), call.indices >= 0).to(q.dtype)
+        return serving.verify(args, initial_state_indices, _ROWS).to(q.dtype)
 
+    _, _, own = serving.split(args, initial_state_indices, _ROWS)
     pool.check_pool("intermediate_states_buffer", buffer, 5, serving.state_shape(args), v)
     # The buffers are sized for the largest batch and the most drafts.
-    count, steps = call.indices.shape[0], min(buffer.shape[1], v.shape[1])
+    count, steps = own.shape[0], min(buffer.shape[1], v.shape[1])
     parents, name = retrieve_parent_token, "intermediate_state_indices"
     if parents is not None:
         parents = pool.check_indices("retrieve_parent_token", parents, (None, None), v)
@@ -171,4 +171,4 @@ def fused_sigmoid_gating_delta_rule_update(
         parents = parents[:count, :steps]
     rows = pool.check_indices(name, intermediate_state_indices, (None,), v)[:count]
     store = serving.TokenStates(buffer, rows, name, parents)
-    return serving.advance_and_store(call, store, steps, writes=writes).to(q.dtype)
+    return serving.verify(args, own, _ROWS, store, steps, writes=writes).to(q.dtype)

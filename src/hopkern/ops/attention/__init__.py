@@ -157,7 +157,7 @@ def extend_attention(
     Args:
         q, k, v: the new tokens, packed. k and v are None if they are already in the cache.
         k_cache, v_cache: `[slots, Hkv, D]` or `[pages, page size, Hkv, D]`, in q's dtype or
-            `float8_e4m3fn`.
+            `float8_e4m3fn` or `float8_e5m2`.
         qo_indptr: `[B + 1]` offsets of the sequences' new tokens.
         kv_indptr, kv_indices: cached key j of sequence b is in slot `kv_indices[kv_indptr[b] + j]`.
         mask: flat, bool or uint8. Sequence b's `[E, P + E]` mask starts at `mask_indptr[b]`.

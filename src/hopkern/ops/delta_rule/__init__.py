@@ -2,7 +2,6 @@
 
 from typing import Literal, TypedDict, Unpack, overload
 
-import torch
 from torch import Tensor
 
 from hopkern.ops.delta_rule import operators, pool, serving
@@ -111,15 +110,11 @@ def gated_delta_rule(
 
 def _on_a_pool(args: RuleArgs, rows: Tensor, chunked: bool, token_rows: Tensor | None) -> Tensor:
     if token_rows is not None:
-        call, name = (
-            serving.checked(args, rows, "state_indices", writes=False),
-            "token_state_indices",
-        )
+        name, (_, states, rows) = "token_state_indices", serving.split(args, rows, "state_indices")
         steps = pool.check_indices(name, token_rows, (rows.shape[0], None), args.v).shape[1]
-        return serving.advance_and_store(
-            call, serving.TokenStates(call.pool, token_rows, name), steps
-        )
+        store = serving.TokenStates(states, token_rows, name)
+        return serving.verify(args, rows, "state_indices", store, steps)
     if not chunked:
-        return serving.advance(args, rows, "state_indices")
+        return serving.advance(args, rows)
     call = serving.checked(args, rows, "state_indices")
     return serving.clear_skipped(serving.prefill(call, call.read()), call)

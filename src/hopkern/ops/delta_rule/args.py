@@ -39,3 +39,14 @@ class BackwardArgs(NamedTuple):
 class DecodeArgs(NamedTuple):
     state_indices: Tensor
     rule: RuleArgs  # whose initial state is the pool
+
+
+class DraftArgs(NamedTuple):
+    """csrc/ops/delta_rule/entries.h describes these."""
+
+    rule: RuleArgs
+    pool: Tensor
+    state_indices: Tensor
+    indices: Tensor | None
+    parents: Tensor | None
+    steps: int

@@ -5,15 +5,11 @@ indices. They keep the decoding kernel's rules: a negative index skips, and a wr
 where the host may look, and elsewhere reads NaN and writes nothing.
 """
 
-import os
-
 import torch
 from torch import Tensor
 
-from hopkern._runtime import library
-from hopkern._runtime.modes import is_watched
+from hopkern._runtime.index_checks import is_checked
 
-_IS_EMULATED = library.build().cuda == "emulated"  # Its CPU tensors stand for a GPU's.
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
@@ -53,16 +49,6 @@ def check_indices(
             f"got {list(indices.shape)} on {indices.device}"
         )
     return indices
-
-
-def is_checked(indices: Tensor) -> bool:
-    """Whether the host reads index data, as the kernels' own checks do."""
-    if is_watched() or type(indices) is not Tensor or indices.is_meta:
-        return False
-    if indices.is_cpu and not _IS_EMULATED:
-        return True
-    is_asked = os.environ.get("HOPKERN_CHECK") == "1"
-    return is_asked and not (indices.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def fault(is_wrong: Tensor, message: str) -> Tensor:

@@ -1,7 +1,7 @@
-"""The rule as an engine calls it, where the decoding kernel alone cannot serve the pool.
+"""The rule as an engine calls it, on rows of a pool. `args.initial_state` is the pool.
 
-Each function copies its rows out in fp32, runs a kernel on the copy, and writes rows back.
-`args.initial_state` is the pool.
+Decoding and drafts are one launch on a GPU. A prefill, and drafts elsewhere, copy their rows out in
+fp32, run a kernel on the copy, and write rows back.
 """
 
 from typing import NamedTuple
@@ -9,8 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hopkern._runtime.fused import try_launch
+from hopkern._runtime.index_checks import is_checked
 from hopkern.ops.delta_rule import operators, pool
-from hopkern.ops.delta_rule.args import DecodeArgs, RuleArgs
+from hopkern.ops.delta_rule.args import DecodeArgs, DraftArgs, RuleArgs
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 
@@ -47,6 +49,15 @@ class TokenStates(NamedTuple):
 
 def checked(args: RuleArgs, indices: object, name: str, *, writes: bool = True) -> Call:
     """Several sequences may name a row that the call only reads."""
+    rule, states, rows = split(args, indices, name)
+    is_wrong = pool.past_the_end(name, rows, states.shape[0])
+    if writes:
+        is_wrong = is_wrong | pool.repeated(name, rows, states.shape[0])
+    return Call(rule, states, rows, is_wrong)
+
+
+def split(args: RuleArgs, indices: object, name: str) -> tuple[RuleArgs, Tensor, Tensor]:
+    """The call with no state, its pool and its rows, whose shapes are checked."""
     if torch.is_grad_enabled() and any(
         getattr(x, "requires_grad", False) for x in args.differentiable().values()
     ):
@@ -57,11 +68,7 @@ def checked(args: RuleArgs, indices: object, name: str, *, writes: bool = True) 
     check_tokens(args)
     rule = args._replace(initial_state=None, return_state=False)
     states = pool.check_pool("initial_state", args.initial_state, 4, state_shape(rule), rule.v)
-    rows = pool.check_indices(name, indices, (count_sequences(rule),), rule.v)
-    is_wrong = pool.past_the_end(name, rows, states.shape[0])
-    if writes:
-        is_wrong = is_wrong | pool.repeated(name, rows, states.shape[0])
-    return Call(rule, states, rows, is_wrong)
+    return rule, states, pool.check_indices(name, indices, (count_sequences(rule),), rule.v)
 
 
 def check_tokens(args: RuleArgs) -> None:
@@ -100,16 +107,10 @@ def extents(args: RuleArgs) -> tuple[Tensor, Tensor]:
     return offsets[:-1], offsets.diff()
 
 
-def advance(args: RuleArgs, indices: Tensor, name: str, out: Tensor | None = None) -> Tensor:
-    """Token by token, in place, for a pool of any dtype."""
-    if getattr(args.initial_state, "dtype", None) not in HALF_DTYPES:
-        into = None if out is None else {"out": out}
-        return operators.gated_delta_rule_decode(DecodeArgs(indices, args), into)["out"]
-    call = checked(args, indices, name)
-    states = call.read()
-    out = decode(call.args, states, call.indices >= 0, out)
-    call.write(states)
-    return out
+def advance(args: RuleArgs, indices: Tensor, out: Tensor | None = None) -> Tensor:
+    """Token by token, in place."""
+    into = None if out is None else {"out": out}
+    return operators.gated_delta_rule_decode(DecodeArgs(indices, args), into)["out"]
 
 
 def prefill(call: Call, states: Tensor, *, writes: bool = True) -> Tensor:
@@ -163,20 +164,44 @@ def store_states_after(args: RuleArgs, counts: Tensor, states: Tensor) -> None:
     states.copy_(torch.where(pool.each_state(is_kept), found, states))
 
 
-def advance_and_store(
-    call: Call, store: TokenStates, steps: int, *, writes: bool = False
+def verify(
+    args: RuleArgs,
+    indices: object,
+    name: str,
+    store: TokenStates | None = None,
+    steps: int = 0,
+    *,
+    writes: bool = False,
 ) -> Tensor:
-    """Token by token, with a launch for each of up to `steps`, so that each state can be stored.
+    """Token by token, storing the state after each of up to `steps`. A longer sequence is wrong.
 
-    A longer sequence is a wrong one. With `writes`, its own row receives the final state too.
+    The sequences' own rows are only read, but with `writes` they receive the final states.
     """
+    rule, states, rows = split(args, indices, name)
+    if not is_checked(rows) and not torch.is_autocast_enabled("cuda"):
+        out = rule.v.new_empty(rule.v.shape)
+        written = {"out": out, "pool": states} if writes else {"out": out}
+        drafts = DraftArgs(rule, states, rows, None, None, steps)
+        if store is not None:
+            written["states"] = store.pool
+            drafts = drafts._replace(indices=store.indices, parents=store.parents)
+        if try_launch("gated_delta_rule_drafts", drafts, written):
+            return out
+    call = checked(args, rows, name, writes=writes)
+    if store is None:
+        return decode(call.args, call.read(), call.indices >= 0)
+    return _advance_and_store(call, store, steps, writes)
+
+
+def _advance_and_store(call: Call, store: TokenStates, steps: int, writes: bool) -> Tensor:
+    """With a launch for each step."""
     args, rule = call.args, call.args._replace(cu_seqlens=None)
     if args.v.shape[:2].numel() == 0 or call.indices.shape[0] == 0:
         return args.v.new_zeros(args.v.shape)
     if steps < 1:
         raise ValueError(f"there must be room for a state after each token, got {steps} steps")
     starts, lengths = extents(args)
-    if args.cu_seqlens is not None and pool.is_checked(starts):  # No kernel sees them.
+    if args.cu_seqlens is not None and is_checked(starts):  # No kernel sees them.
         is_moved = (starts != args.cu_seqlens[:-1]) | (lengths != args.cu_seqlens.diff())
         pool.fault(is_moved, "cu_seqlens must rise from 0 to at most the number of tokens")
     order = torch.arange(steps, device=starts.device)
@@ -186,6 +211,8 @@ def advance_and_store(
         is_named & (lengths > steps), f"a sequence must have at most {steps} tokens, one a state"
     )
     rows, parents, is_misplaced = _places(store, args, exists)
+    if store.pool is call.pool:
+        is_wrong = is_wrong | _reads_a_draft(call.indices, rows, store.name)
     call = call._replace(is_wrong=is_wrong | is_misplaced)
     is_stored = (rows >= 0) & ~call.is_wrong[:, None]
 
@@ -232,12 +259,18 @@ def _places(
     return rows, parents, is_wrong.any(1)
 
 
+def _reads_a_draft(own: Tensor, rows: Tensor, name: str) -> Tensor:
+    """Which sequences start from a row that another one stores to, at the same time."""
+    is_other = ~torch.eye(own.shape[0], dtype=torch.bool, device=own.device)
+    is_named = ((own[:, None, None] == rows).any(2) & is_other).any(1) & (own >= 0)
+    return pool.fault(is_named, f"{name} must avoid the rows that other sequences start from")
+
+
 def _tokens(args: RuleArgs) -> dict[str, Tensor]:
     return {"q": args.q, "k": args.k, "v": args.v, "g": args.g, "beta": args.beta}
 
 
-def decode(args: RuleArgs, states: Tensor, advances: Tensor, out: Tensor | None = None) -> Tensor:
+def decode(args: RuleArgs, states: Tensor, advances: Tensor) -> Tensor:
     """Sequence n advances states[n] in place, or is skipped."""
     rows = torch.arange(states.shape[0], device=states.device).where(advances, -1)
-    step = DecodeArgs(rows, args._replace(initial_state=states))
-    return operators.gated_delta_rule_decode(step, None if out is None else {"out": out})["out"]
+    return advance(args._replace(initial_state=states), rows)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from hopkern._runtime.invariance import is_batch_invariant
 from hopkern.ops.linear.args import (
     Extras,
     InputNorm,
@@ -142,7 +143,9 @@ def linear(args: LinearArgs) -> dict[str, Tensor]:
     else:
         if x.dtype != FP8 or input_scale is None:
             scheme = weight_scheme(weight.shape[0], depth, args.weight_scale.shape)
-            x, input_scale = quantize_fp8(x, input_scale, scheme or "tensor")
+            if scheme in (None, "tensor"):
+                scheme = "token" if input_scale is None and is_batch_invariant() else "tensor"
+            x, input_scale = quantize_fp8(x, input_scale, scheme)
         inputs = x.float() * _spread(input_scale, depth)
     if args.padded_rows is not None:
         rows = math.prod(x.shape[:-1])
