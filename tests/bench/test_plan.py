@@ -14,6 +14,7 @@ def own(workload, text, **options):
 def test_the_full_run_has_every_row():
     counts = collections.Counter(entry.workload.name for entry in plan(on_gpu=True, full=True))
     assert counts.pop("backward") == 6 + 2 + 12
+    assert counts.pop("serving") == 5 + 2 + 1 + 12 + 4 + 21
     assert counts.pop("vision") == 2 * (3 + 2 + 2)
     assert counts.pop("linear") == 5 + 6 + 100
     assert counts.pop("generate") == 8 + 1

@@ -9,11 +9,22 @@ from typing import NamedTuple
 
 from hopkern.bench import shapes
 from hopkern.bench.shapes import DType, Shape, Workload, require
-from hopkern.bench.workloads import backward, delta, dyt, extend, fp8, generate, linear, vision, vit
+from hopkern.bench.workloads import (
+    backward,
+    delta,
+    dyt,
+    extend,
+    fp8,
+    generate,
+    linear,
+    serving,
+    vision,
+    vit,
+)
 
 WORKLOADS = {
     module.WORKLOAD.name: module.WORKLOAD
-    for module in (vit, extend, backward, delta, linear, fp8, dyt, generate, vision)
+    for module in (vit, extend, serving, backward, delta, linear, fp8, dyt, generate, vision)
 }
 
 
