@@ -132,6 +132,15 @@ CUlaunchConfig configure(const Kernel& kernel, const LaunchShape& shape, Attribu
   return config;
 }
 
+// In the relaxed mode, so that another thread's capture goes on.
+void destroy_graph(void* graph) {
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  cudaGraphExecDestroy(static_cast<cudaGraphExec_t>(graph));
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  cudaGetLastError();
+}
+
 }  // namespace
 
 void* driver_function(const char* name) {
@@ -236,7 +245,7 @@ Graph record_graph(const std::function<void(void* stream)>& body) {
   cudaThreadExchangeStreamCaptureMode(&mode);
   cudaGetLastError();
   if (ready == nullptr) return {};
-  return {ready, [](void* each) { cudaGraphExecDestroy(static_cast<cudaGraphExec_t>(each)); }};
+  return {ready, destroy_graph};
 }
 
 void launch_graph(const Graph& graph, void* stream) {

@@ -116,19 +116,17 @@ def test_fp8(device, calls, name, dtype, options):
 
 @pytest.mark.native
 @pytest.mark.parametrize("scheme", ["channel", "block"])
-@pytest.mark.parametrize("kind", ["values", "Mlp", "SwiGLUPacked"])
+@pytest.mark.parametrize("kind", ["values", "hidden"])
 def test_a_token_that_meets_a_bound_does_not_saturate(device, calls, kind, scheme):
-    mlp = getattr(timm.layers, kind, timm.layers.Mlp)
-    options = {"init_values": 1.0, "mlp_layer": mlp, "act_layer": torch.nn.SiLU}
-    block = timm.models.vision_transformer.Block(256, 4, 1, True, **options)
+    block = timm.models.vision_transformer.Block(256, 4, 1, True, init_values=1.0)
     x = torch.tensor([1.0, -1.0]).repeat(128)
     for norm in (block.norm1, block.norm2):
         norm.weight.fill_(3)
         norm.bias.copy_(2 * x)
     first, idle = (block.attn.qkv, block.ls2) if kind == "values" else (block.mlp.fc1, block.ls1)
     first.weight.copy_(first.weight.sign() / 256)
-    first.weight[[1, -127]] = x / 256  # a value, and for SwiGLU its gate
-    first.bias[[1, -127]] = 4
+    first.weight[-2] = x / 256
+    first.bias[-2] = 4
     idle.gamma.zero_()
     ours, exact, stock = variants(block.eval(), device, torch.float16)
     for model in (ours, stock):

@@ -72,7 +72,10 @@ class Sequence {
   void run() {
     const Tensor& x = args_.x;
     const Tensor middle = workspace_.rows(x, x.size(-1), x.dtype);
-    if (has_bound(args_.mlp.branch)) hidden_scale_ = workspace_.vector(1, kFloat32);
+    // SwiGLU's would be the product of two, under which too many values underflow.
+    if (has_bound(args_.mlp.branch) && args_.mlp.activation != Activation::kSwiglu) {
+      hidden_scale_ = workspace_.vector(1, kFloat32);
+    }
     const int64_t mark = workspace_.mark();
     run_attention(middle);
     workspace_.free_since(mark);
@@ -226,18 +229,6 @@ class Sequence {
     end(args_.x, branch, output, inner_norm, mixed, middle);
   }
 
-  // No activation is further from 0 than its argument.
-  [[nodiscard]] ResultBound bound_on_hidden(int64_t width, const Tensor& scale) const {
-    const std::span<const Layer> inputs = args_.mlp.branch.inputs.all();
-    ResultBound bound{
-        .channels = channels_in(inputs.back(), channels_of(inputs.back()) - width, width),
-        .is_tight = true,
-        .scale = scale};
-    if (args_.mlp.activation == Activation::kSwiglu)
-      bound.gate = channels_in(inputs.front(), 0, width);
-    return bound;
-  }
-
   void run_mlp(const Tensor& middle) {
     const auto& [branch, activation, sharpness] = args_.mlp;
     const bool is_pair = branch.inputs.count == 2;
@@ -256,8 +247,8 @@ class Sequence {
     } else {
       options.output_scale = scale;
     }
-    const auto bound =
-        hidden_scale_ ? std::optional(bound_on_hidden(width, *hidden_scale_)) : std::nullopt;
+    std::optional<ResultBound> bound;  // No activation is further from 0 than its argument.
+    if (hidden_scale_) bound = {channels_in(branch.inputs.each[0], 0, width), true, *hidden_scale_};
 
     const Input h = begin(middle, branch, parameters, sharpness, bound);
     options.input_scale = h.scale;

@@ -61,8 +61,9 @@ void check_conversion(const Conversion& conversion, Device device) {
   check_device("a parameter", *from, device);
 }
 
-void check_channels(const Fp8Channels& channels, int64_t count, const Tensor& x) {
+void check_channels(const Fp8Channels& channels, const Tensor& x) {
   const auto& [weight, scales, first, rows_per_scale, bias] = channels;
+  const int64_t count = weight.size(0);
   check_tensor("weight", weight, {kFloat8E4M3}, {count, x.size(-1)}, x.device);
   check_tensor("bias", bias, kPlain, {count}, x.device);
   check_tensor("weight_scale", scales, {kFloat32}, {kAnySize, ceil_div(x.size(-1), kScaleBlock)},
@@ -74,9 +75,7 @@ void check_channels(const Fp8Channels& channels, int64_t count, const Tensor& x)
 
 void check_bound(const ResultBound& bound, const LinearInputArgs& args) {
   HOPKERN_REQUIRE(args.norm.kind != RowNorm::kDyt, "a bound needs a layer or RMS norm");
-  HOPKERN_REQUIRE(bound.is_tight || !bound.gate, "a bound with a gate must be tight");
-  check_channels(bound.channels, bound.channels.weight.size(0), args.x);
-  if (bound.gate) check_channels(*bound.gate, bound.channels.weight.size(0), args.x);
+  check_channels(bound.channels, args.x);
   check_scalar("a bound's scale", bound.scale, {kFloat32}, args.x.device);
 }
 

@@ -21,12 +21,6 @@ struct Affine {
 
 HOPKERN_HOST_DEVICE float bound_of(Affine y) { return sqrtf(y.squares) + fabsf(y.offset); }
 
-// On |y z|, and so on |y silu(z)|. `cross` is the dot product of their a's, and the largest
-// eigenvalue of (a . u)(a' . u) is half of |a| |a'| + |a . a'|.
-HOPKERN_HOST_DEVICE float bound_of_product(Affine y, Affine z, float cross) {
-  return bound_of(y) * bound_of(z) - (sqrtf(y.squares) * sqrtf(z.squares) - fabsf(cross)) / 2;
-}
-
 // On |y|, from the largest scale of any weight and the largest |bias|. The sum of |norm(x)| is at
 // most sqrt(K) |g| + the sum of |b|.
 HOPKERN_HOST_DEVICE float loose_bound(float depth, float gain_squares, float shift_sum,

@@ -51,7 +51,6 @@ struct Fp8Channels {
 // bound.h has the formulas.
 struct ResultBound {
   Fp8Channels channels;
-  std::optional<Fp8Channels> gate;  // for a bound on silu(gate) * y. It needs `is_tight`
   // A tight bound reads the weights, and raises `scale`, which an earlier launch must have set to
   // 0. The other kind reads only their scales, and is about six times as high.
   bool is_tight = false;

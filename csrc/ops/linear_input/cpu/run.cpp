@@ -114,7 +114,7 @@ float bias_of(const Fp8Channels& channels, int64_t row) {
   return channels.bias ? read_one(row_at(*channels.bias), row) : 0;
 }
 
-// Leaves bound.h's a in `a`.
+// `a` is scratch for a row.
 Affine affine_of(const Fp8Channels& channels, int64_t row, const Norm& norm, float* a) {
   const Row weights = nth_row(channels.weight, row);
   const auto size = static_cast<int>(weights.size);
@@ -132,11 +132,7 @@ float find_tight_bound(Call& call, const ResultBound& bound, const Norm& norm) {
   const Tensor& weight = bound.channels.weight;
   auto* bounds = call.scratch<float>(weight.size(0));
   for_each_row(call, weight, [&](const Matrix& a, int64_t row) {
-    const Affine y = affine_of(bound.channels, row, norm, a[0]);
-    bounds[row] = bound_of(y);
-    if (!bound.gate) return;
-    const Affine z = affine_of(*bound.gate, row, norm, a[1]);
-    bounds[row] = bound_of_product(y, z, dot(a[0], a[1], static_cast<int>(weight.size(1))));
+    bounds[row] = bound_of(affine_of(bound.channels, row, norm, a[0]));
   });
   return std::accumulate(bounds, bounds + weight.size(0), 0.0F, fmaxf);
 }

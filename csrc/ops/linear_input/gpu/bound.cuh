@@ -5,7 +5,7 @@
 
 namespace hopkern::input {
 
-inline constexpr int kBoundRows = 4;  // of the weights, for each warp. With a gate, two are its
+inline constexpr int kBoundRows = 4;  // of the weights, for each warp
 inline constexpr int kBlockPackets = kScaleBlock / kChannels;
 
 HOPKERN_DEVICE Channels widen_codes(uint2 codes) {
@@ -17,12 +17,8 @@ HOPKERN_DEVICE Channels widen_codes(uint2 codes) {
 HOPKERN_DEVICE void find_tight_bound(const Params& p) {
   const Bound& bound = p.bound;
   const int first_row = (static_cast<int>(blockIdx.x) * kWarps + warp_index()) * kBoundRows;
-  const auto channel = [&](int r) {
-    return lesser((first_row + r) >> bound.is_gated, bound.channels - 1);
-  };
-  const auto codes = [&](int r) {
-    return bound.parts[r % 2].data + channel(r) * bound.parts[r % 2].stride;
-  };
+  const auto channel = [&](int r) { return lesser(first_row + r, bound.channels - 1); };
+  const auto codes = [&](int r) { return bound.weights.data + channel(r) * bound.weights.stride; };
   const int depth = p.packets * kChannels;
 #pragma unroll
   for (int r = 0; r < kBoundRows; ++r) {
@@ -30,17 +26,16 @@ HOPKERN_DEVICE void find_tight_bound(const Params& p) {
   }
   wait_for_previous_grid();
   Affine y[kBoundRows];
-  float crosses[kBoundRows / 2]{};
 #pragma unroll
   for (int r = 0; r < kBoundRows; ++r) {
-    if (lane_index() == 0) y[r].offset = bound.parts[r % 2].bias_of(channel(r));
+    if (lane_index() == 0) y[r].offset = bound.weights.bias_of(channel(r));
   }
   uint2 next[kBoundRows];
   float next_scales[kBoundRows];
   const auto fetch = [&](int packet) {
 #pragma unroll
     for (int r = 0; r < kBoundRows; ++r) {
-      const Weights& part = bound.parts[r % 2];
+      const Weights& part = bound.weights;
       next[r] = reinterpret_cast<const uint2*>(codes(r))[packet];
       next_scales[r] = part.scales_of(channel(r))[packet / kBlockPackets * part.scale_strides[1]];
     }
@@ -55,35 +50,25 @@ HOPKERN_DEVICE void find_tight_bound(const Params& p) {
     for (int r = 0; r < kBoundRows; ++r) now[r] = next[r], scales[r] = next_scales[r];
     fetch(lesser(packet + kWarp, p.packets - 1));
     const Channels gain = shared_vector(p, 0, packet), shift = shared_vector(p, 1, packet);
-    Channels a[2];
 #pragma unroll
     for (int r = 0; r < kBoundRows; ++r) {
       const Channels w = widen_codes(now[r]);
       Affine sums;
 #pragma unroll
       for (int i = 0; i < kChannels; ++i) {
-        a[r % 2].at[i] = w.at[i] * gain.at[i];
-        sums.squares += a[r % 2].at[i] * a[r % 2].at[i];
+        const float a = w.at[i] * gain.at[i];
+        sums.squares += a * a;
         sums.offset += w.at[i] * shift.at[i];
       }
       y[r].squares += sums.squares * scales[r] * scales[r];
       y[r].offset += sums.offset * scales[r];
-      if (r % 2 == 0 || !bound.is_gated) continue;
-      float cross = 0;
-#pragma unroll
-      for (int i = 0; i < kChannels; ++i) cross += a[0].at[i] * a[1].at[i];
-      crosses[r / 2] += cross * scales[r] * scales[r ^ 1];
     }
   }
   const auto length = static_cast<float>(depth);
   float largest = 0;
 #pragma unroll
-  for (Affine& each : y) each = {lane_sum(each.squares) * length, lane_sum(each.offset)};
-#pragma unroll
-  for (int r = 0; r < kBoundRows; r += 2) {
-    largest = fmaxf(largest, bound.is_gated ? bound_of_product(y[r], y[r + 1],
-                                                               lane_sum(crosses[r / 2]) * length)
-                                            : fmaxf(bound_of(y[r]), bound_of(y[r + 1])));
+  for (const Affine& each : y) {
+    largest = fmaxf(largest, bound_of({lane_sum(each.squares) * length, lane_sum(each.offset)}));
   }
   largest = across_warps(largest, kWarps, 0, [](float a, float b) { return fmaxf(a, b); });
   // Floats that are not negative are ordered as their bits.
@@ -94,7 +79,7 @@ HOPKERN_DEVICE void find_tight_bound(const Params& p) {
 // By one block.
 HOPKERN_DEVICE void find_loose_bound(const Params& p) {
   constexpr int kLoads = 8;  // in flight
-  const Weights& part = p.bound.parts[0];
+  const Weights& part = p.bound.weights;
   const int thread = static_cast<int>(threadIdx.x), last = p.bound.channels - 1;
   const int blocks = part.scale_strides[1] == 0 ? 1 : ceil_div(p.packets, kBlockPackets);
   wait_for_previous_grid();

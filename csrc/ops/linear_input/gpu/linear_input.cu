@@ -188,14 +188,11 @@ Weights weights_of(Call& call, const Fp8Channels& channels) {
 }
 
 void set_bound(Params& p, Call& call, const ResultBound& bound) {
-  const Weights main = weights_of(call, bound.channels);
-  p.bound = {.parts = {main, bound.gate ? weights_of(call, *bound.gate) : main},
+  p.bound = {.weights = weights_of(call, bound.channels),
              .channels = static_cast<int>(bound.channels.weight.size(0)),
-             .is_gated = bound.gate.has_value(),
              .is_tight = bound.is_tight,
              .scale = static_cast<float*>(bound.scale.data)};
-  const int rows = p.bound.channels * (bound.gate ? 2 : 1);
-  p.first_job_block = bound.is_tight ? ceil_div(rows, kWarps * kBoundRows) : 1;
+  p.first_job_block = bound.is_tight ? ceil_div(p.bound.channels, kWarps * kBoundRows) : 1;
 }
 
 }  // namespace

@@ -136,9 +136,9 @@ struct Weights {
 };
 
 struct Bound {
-  Weights parts[2];  // the second is the gate, or the first again
+  Weights weights;
   int channels;
-  bool is_gated, is_tight;
+  bool is_tight;
   float* scale;
 };
 
