@@ -70,14 +70,14 @@ def test_a_dense_cache(device):
 
 
 @pytest.mark.parametrize("stored", FP8, ids=["e4m3", "e5m2"])
-@pytest.mark.parametrize("new", [30, 130], ids=["by each tile", "once"])
+@pytest.mark.parametrize("new", [30, 200], ids=["by each tile", "once"])
 def test_an_fp8_cache_is_widened_for_many_rows(device, stored, new):
     case = Extend(device, [(250, new)], heads=(8, 1), cache_dtype=stored, page_size=2)
     check(case, causal=True, window=(30_000, None))
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("queries", [1, 130], ids=["split", "widened"])
+@pytest.mark.parametrize("queries", [1, 200], ids=["split", "widened"])
 def test_a_bad_page_of_an_fp8_cache_gives_nan(device, queries):
     q, k, v = dense(device, queries, 48, batch=2, heads=(8, 1))
     k, v = (x.to(FP8[0]) for x in (k, v))

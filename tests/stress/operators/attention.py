@@ -401,7 +401,7 @@ OPERATORS = {
             for dtype in HALVES
             for lengths, shape in [
                 ([(9, 1)] * 70, {"heads": (4, 4)}),  # whose rows are combined four columns a lane
-                ([(99, 64)], {"heads": (16, 1), "cache_dtype": E5M2}),  # widened once
+                ([(99, 100)], {"heads": (16, 1), "cache_dtype": E5M2}),  # widened once
             ]
         ],
         full=[
