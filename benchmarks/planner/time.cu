@@ -175,7 +175,6 @@ class Timer {
     product.x.data = product.quantization.values =
         reinterpret_cast<uint8_t*>(out_ + kPoolBytes / 2);
     product.x.dtype = DType::kFloat8E4M3;
-    product.settled = false;
     launch_quantize(call, product.quantization, DType::kBFloat16, Granularity::kTensor, false,
                     prefetch_of(product, prefetching));
     if (prefetching.blocks > 0) plan.prefetching = {};

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import hopkern
+from hopkern.compat.flashrt import bf16_fp8_linear_bias_bf16
 from ops.linear.oracle import (
     FP8,
     SCHEMES,
@@ -143,6 +144,26 @@ def test_a_graph_loads_no_weight_that_an_earlier_product_is_writing(device, part
         result = products(lambda: None)
     for _ in range(3):
         left.normal_()
+        graph.replay()
+        assert torch.equal(result, products(torch.cuda.synchronize))
+
+
+@pytest.mark.parametrize("m", [4, 100])
+def test_a_graph_loads_no_weight_that_is_being_quantized(device, m):
+    first, second = (Problem.random(device, rows, 2048, 2048, "tensor") for rows in (2048, m))
+    bias, scale = second.bias, first.input_scale
+    codes = torch.empty_like(second.weight)
+
+    def products(pause):
+        bf16_fp8_linear_bias_bf16(first.x, first.weight, bias, scale, scale, input_fp8=codes)
+        pause()
+        return hopkern.fp8_linear(second.x, codes, scale, input_scale=scale)
+
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = products(lambda: None)
+    for _ in range(3):
+        first.x.normal_()
         graph.replay()
         assert torch.equal(result, products(torch.cuda.synchronize))
 

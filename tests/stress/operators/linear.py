@@ -72,9 +72,9 @@ _EDGES = [
 ]
 # M x K x N for which the planner takes each 16-bit kernel, and each kind of cluster.
 _TILES = """
-    1x528x24 1x144x1408 2x144x4232 4x144x6376 148x144x1432 154x144x4584 488x272x3776 1849x144x824
-    129x144x8680 850x1040x208 1099x144x328 2809x528x200 2739x144x200 642x272x400 293x1040x11000
-    362x144x6584 2959x144x552
+    265x144x3048 1073x528x248 248x144x8536 2959x144x552 2809x528x200 11x144x7800 1x144x24 1x144x1072
+    2x144x4232 1476x4112x200 149x144x1840 155x144x4560 260x144x3616 129x144x8680 1513x2064x168
+    1421x144x560 1x272x24 1x528x24 293x1040x11000
 """
 _TILE_EDGES = [
     {"leading": [m], "k": k, "n": n, "residual": True}
@@ -83,10 +83,10 @@ _TILE_EDGES = [
 _COARSE_EDGES = [
     {"leading": [m], "k": 144, "n": n, "scheme": "channel", "coarse": True, **options}
     for m, n, options in [
-        (1103, 944, {"dtype": torch.float16, "residual": True}),
-        (343, 7136, {"activation": "gelu", "fp8_out": True}),
+        (2628, 872, {"dtype": torch.float16, "residual": True}),
+        (68, 25928, {"activation": "gelu", "fp8_out": True}),
         (70, 28736, {"activation": "silu", "fp8_out": True}),
-        (1218, 1320, {"fp32_out": True, "residual": True}),
+        (2884, 552, {"fp32_out": True, "residual": True}),
     ]
 ]
 _FULL = [

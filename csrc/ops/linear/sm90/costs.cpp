@@ -61,7 +61,9 @@ class Model {
     const double column = !promotes()          ? costs_.column_16_bit
                           : problem_.swappable ? costs_.column_fp8
                                                : costs_.column_scaled;
-    const double bare = plan_.groups * (costs_.group + column * plan_.width);
+    const double bare =
+        plan_.groups *
+        (costs_.group + (column + (is_split() ? costs_.split_column : 0)) * plan_.width);
     // A long launch meets the power limit, where each request's energy slows the products too.
     const double work = 1.0 * problem_.rows * problem_.channels * problem_.blocks();
     const double heat = work / (work + costs_.heating * 1e9);
@@ -79,14 +81,18 @@ class Model {
                            : bytes % 32 == 0 ? costs_.whole_sectors
                                              : costs_.cut_sectors;
     // `readers` clusters need these rows, and `sharers` blocks of each get them by one multicast.
-    const auto requests = [&](double rows, int readers, int sharers) {
+    const auto requests = [&](double rows, int readers, int sharers, double merged) {
       const double first = bytes % 128 == 0 && sharers == 1 ? 1.0 / readers : 1.0;
-      return rows / sharers * (first + (1 - first) * costs_.merged);
+      return rows / sharers * (first + (1 - first) * merged);
     };
     const Cluster& cluster = plan_.cluster;
+    // Tiles go down the rows first, so neighbours have the same weight, and x only if that is one
+    // tile.
+    const double x_merged = row_clusters(problem_, plan_) == 1 ? costs_.merged : costs_.merged_afar;
     return (busy_ + (1 - busy_) * costs_.crowding) * request *
-           (requests(rows_, channel_clusters(problem_, plan_), cluster.channels) +
-            requests(plan_.tile_channels, row_clusters(problem_, plan_), cluster.rows));
+           (requests(rows_, channel_clusters(problem_, plan_), cluster.channels, x_merged) +
+            requests(plan_.tile_channels, row_clusters(problem_, plan_), cluster.rows,
+                     costs_.merged));
   }
 
   // One warpgroup's pace, however idle the rest of the SM is.
@@ -123,7 +129,8 @@ class Model {
   [[nodiscard]] double start() const {
     const double late = (is_split() ? costs_.late_start : costs_.persistent_start) +
                         (plan_.cluster.size() > 1 ? costs_.late_cluster : 0);
-    return costs_.launch + costs_.full_launch * busy_ + (tiles_ < resident_ ? 0 : late) +
+    return costs_.launch + (plan_.overlaps ? 0 : costs_.no_overlap) + costs_.full_launch * busy_ +
+           (tiles_ < resident_ ? 0 : late) +
            (multicasts() && !is_split() ? costs_.shared_start : 0) +
            staggered() * costs_.staggered_start +
            (is_split() ? (waves_ - 1) * costs_.next_wave : 0);

@@ -53,11 +53,15 @@ Prefetching prefetching_for(const Problem& problem, const Plan& plan) {
   return {static_cast<int>(std::min<double>(blocks, room)), pause};
 }
 
-// A block with a whole SM starts late, and its x must not queue behind much of the weight. Between
-// the sizes that the stages hold whole and those that hide any gap, too many hold up the previous
-// launch.
-int early_stages_for(const Problem& problem, const Plan& plan) {
-  if (resident_blocks(plan.groups, plan.width) == 1) return 2;
+// Loads ahead hold up the running launch's, and this one's x queues behind them. So there are few
+// where a block starts late, or has many rows of x and a neighbour of that launch on every SM. They
+// fill every stage where those hold most of the weight, and where DRAM is all that counts.
+int early_stages_for(const Problem& problem, const Plan& plan, const Capacity& capacity) {
+  const int64_t blocks = count_blocks(problem, plan);
+  const bool starts_late =
+      resident_blocks(plan.groups, plan.width) == 1 || (plan.prepared && plan.exclusive);
+  const bool has_neighbours = blocks > capacity[0] / 2 && blocks <= capacity[0];
+  if (starts_late || (has_neighbours && problem.rows > kShortRows)) return 2;
   const bool is_between = weight_bytes(problem) > 5 * kMegabyte && !has_large_weight(problem);
   return is_between ? 5 : SplitLayout::kMaxStages;
 }
@@ -76,6 +80,7 @@ bool has_sms_enough(const Problem& problem, const Plan& plan, const Capacity& ca
 Plan after_preparing(const Problem& problem, Plan plan, const Capacity& capacity) {
   plan.prepared = true;
   plan.exclusive = has_sms_enough(problem, plan, capacity);
+  plan.early_stages = early_stages_for(problem, plan, capacity);
   return plan;
 }
 
@@ -120,6 +125,7 @@ class Candidates {
       // Clusters of 8 that share their SMs land unevenly.
       if (plan.cluster.size() == 8 && count_blocks(problem_, plan) > capacity_[3]) continue;
       plan.overlaps = plan.kernel == Kernel::kSplit || gains_by_overlap(plan);
+      plan.early_stages = early_stages_for(problem_, plan, capacity_);
       plans.push_back(plan);
       if (problem_.fp8 && !plan.fused) plans.push_back(after_preparing(problem_, plan, capacity_));
     }
@@ -142,7 +148,6 @@ class Candidates {
       const bool is_widest = channels == width || problem_.block_channels > 0;
       if (!is_widest && count_blocks(problem_, plan) > 4 * int64_t{capacity_[0]}) continue;
       plan.prefetching = prefetching_for(problem_, plan);
-      plan.early_stages = early_stages_for(problem_, plan);
       // A small weight that several tiles read should stay until the last has it.
       plan.streams = rows >= problem_.rows || !has_small_weight(problem_);
       add(plan);

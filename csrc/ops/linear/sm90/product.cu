@@ -69,7 +69,12 @@ void launch_product(const gpu::Call& call, const Product& product, const Plan& p
   } else if (plan.kernel == Kernel::kSwapped) {
     (fp8 ? launch_swapped_fp8 : launch_swapped_16_bit)(call, product, plan);
   } else {
-    (fp8 ? launch_split_fp8 : launch_split_16_bit)(call, product, plan);
+    // A prefetch of the lines that the stages are about to load only delays them.
+    const bool repeats = product.settled && plan.prefetching.pause == 0 &&
+                         plan.early_stages == SplitLayout::kMaxStages;
+    Plan own = plan;
+    if (repeats) own.prefetching = {};
+    (fp8 ? launch_split_fp8 : launch_split_16_bit)(call, product, own);
   }
 }
 

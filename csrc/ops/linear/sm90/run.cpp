@@ -272,26 +272,36 @@ Plan prepare_16_bit(Call& call, const LinearArgs& args, const Plans& plans, Prod
   return plans.prepared;
 }
 
-// A product lets the next launch start only once all before itself have ended. So the next one may
-// load its weight at once, unless this one writes that. Only a graph can tell what follows what.
-void launch_in_sequence(const Call& call, const LinearArgs& args, Product& product,
-                        const Plan& plan) {
-  thread_local struct {
-    std::optional<gpu::GraphNode> node;
-    Tensor out;
-    std::optional<Tensor> input_fp8;
-  } previous;
-  const auto is_written = [&](const Tensor& weight) {
-    return may_overlap(weight, previous.out) ||
-           (previous.input_fp8 && may_overlap(weight, *previous.input_fp8));
-  };
-  product.settled = previous.node && previous.node == gpu::last_node(call.stream()) &&
-                    !is_written(args.main.weight) &&
-                    (args.value == nullptr || !is_written(args.value->weight));
-  launch_product(call, product, plan);
-  previous.node = gpu::last_node(call.stream());
-  if (previous.node) previous = {previous.node, product.out, args.options.input_fp8};
-}
+// The last product that this thread captured into a graph. It lets later launches start only once
+// all before itself have ended. So a call that follows it may load its weight at once, unless one
+// of the two writes that. Outside a graph, nothing tells what follows what.
+class LastProduct {
+ public:
+  // Before the call's launches that prepare x, which write only scratch and input_fp8.
+  [[nodiscard]] bool settles(const Call& call, const LinearArgs& args) const {
+    if (!node_ || node_ != gpu::last_node(call.stream())) return false;
+    const auto is_written = [&](const Channels& channels) {
+      const auto by = [&](const std::optional<Tensor>& output) {
+        return output && may_overlap(channels.weight, *output);
+      };
+      return by(out_) || by(input_fp8_) || by(args.options.input_fp8);
+    };
+    return !is_written(args.main) && (args.value == nullptr || !is_written(*args.value));
+  }
+
+  // Right after the product's launch.
+  void note(const Call& call, const LinearArgs& args, const Product& product) {
+    node_ = gpu::last_node(call.stream());
+    if (!node_) return;
+    out_ = product.out;
+    input_fp8_ = args.options.input_fp8;
+  }
+
+ private:
+  std::optional<gpu::GraphNode> node_;
+  std::optional<Tensor> out_;
+  std::optional<Tensor> input_fp8_;
+};
 
 }  // namespace
 
@@ -314,13 +324,18 @@ void run(sm90::Target /*target*/, const Context& context, const LinearArgs& args
     out.shape[out.rank - 1] = args.out.size(-1);
   }
   Product product = product_of(call, args, out);
+  thread_local LastProduct last;
+  product.settled = last.settles(call, args);
   const Plans& plans = cached_plans(product.problem, capacity_of(call));
   if (may_overlap(product.x, product.out)) {
     const Tensor original = std::exchange(product.x, call.scratch_like(product.x));
     copy(call, product.x, original);
   }
   const Plan plan = (args.is_fp8() ? prepare_fp8 : prepare_16_bit)(call, args, plans, product);
-  if (product.out.numel() > 0) launch_in_sequence(call, args, product, plan);
+  if (product.out.numel() > 0) {
+    launch_product(call, product, plan);
+    last.note(call, args, product);
+  }
   if (needs_padding) copy(call, args.out, out);
   call.finish();
 }

@@ -121,10 +121,9 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
   Work work(params);
   constexpr int kConsumerWarps = C::kConsumers / kWarp;
   // First of all, since DRAM needs the whole of the previous launch's time.
-  const int early = params.early_stages;
   if (threadIdx.x < C::kConsumers) {
-    prefetch_at_once(params.prefetch, work.channel, work.channels, work.block + early,
-                     work.blocks - early, work.row_tile * kConsumerWarps + threadIdx.x / kWarp,
+    prefetch_at_once(params.prefetch, work.channel, work.channels, work.block, work.blocks,
+                     work.row_tile * kConsumerWarps + threadIdx.x / kWarp,
                      params.row_tiles * kConsumerWarps);
   }
   work.member.rank = uniform(work.member.rank);  // or it is found again at the end
@@ -177,8 +176,8 @@ __global__ void __launch_bounds__(C::kThreads, C::kResident)
   if constexpr (C::kMovesRegisters) shrink_registers<32>();
   if (warp == kConsumerWarps && work.blocks > 0 && elect_one()) produce(params, work, shared);
   if (warp == kConsumerWarps + 1 && params.prefetch.pause > 0) {
-    prefetch_slowly(params.prefetch, work.channel, work.channels, work.block + early, work.row_tile,
-                    params.row_tiles, shared.pipeline.full[work.stage]);
+    prefetch_slowly(params.prefetch, work.channel, work.channels, work.block + params.early_stages,
+                    work.row_tile, params.row_tiles, shared.pipeline.full[work.stage]);
   }
   __syncwarp();
   if (params.meets) cluster_arrive_relaxed();
