@@ -223,8 +223,8 @@ const split_kv::Variant* split_kv_variant(const Params& p, const AttentionArgs& 
       p.geometry.group.value > kDecodeRows || (args.cache && !has_whole_vectors(*args.cache))) {
     return nullptr;
   }
-  const Tensor& k = args.cache ? args.cache->k : *args.k;
-  const Tensor& v = args.cache ? args.cache->v : *args.v;
+  const Tensor k = args.cache ? args.cache->k : args.k.value_or(args.q);
+  const Tensor v = args.cache ? args.cache->v : args.v.value_or(args.q);
   for (const split_kv::Variant& variant : split_kv::variants(k.dtype)) {
     if (k.size(-1) > variant.key_size || v.size(-1) > variant.value_size) continue;
     return variant.needs_v_in_k && !begins(v, k) ? nullptr : &variant;

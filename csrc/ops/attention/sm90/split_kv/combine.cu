@@ -41,8 +41,8 @@ class Row {
     const attn::Params& call = p_.call;
     if (!call.sinks) return;
     const float sink =
-        kLog2E * (call.sinks_are_fp32 ? static_cast<const float*>(call.sinks)[head_]
-                                      : float{static_cast<const T*>(call.sinks)[head_]});
+        kLog2E * (call.sinks_are_fp32 ? __ldcg(static_cast<const float*>(call.sinks) + head_)
+                                      : peek(call.sinks, head_));
     max_ = fmaxf(max_, sink);
     sum_ = fast_exp2(sink - max_);
   }
@@ -58,15 +58,16 @@ class Row {
 #pragma unroll 1
     for (int key = greater(scorer.first_key, sequence_.cached); key < scorer.end_key; ++key) {
       const int row = sequence_.k_start + key - sequence_.cached;
-      const auto* values = reinterpret_cast<const T*>(call.v.row(batch_, row, kv_head)) + column_;
+      const char* values = call.v.row(batch_, row, kv_head);
       Columns<kColumns> value{};
 #pragma unroll
-      for (int i = 0; i < kColumns; ++i) value.at[i] = exists() ? float{values[i]} : 0;
+      for (int i = 0; i < kColumns; ++i) value.at[i] = exists() ? peek(values, column_ + i) : 0;
       const auto* keys = reinterpret_cast<const uint2*>(call.k.row(batch_, row, kv_head));
       float product = 0;
 #pragma unroll 2
       for (int i = lane_index(); 4 * i < call.key_size; i += kWarp) {
-        product = dot(query[i].y, keys[i].y, dot(query[i].x, keys[i].x, product));
+        const uint2 q = __ldcg(query + i), k = __ldcg(keys + i);
+        product = dot(q.y, k.y, dot(q.x, k.x, product));
       }
       const float score = scorer(lane_sum(product), key, call.softcap > 0);
       raise_max(score);
@@ -117,6 +118,11 @@ class Row {
   static constexpr int kLoads = kColumns == 1 ? kWarp : 4;  // in flight
 
   HOPKERN_DEVICE bool exists() const { return column_ < p_.call.output.value_size; }
+
+  // What is read before the wait goes past the L1 cache, which only the wait is sure to refresh.
+  HOPKERN_DEVICE static float peek(const void* row, int i) {
+    return unpack<T>(__ldcg(static_cast<const uint16_t*>(row) + i)).x;
+  }
 
   HOPKERN_DEVICE static float dot(uint32_t a, uint32_t b, float sum) {
     return fmaf(unpack<T>(a).y, unpack<T>(b).y, fmaf(unpack<T>(a).x, unpack<T>(b).x, sum));
@@ -186,7 +192,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, kResidentBlocks)
     const int batch = params.tokens.quotient(place);
     const int column = (params.parts.remainder(item) * kWarp + lane_index()) * kColumns;
     // All but the split-KV kernel have ended, and that writes only scratch.
-    const Sequence sequence = read_sequence(p.call, batch);
+    const Sequence sequence = peek_sequence(p.call, batch);
     const int queries = uniform(sequence.queries <= p.plan.most_queries ? sequence.queries : 0);
 #pragma unroll 1
     for (int token = params.tokens.remainder(place); token < queries;
