@@ -2,7 +2,7 @@
 //   L = log2 Σ 2^Lᵢ,  O = Σ 2^(Lᵢ − L) Oᵢ
 //
 // A warp has 32 or 128 columns of a row, which give the same bits. The first is for a few rows in
-// many splits, where it has four times as many of them in flight.
+// many splits, of which it has more in flight.
 #include <algorithm>
 
 #include "gpu/launch.cuh"
@@ -115,7 +115,7 @@ class Row {
   }
 
  private:
-  static constexpr int kLoads = kColumns == 1 ? kWarp : 4;  // in flight
+  static constexpr int kLoads = kColumns == 1 ? kWarp : 2;  // in flight
 
   HOPKERN_DEVICE bool exists() const { return column_ < p_.call.output.value_size; }
 
@@ -178,8 +178,10 @@ class Row {
   Columns<kColumns> out_{};
 };
 
+// With many rows it takes half of an SM's registers, so that the next call's blocks can start.
 template <class T, int kColumns>
-__global__ void __launch_bounds__(kWarps* kWarp, kResidentBlocks)
+__global__ void __launch_bounds__(kWarps* kWarp,
+                                  kColumns == 1 ? kResidentBlocks : 2 * kResidentBlocks)
     combine_splits_kernel(const __grid_constant__ CombineParams params) {
   release_next_grid();
   const Params& p = params.split;

@@ -16,7 +16,7 @@ constexpr int kMostSplits = 2;  // of a job with several heads
 // What DRAM can bring each SM between two calls. The keys are spread out, so that DRAM has the
 // others to read while the blocks take these from the L2 cache.
 constexpr int kPrefetchedBytes = 192 << 10;
-constexpr int kLongestPrefetchStride = 8;
+constexpr int kLongestPrefetchStride = 16;
 
 // A block's second task starts with an empty ring. So where lengths are alike, it is better to
 // leave a few blocks out than to cut every share across two jobs.
