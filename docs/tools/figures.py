@@ -43,8 +43,8 @@ GROUPS = {
     "Attention, both passes, other shapes": ("backward: other", False),
     "Delta rule, forward": ("delta: .*passes=forward", True),
     "Delta rule, both passes": ("delta: .*passes=both", True),
-    STEP: ("delta: (?!.*recipes).*: step", True),
-    RECIPES: ("delta: .*recipes", False),
+    STEP: ("delta: .*LoRA step", True),
+    RECIPES: ("delta: (.*recipes|own shapes: step)", False),
     TOKEN: ("generate: a token", False),
     "Generation, the first token": ("generate: the first", False),
     "Linear, few rows": ("linear: few", True),
@@ -193,8 +193,8 @@ def pages(root: Path = ROOT) -> dict[str, str]:
     if groups:
         blocks["headline"] = f"![{description(headers[0].device, groups)}]({CHART})"
         blocks.update({"setup": setup(headers), "speed-ups": speedups(groups)})
-    if STEP in groups:
-        blocks["step errors"] = step_errors(groups[STEP][0])
+    if steps := groups.get(RECIPES) or groups.get(STEP):
+        blocks["step errors"] = step_errors(steps[0])
 
     def fill(match: re.Match[str]) -> str:
         return "\n\n".join(filter(None, [match[1], blocks[match[2]], "<!-- end -->"]))

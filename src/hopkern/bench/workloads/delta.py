@@ -270,8 +270,6 @@ def _rows(full: bool, on_gpu: bool) -> Sections:
         steps = [256, 512] if full else [256]
     length = steps[len(steps) // 2]
     recipes = [
-        Step(tokens=length),
-        Step(tokens=steps[-1] if on_gpu else steps[0]),
         Step(tokens=512 if on_gpu else steps[0], varying=True),
         Step(tokens=length, documents=8),
         *(Step(tokens=length, recipe=recipe) for recipe in get_args(Recipe)[1:]),
