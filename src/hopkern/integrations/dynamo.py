@@ -16,7 +16,7 @@ def register_on_import() -> None:
 
 
 def _register() -> None:
-    torch.compiler.assume_constant_result(fall_back)  # type: ignore[no-untyped-call]
+    torch.compiler.assume_constant_result(fall_back)
     for name in ("__torch_function__", "__torch_dispatch__"):
         handler = torch.compiler.disable(getattr(FP8Weight, name).__func__)
         setattr(FP8Weight, name, classmethod(handler))
