@@ -79,7 +79,7 @@ def test_a_refused_update_leaves_the_pool_alone(device):
         ours(**call, state_indices=indices * 0 + 1)
     with pytest.raises(ValueError, match="initial_state must be a pool"):
         ours(**{**call, "initial_state": None}, state_indices=indices)
-    with pytest.raises(TypeError, match="initial_state must be float32 or .*, got int32"):
+    with pytest.raises(TypeError, match=r"initial_state must be float32 or .*, got int32"):
         ours(**{**call, "initial_state": before.int()}, state_indices=indices)
     with pytest.raises(
         ValueError, match="state_indices must be None in a call that needs gradients"
