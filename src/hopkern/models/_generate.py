@@ -69,8 +69,11 @@ class Generating(Replacement):
 
         cache, as_dict = cache_in(kwargs), config.return_dict_in_generate
         keeps_cache = as_dict or getattr(cache, "_is_user_defined", False)
+        # After the prompt, this copy would wait for it.
+        placed_padding = padding.to(decoder.embedding.device)
         if _is_plain_prompt(input_ids, padding, config, kwargs):
-            last, caches = _run_prompt(text, decoder, input_ids, padding, kwargs["position_ids"])
+            given = placed_padding if padding.any() else None
+            last, caches = _run_prompt(text, decoder, input_ids, given, kwargs["position_ids"])
             length = input_ids.shape[1]
             if keeps_cache:
                 _generation_cache.fill(cache, caches, length)
@@ -84,7 +87,7 @@ class Generating(Replacement):
         angles = partial(_later_angles, text, decoder, kwargs["position_ids"], len(padding))
         generation = Generation(
             decoder,
-            Prompt(last, caches, length, padding.to(last.device), angles),
+            Prompt(last, caches, length, placed_padding, angles),
             sampler,
             keeps_cache=keeps_cache,
             keeps_logits=as_dict and (config.output_logits or config.output_scores),
@@ -227,13 +230,11 @@ def _is_plain_prompt(ids: Tensor, padding: Tensor, config: Any, kwargs: dict[str
 
 
 def _run_prompt(
-    text: Any, decoder: Decoder, ids: Tensor, padding: Tensor, positions: Tensor
+    text: Any, decoder: Decoder, ids: Tensor, padding: Tensor | None, positions: Tensor
 ) -> tuple[Tensor, list[KeyValues | Recurrence]]:
     device = decoder.embedding.device
     angles = _angles(text, decoder, positions.to(device), len(ids))
-    return prompt.run(
-        decoder, ids.to(device), padding.to(device) if padding.any() else None, *angles
-    )
+    return prompt.run(decoder, ids.to(device), padding, *angles)
 
 
 def _angles(text: Any, decoder: Decoder, positions: Tensor, rows: int) -> tuple[Tensor, Tensor]:

@@ -111,10 +111,12 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
   float* const stored =
       p.state + ((row * p.heads + head) * p.key_size + warp * kKeys) * p.value_size + 4 * lane;
   const int keys = has_values ? p.key_size - warp * kKeys : 0;
-  float4 state[kKeys];
+  float4
+      state[kKeys];  // It is not needed again for a whole step, so the L2 cache may drop it first.
 #pragma unroll
   for (int i = 0; i < kKeys; ++i) {
-    state[i] = i < keys ? *reinterpret_cast<const float4*>(stored + i * p.value_size) : float4{};
+    state[i] =
+        i < keys ? __ldcs(reinterpret_cast<const float4*>(stored + i * p.value_size)) : float4{};
   }
   // Half the threads take a channel of q and one of v, and the others one of k.
   const int place = thread % kSize;
@@ -170,8 +172,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, 2)
 #pragma unroll
   for (int i = 0; i < kKeys; ++i) {
     if (i >= keys) continue;
-    *reinterpret_cast<float4*>(stored + i * p.value_size) =
-        multiply_add(k[i], update, times(decay, state[i]));
+    __stcs(reinterpret_cast<float4*>(stored + i * p.value_size),
+           multiply_add(k[i], update, times(decay, state[i])));
   }
   if (warp == 0) {
     const float4 out =

@@ -9,7 +9,8 @@
 
 namespace hopkern::projection {
 
-template <class T>
+// The loads of kRows rows are in flight together.
+template <class T, int kRows>
 class Adapters {
  public:
   HOPKERN_DEVICE Adapters(const Params& p, const Block& block) : p_(p), block_(block) {}
@@ -18,10 +19,12 @@ class Adapters {
     release_next_grid();
     prefetch_b();
     do_jobs();
-    Ranks b = load_b(0, 0);
+    Ranks b{};
+    if (kRows == 1) b = load_b(0, 0);
     // The jobs take about as long as that. To ask any sooner would only hold their results up.
     named_sync(kInputMade, all_but_producer());
     gather_low();
+    if (kRows > 1) b = load_b(0, 0);  // Any sooner, it would not fit in registers.
     named_sync(kAmongAdapters, kAdapterThreads);
     for (int tile = 0;;) {
       if (tile > 0) named_sync(kSumsRead, all_but_producer());
@@ -35,6 +38,8 @@ class Adapters {
  private:
   static constexpr int kEach = ProjectArgs::kRun / (kWarp * kChannels);  // chunks of a run
   static constexpr int kRanks = ProjectArgs::kRankStep;
+
+  static constexpr uint32_t kMinusZero = 1U << 31;
 
   struct Ranks {
     float at[kRanks];
@@ -73,11 +78,19 @@ class Adapters {
       load_a(a, rank, first_chunk);
       wait_for_previous_grid();
       const int next = take_job();
+      const int end = lesser(first_row + p_.jobs.rows, p_.rows);
 #pragma unroll 1
-      for (int row = first_row; row < lesser(first_row + p_.jobs.rows, p_.rows); ++row) {
-        const auto bits = bits_as<uint32_t>(lane_sum(dot(a, row, first_chunk)));
-        if (lane_index() == 0)
-          published(row, run, rank) = bits == 0 ? bits_as<uint32_t>(-0.0F) : bits;
+      for (int row = first_row; row < end; row += kRows) {
+        uint4 x[kRows][kEach];
+#pragma unroll
+        for (int i = 0; i < kRows; ++i) load_x(x[i], lesser(row + i, end - 1), first_chunk);
+#pragma unroll
+        for (int i = 0; i < kRows; ++i) {
+          const auto bits =
+              bits_as<uint32_t>(lane_sum(dot(a, x[i], lesser(row + i, end - 1), first_chunk)));
+          if (lane_index() == 0 && row + i < end)
+            published(row + i, run, rank) = bits == 0 ? kMinusZero : bits;
+        }
       }
       job = uniform(next);
     }
@@ -108,13 +121,16 @@ class Adapters {
     }
   }
 
-  HOPKERN_DEVICE float dot(const Channels (&a)[kEach], int row, int first_chunk) const {
-    uint4 bits[kEach];
+  HOPKERN_DEVICE void load_x(uint4 (&bits)[kEach], int row, int first_chunk) const {
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       const int chunk = first_chunk + i * kWarp;
       bits[i] = chunk < p_.chunks ? p_.x[row * p_.chunks + chunk] : uint4{};
     }
+  }
+
+  HOPKERN_DEVICE float dot(const Channels (&a)[kEach], const uint4 (&bits)[kEach], int row,
+                           int first_chunk) const {
     float sums[kEach]{};
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
@@ -135,33 +151,38 @@ class Adapters {
       const Part& part = p_.parts[block_.part + (place >= first)];
       const int rank = place >= first ? place - first : place;
 #pragma unroll 1
-      for (int row = thread() / kWarp; row < block_.rows; row += kAdapterThreads / kWarp) {
-        shared_at<float>(p_.plan.offsets.low)[row * ranks + place] =
-            rank < part.rank ? add_runs(block_.first_row + row, part.first_rank + rank) : 0;
+      for (int row = thread() / kWarp * kRows; row < block_.rows;
+           row += kAdapterThreads / kWarp * kRows) {
+        float sums[kRows]{};
+        if (rank < part.rank) add_runs(sums, row, part.first_rank + rank);
+#pragma unroll
+        for (int i = 0; i < kRows; ++i) {
+          if (row + i < block_.rows)
+            shared_at<float>(p_.plan.offsets.low)[(row + i) * ranks + place] = sums[i];
+        }
       }
     }
   }
 
-  HOPKERN_DEVICE float add_runs(int row, int rank) const {
-    constexpr int kBatch = 8;
-    float sum = 0;
+  HOPKERN_DEVICE void add_runs(float (&sums)[kRows], int row, int rank) const {
+    constexpr int kRuns = kRows == 1 ? 8 : 4;
 #pragma unroll 1
     for (int first = 0; first < p_.jobs.runs.value;) {
-      uint32_t bits[kBatch];
+      uint32_t bits[kRows * kRuns];
       bool is_whole = true;
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        bits[i] = first + i < p_.jobs.runs.value ? published(row, first + i, rank)
-                                                 : bits_as<uint32_t>(-0.0F);
+      for (int i = 0; i < kRows * kRuns; ++i) {
+        const int own_row = row + i / kRuns, run = first + i % kRuns;
+        const bool exists = own_row < block_.rows && run < p_.jobs.runs.value;
+        bits[i] = exists ? published(block_.first_row + own_row, run, rank) : uint32_t{kMinusZero};
       }
 #pragma unroll
       for (const uint32_t each : bits) is_whole &= each != 0;
       if (!is_whole) continue;
 #pragma unroll
-      for (const uint32_t each : bits) sum += bits_as<float>(each);
-      first += kBatch;
+      for (int i = 0; i < kRows * kRuns; ++i) sums[i / kRuns] += bits_as<float>(bits[i]);
+      first += kRuns;
     }
-    return sum;
   }
 
   HOPKERN_DEVICE void prefetch_b() const {

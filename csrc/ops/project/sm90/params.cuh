@@ -56,6 +56,7 @@ struct Params {
   int part_count, rows, chunks, width;
   int output_shift;  // log2 of a tile's outputs
   bool is_swiglu, is_fp32_out, is_settled;
+  bool prefetches;  // into the L2 cache, the stages that it has no room for
 };
 
 template <class Element>

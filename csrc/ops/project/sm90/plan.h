@@ -66,24 +66,15 @@ inline int count_steps(const Plan& plan, int64_t chunks, bool is_fp8) {
   return static_cast<int>(ceil_div(chunks, (is_fp8 ? 2 : 1) * kPlanes * kPanels * plan.slices));
 }
 
-// A block on each SM leaves room for the next launch's. But weights that take far longer than a
-// block can load ahead arrive sooner with every SM full.
-inline int64_t count_places(const Workload& work) {
-  constexpr int kMostBytes = 200 * 1024;  // for each SM: about twice what a block loads ahead
-  int64_t bytes = 0;
-  for (const int64_t each : work.channels) bytes += each * work.chunks * (work.has_fp8 ? 8 : 16);
-  return work.multiprocessors * (bytes > int64_t{work.multiprocessors} * kMostBytes ? 2 : 1);
-}
-
 // With as few tiles as will do.
-inline void share_tiles(Plan& plan, const Workload& work) {
+inline void share_tiles(Plan& plan, const Workload& work, int64_t places) {
   const auto count_blocks = [&](int64_t tiles) {
     int64_t blocks = 0;
     for (const int64_t each : work.channels) blocks += ceil_div(count_tiles(plan, each), tiles);
     return blocks;
   };
-  const int64_t most = std::max<int64_t>(count_places(work) / ceil_div(work.rows, plan.block_rows),
-                                         std::ssize(work.channels));
+  const int64_t most =
+      std::max<int64_t>(places / ceil_div(work.rows, plan.block_rows), std::ssize(work.channels));
   int64_t tiles = ceil_div(count_blocks(1), most);
   while (count_blocks(tiles) > most) ++tiles;
   plan.block_tiles = static_cast<int>(tiles);
@@ -140,13 +131,15 @@ inline int64_t cost_of(const Plan& plan, const Workload& work) {
          work.chunks * kChunkBytes * plan.block_rows * 2;
 }
 
-// Nothing if one row leaves no room for the weights.
-inline std::optional<Plan> make_plan(const Workload& work) {
-  if (std::max(work.chunks * kChunkBytes, work.block_ranks * 4) > gpu::kMaxSharedBytes) return {};
+inline std::optional<Plan> plan_for_places(const Workload& work, int64_t places) {
   const int terms = work.has_fp8 ? 2 : 1;
   std::optional<Plan> best;
   int64_t least = std::numeric_limits<int64_t>::max();
-  for (int slices = 1; slices <= kMostSlices / (work.is_swiglu ? 2 : 1); slices *= 2) {
+  // A box has eight lines at least. And in a small product, each block adds to the crowd that asks
+  // for x and `low`.
+  const bool is_crowded = places == work.multiprocessors;
+  for (int slices = 1; slices <= kMostSlices / (work.is_swiglu || is_crowded ? 2 : 1);
+       slices *= 2) {
     for (int most = kMostColumns / (slices * terms); most > 0; most /= 2) {
       Plan plan{.block_rows = static_cast<int>(ceil_div(work.rows, ceil_div(work.rows, most))),
                 .slices = slices,
@@ -154,13 +147,24 @@ inline std::optional<Plan> make_plan(const Workload& work) {
       const bool has_few =
           plan.block_rows <= kFewRows && plan.block_rows * slices * terms <= kFewColumns;
       plan.columns = has_few ? kFewColumns : kMostColumns;
-      share_tiles(plan, work);
+      share_tiles(plan, work, places);
       if (!fit_stages(plan, work)) continue;
       if (const int64_t cost = cost_of(plan, work); cost < least) least = cost, best = plan;
       break;
     }
   }
   return best;
+}
+
+// A block on each SM leaves room for the next launch's. But weights that are far more than it can
+// load ahead arrive sooner with two on each. Nothing if one row leaves no room for the weights.
+inline std::optional<Plan> make_plan(const Workload& work) {
+  if (std::max(work.chunks * kChunkBytes, work.block_ranks * 4) > gpu::kMaxSharedBytes) return {};
+  constexpr int64_t kMostBytes = 150 * 1024;  // for each SM: half as much again as it loads ahead
+  const int64_t sms = work.multiprocessors;
+  int64_t bytes = 0;
+  for (const int64_t each : work.channels) bytes += each * work.chunks * (work.has_fp8 ? 8 : 16);
+  return plan_for_places(work, bytes > sms * kMostBytes ? 2 * sms : sms);
 }
 
 }  // namespace hopkern::projection

@@ -28,6 +28,10 @@ HOPKERN_DEVICE void produce(const Params& p, const Block& block) {
     for (int step = 0; step < steps; ++step) {
       if (lap > 0) {
         release_next_grid();
+        if (p.prefetches && lap == 1 && stage == 0 && has_box) {
+          for (int i = step; i < lesser(step + kConsumers, steps); ++i)
+            tma_prefetch(map, first_k(i), tile << p.output_shift);
+        }
         empty_barrier(p, stage).wait((lap - 1) % 2);
       } else if (stage >= kWindow) {
         full_barrier(p, stage - kWindow).wait(0);

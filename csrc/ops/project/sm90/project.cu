@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(3 * kWarpgroup, 2)
   if (warp == kConsumerWarps) {
     produce(p, block);
   } else if (warp > kConsumerWarps) {
-    Adapters<T>(p, block).run();
+    Adapters<T, kColumns == kFewColumns ? 1 : 4>(p, block).run();
   } else if (p.parts[block.part].scale) {
     Consumer<T, true, kColumns>(p, block).run();
   } else {
@@ -158,6 +158,7 @@ Params params_of(Call& call, const ProjectArgs& args) {
     part.first_channel = std::exchange(channels, channels + part.channels);
     part.first_rank = std::exchange(ranks, ranks + part.rank);
   }
+  p.prefetches = plan.blocks <= work.multiprocessors;  // Otherwise DRAM is busy as it is.
   p.jobs = jobs_of(args, plan, ranks);
   p.is_settled = describe.is_settled();
   return p;

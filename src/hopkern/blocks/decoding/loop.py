@@ -53,10 +53,11 @@ class KeyValues:
     scale: float  # of the scores
     both: Tensor | None = None  # of which those are the halves, once it has grown
 
-    def grow(self, length: int, capacity: int) -> None:
+    def grow(self, capacity: int) -> None:
+        """Once it is full."""
         both = self.keys.new_empty(2, self.keys.shape[0], capacity, *self.keys.shape[2:])
-        both[0, :, :length], both[1, :, :length] = self.keys[:, :length], self.values[:, :length]
-        self.keys, self.values, self.both = both[0], both[1], both
+        torch.stack([self.keys, self.values], out=both.narrow(2, 0, self.keys.shape[1]))
+        self.both, (self.keys, self.values) = both, both.unbind()
 
 
 class Recurrence(NamedTuple):
@@ -153,7 +154,7 @@ class Generation:
         self._capacity = self.length + count
         for cache in self.prompt.caches:
             if isinstance(cache, KeyValues):
-                cache.grow(self.length, self._capacity)
+                cache.grow(self._capacity)
         self._angles = torch.stack([x.transpose(0, 1) for x in self.prompt.angles(done, count)], 1)
         self._angle_rows.zero_()
         starts = self._sequences[:-1] * self._capacity + self.prompt.padding

@@ -28,6 +28,8 @@ from hopkern.ops.project import Part, ProjectArgs, count_zeros, project
 FEW_ROWS = 4
 # It reads the weights again for every 32 rows. Up to here that costs less than more launches do.
 SOME_ROWS = 128
+# A block reads this many values of x in about the time of a launch.
+SMALL_INPUT = 32 * 1024
 
 
 class Input(NamedTuple):
@@ -85,8 +87,13 @@ def multiply(
     is_one = len(linears) == 1 or (is_swiglu and are_alike(first, last))
     is_one = is_one and not first.adapters and not last.adapters
     rows, on_gpu = x.shape[0], has_gpu_kernels(x.device)
-    # The engine has no fp32, in which `patch` tries a family.
-    if (on_gpu and rows <= (FEW_ROWS if is_one else SOME_ROWS)) or x.dtype is torch.float32:
+    # The engine takes one more launch for SwiGLU's norm, or to quantize.
+    is_fp8, most = first.weight.scale is not None, FEW_ROWS if is_one else SOME_ROWS
+    is_sooner = (
+        (is_swiglu or is_fp8) and rows <= 32 and x.numel() <= SMALL_INPUT * (4 if is_fp8 else 1)
+    )
+    # It has no fp32, in which `patch` tries a family.
+    if (on_gpu and (rows <= most or is_sooner)) or x.dtype is torch.float32:
         if h.gate is not None and (h.norm is not None or rows > FEW_ROWS):
             h = h.computed()
         second, third, fourth = [*map(_part, linears[1:]), None, None, None][:3]
