@@ -3,14 +3,17 @@
 import copy
 import pickle
 import warnings
+from unittest import mock
 
 import pytest
 import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from transformers import AutoModelForSequenceClassification
 
 import hopkern
 from checks import assert_accurate
 from hopkern.blocks.lazy_logits import LazyLogits
+from hopkern.ops.attention.operators import attention
 from models.compare import LargestTensor, assert_as_close_as_stock, pooled
 from models.tiny_decoders import FAMILIES, all_fused, decoder
 from models.tiny_qwen import assert_same, packing, padded_batch, patched_copy, step, tokens
@@ -65,6 +68,18 @@ def test_each_packed_document_gives_what_it_gives_alone(family, implementation):
     labels = ids.where(packing("positions", lengths, 1)["position_ids"] > 0, -100)
     inputs = {"input_ids": ids, "labels": labels, **packing("offsets and a mask", lengths, 1)}
     assert_same(step(patched_copy(model), **inputs), map(sum, zip(*alone, strict=True)))
+
+
+@pytest.mark.usefixtures("_fuse_fp32", "_no_fallback")
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_layers_in_pytorchs_checkpoint_wrapper_take_our_attention(family):
+    model, inputs = decoder(family), padded_batch(20)
+    ours = patched_copy(model)
+    for i, layer in enumerate(ours.model.layers):
+        ours.model.layers[i] = checkpoint_wrapper(layer)
+    with mock.patch.object(attention, "_entry", wraps=attention._entry) as entry:
+        assert_same(step(ours, **inputs), step(model, **inputs))
+    assert entry.called
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3"])

@@ -79,11 +79,16 @@ class TextModel(Replacement):
         config = self.config
         if config._attn_implementation != "sdpa" or (self.training and config.attention_dropout):
             return False
-        return all(isinstance(x, DecoderLayer) and x.has_plain_attention() for x in self.layers)
+        return self._has_only_our_layers() and all(x.has_plain_attention() for x in self.layers)
+
+    def _has_only_our_layers(self: Any) -> bool:
+        """PyTorch's checkpoint wrapper passes on every argument and attribute, so it counts too."""
+        layers = (x._modules.get("_checkpoint_wrapped_module", x) for x in self.layers)
+        return all(isinstance(x, DecoderLayer) for x in layers)
 
     def _masks(self: Any, documents: Boundaries, mask: Any, causal: bool | None) -> dict[str, Any]:
         causal = getattr(self.config, "is_causal", True) if causal is None else causal
-        can_relay = self.takes_masks or all(isinstance(x, DecoderLayer) for x in self.layers)
+        can_relay = self.takes_masks or self._has_only_our_layers()
         masks: dict[str, Any] = {"linear_attention": documents.keep}
         keywords: dict[str, Any] = {}
         for kind in (_FULL, _SLIDING) if self._has_layers(_SLIDING) else (_FULL,):
