@@ -16,6 +16,7 @@ import hopkern
 from checks import relative_error
 from hopkern.nn import FP8Linear, _quantize
 from hopkern.ops.linear.operators import fp8_linear
+from hopkern.ops.project import project
 from models.tiny_qwen import qwen
 from ops.linear.oracle import SCHEMES, fp32_quotient, same_bits
 
@@ -247,9 +248,12 @@ def test_patch_and_quantize_in_either_order(device, order, lora):
 
     for step in (hopkern.patch, quantize)[::order]:
         step(model)
-    with mock.patch.object(fp8_linear, "_entry", wraps=fp8_linear._entry) as entry:
+    with (
+        mock.patch.object(fp8_linear, "_entry", wraps=fp8_linear._entry) as engine,
+        mock.patch.object(project, "_entry", wraps=project._entry) as few_rows,
+    ):
         found = model(ids, labels=ids)
-    given = tree_leaves([call.args[1] for call in entry.call_args_list])
+    given = tree_leaves([call.args[1] for call in engine.call_args_list + few_rows.call_args_list])
     assert set(map(id, calls)) <= set(map(id, given))
     assert relative_error(found.logits, stock.logits) < 0.3
     assert relative_error(found.loss, stock.loss) < 0.05
