@@ -16,7 +16,6 @@ import hopkern
 from checks import relative_error
 from hopkern.nn import FP8Linear, _quantize
 from hopkern.ops.linear.operators import fp8_linear
-from hopkern.ops.project import project
 from models.tiny_qwen import qwen
 from ops.linear.oracle import SCHEMES, fp32_quotient, same_bits
 
@@ -248,15 +247,13 @@ def test_patch_and_quantize_in_either_order(device, order, lora):
 
     for step in (hopkern.patch, quantize)[::order]:
         step(model)
-    with (
-        mock.patch.object(fp8_linear, "_entry", wraps=fp8_linear._entry) as engine,
-        mock.patch.object(project, "_entry", wraps=project._entry) as few_rows,
-    ):
-        found = model(ids, labels=ids)
-    given = tree_leaves([call.args[1] for call in engine.call_args_list + few_rows.call_args_list])
+    with mock.patch.object(fp8_linear, "_entry", wraps=fp8_linear._entry) as entry:
+        uncached = model(ids, labels=ids, use_cache=False)
+    given = tree_leaves([call.args[1] for call in entry.call_args_list])
     assert set(map(id, calls)) <= set(map(id, given))
-    assert relative_error(found.logits, stock.logits) < 0.3
-    assert relative_error(found.loss, stock.loss) < 0.05
+    for found in (uncached, model(ids, labels=ids)):  # With a cache, decoding's products run.
+        assert relative_error(found.logits, stock.logits) < 0.3
+        assert relative_error(found.loss, stock.loss) < 0.05
 
 
 @pytest.mark.parametrize("family", ["t5", "wavlm", "eva"])
