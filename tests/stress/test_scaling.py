@@ -49,5 +49,7 @@ def test_ten_times_the_size(device, workload, text, size):
     with torch.cuda.stream(torch.cuda.Stream()):  # The default one cannot be captured.
         small, large = (measure(workload, text.format(n), device) for n in (size, 10 * size))
     assert large[0] <= CLOCK_RATIO * small[0]
-    in_proportion = 1.05 * small[1] * large[2] / small[2]  # The allocator rounds sizes up.
+    # A linear layer's output grows with its rows, and the weight among its bytes does not.
+    growth = 10 if workload == "linear" else large[2] / small[2]
+    in_proportion = 1.05 * small[1] * growth  # The allocator rounds sizes up.
     assert large[1] <= in_proportion + FIXED_BYTES.get(workload, 0)

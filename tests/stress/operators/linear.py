@@ -80,11 +80,12 @@ _TILE_EDGES = [
     {"leading": [m], "k": k, "n": n, "residual": True}
     for m, k, n in (map(int, shape.split("x")) for shape in _TILES.split())
 ]
+# No width needs padding: initcheck would report every byte that a copy reads after TMA stored it.
 _COARSE_EDGES = [
     {"leading": [m], "k": 144, "n": n, "scheme": "channel", "coarse": True, **options}
     for m, n, options in [
         (2628, 872, {"dtype": torch.float16, "residual": True}),
-        (68, 25928, {"activation": "gelu", "fp8_out": True}),
+        (68, 25936, {"activation": "gelu", "fp8_out": True}),
         (70, 28736, {"activation": "silu", "fp8_out": True}),
         (2884, 552, {"fp32_out": True, "residual": True}),
     ]
