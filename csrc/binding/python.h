@@ -48,7 +48,9 @@ struct PyTorch {
 inline PyTorch torch;
 void import_pytorch();
 
-inline bool is_tensor(PyObject* object) { return PyObject_TypeCheck(object, torch.tensor) != 0; }
+inline bool is_tensor(PyObject* object) {
+  return Py_TYPE(object) == torch.parameter || PyObject_TypeCheck(object, torch.tensor) != 0;
+}
 
 // Nothing if the tensor is not strided values in memory: a sparse one, say, or one of vmap's.
 std::optional<DLTensor> borrow(PyObject* tensor);

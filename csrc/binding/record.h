@@ -31,6 +31,7 @@ class Record {
   [[nodiscard]] std::string_view text(Field field) const;
   [[nodiscard]] Record record(Field field) const { return {find(field), survey_}; }
   [[nodiscard]] std::vector<Record> records(Field field) const;  // from a plain tuple
+  [[nodiscard]] PyObject* object(Field field) const { return find(field); }
 
   // False for None, and for a key that a dict lacks.
   [[nodiscard]] bool has(Field field) const { return find(field) != Py_None; }

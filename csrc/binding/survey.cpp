@@ -9,6 +9,15 @@ bool is_true(PyObject* result) { return Owned(checked(result)).get() == Py_True;
 
 }  // namespace
 
+std::optional<DLTensor> plain_memory(PyObject* value) {
+  if (Py_TYPE(value) != torch.tensor && Py_TYPE(value) != torch.parameter) return std::nullopt;
+  const std::optional<DLTensor> memory = borrow(value);
+  // PyTorch cannot negate bools or FP8, and the question takes longer than all the rest.
+  const bool has_sign = memory && memory->dtype.bits > 8;
+  if (has_sign && is_true(PyObject_CallFunctionObjArgs(torch.is_neg, value, nullptr))) return {};
+  return memory;
+}
+
 std::optional<DLTensor> Survey::memory_of(PyObject* tensor) const {
   for (int i = 0; i < count_; ++i) {
     if (tensors_[i] == tensor) return memories_[i];
@@ -16,23 +25,15 @@ std::optional<DLTensor> Survey::memory_of(PyObject* tensor) const {
   return borrow(tensor);
 }
 
-bool Survey::holds_its_values(PyObject* tensor) {
-  const std::optional<DLTensor> memory = borrow(tensor);
-  if (!memory) return false;
-  if (count_ < kCapacity) {
-    tensors_[count_] = tensor;
-    memories_[count_++] = *memory;
-  }
-  // PyTorch cannot negate bools or FP8, and the question takes longer than all the rest.
-  const bool has_sign = memory->dtype.bits > 8;
-  return !has_sign || !is_true(PyObject_CallFunctionObjArgs(torch.is_neg, tensor, nullptr));
-}
-
 int Survey::inspect(PyObject* value, bool has_gradients) {
   if (value == Py_None || PyBool_Check(value)) return 0;
-  const bool is_exact = Py_TYPE(value) == torch.tensor || Py_TYPE(value) == torch.parameter;
-  if (is_exact || is_tensor(value)) {
-    if (!is_exact || !holds_its_values(value)) return kNotPlain;
+  if (is_tensor(value)) {
+    const std::optional<DLTensor> memory = plain_memory(value);
+    if (!memory) return kNotPlain;
+    if (count_ < kCapacity) {
+      tensors_[count_] = value;
+      memories_[count_++] = *memory;
+    }
     return has_gradients && is_true(PyObject_GetAttr(value, torch.requires_grad)) ? kWantsGradient
                                                                                   : 0;
   }

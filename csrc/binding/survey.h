@@ -12,6 +12,9 @@ namespace hopkern::binding {
 inline constexpr int kNotPlain = 1;  // a subclass, a lazy negation, or no memory of its own
 inline constexpr int kWantsGradient = 2;
 
+// Nothing for what is no tensor, or not plain.
+std::optional<DLTensor> plain_memory(PyObject* value);
+
 class Survey {
  public:
   // Of all the tensors in `value`, through tuples and dicts.
@@ -21,8 +24,6 @@ class Survey {
   [[nodiscard]] std::optional<DLTensor> memory_of(PyObject* tensor) const;
 
  private:
-  bool holds_its_values(PyObject* tensor);
-
   static constexpr int kCapacity = 24;
   std::array<PyObject*, kCapacity> tensors_;
   std::array<DLTensor, kCapacity> memories_;

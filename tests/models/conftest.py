@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from hopkern.models import _fusable, _vision
+from hopkern.models import _fusable, _vision, _vision_runs
 from models.tiny_qwen import recording_blocks
 
 
@@ -45,5 +45,7 @@ def calls(monkeypatch):
             found.extend(args._replace(**parts._asdict()) for parts in args.following)
         return result
 
-    monkeypatch.setattr(_vision, "vision_block", record)
+    for module in (_vision, _vision_runs):
+        monkeypatch.setattr(module, "vision_block", record)
+    monkeypatch.setattr(_vision_runs.Memo, "is_due", lambda _: False)  # so that all are read
     return found

@@ -415,7 +415,7 @@ def test_dinov2_runs_several_blocks_a_call(device, calls):
     tiny = encoder("dinov2", mlp_ratio=1, num_hidden_layers=7)
     models = variants(tiny.model(), device, torch.float16)
     together = tiny.run(models[0])
-    assert [len(args.following) for args in calls] == [0, 0, 1, 1, 2, 2, 2]
+    assert [len(args.following) for args in calls] == [1, 1, 3, 3, 3, 3, 0]
     assert torch.equal(together, tiny.run(models[0], return_dict=True))
     for model in models:
         model.encoder.layer[5].norm2.register_forward_hook(lambda _, x, out: -out)

@@ -1,4 +1,11 @@
+#include <array>
+#include <memory>
+#include <tuple>
+#include <utility>
+#include <vector>
+
 #include "binding/entry.h"
+#include "binding/snapshot.h"
 #include "blocks/vision/block.h"
 #include "blocks/vision/embedding.h"
 #include "core/check.h"
@@ -106,18 +113,81 @@ void read_parts(const Record& in, vision::Parts& parts) {
   read_tokens(in.record("tokens"), parts);
 }
 
+// They refer to `blocks`.
+vision::BlockArgs read_blocks(const Record& in, std::vector<vision::Parts>& blocks) {
+  const std::vector<Record> following = in.records("following");
+  blocks.reserve(1 + following.size());
+  read_parts(in, blocks.emplace_back());
+  for (const Record& each : following) read_parts(each, blocks.emplace_back());
+  const Tensor x = in.tensor("x");
+  return {.x = x, .dtype = read_dtype(in, x.dtype), .casts = in.has("autocast"), .blocks = blocks};
+}
+
+vision::TokensArgs read_embedding(const Record& in) {
+  const Tensor weight = in.tensor("weight");
+  return {.images = in.tensor("images"),
+          .weight = weight,
+          .frame = {.first = in.tensor("first"),
+                    .registers = in.optional_tensor("registers"),
+                    .positions = in.tensor("positions"),
+                    .bias = in.optional_tensor("bias"),
+                    .tokens = in.tensor("out")},
+          .dtype = read_dtype(in, weight.dtype)};
+}
+
+// A call's arguments, which hold while the snapshot does. Its input and its output are not kept.
+struct Remembered {
+  static constexpr const char* kName = "hopkern.vision_block";
+
+  static Remembered* in(PyObject* capsule) {
+    return static_cast<Remembered*>(PyCapsule_GetPointer(capsule, kName));
+  }
+
+  Snapshot snapshot;
+  std::vector<vision::Parts> blocks{};
+  vision::BlockArgs args{};
+};
+
 }  // namespace
 
 HOPKERN_OPERATOR(vision_block) {
-  vision::BlockArgs args;
+  std::vector<vision::Parts> blocks;
+  vision::BlockArgs args = read_blocks(in, blocks);
+  args.out = call.output("out");
+  call.run(args.x.device, vision::block, args);
+}
+
+// (a block's arguments, those of its embedding or None, and a Snapshot's three) gives a capsule, or
+// None if the snapshot would not follow all their tensors.
+HOPKERN_FUNCTION(remember_vision_block) {
+  if (arguments.size() != 5) throw TypeError("remember_vision_block takes five arguments");
+  const Survey none{};
+  const Record in(arguments[0], none), embedding(arguments[1], none);
+  auto call = std::make_unique<Remembered>(Snapshot(arguments[2], arguments[3], arguments[4]));
+  const std::array replaced{in.object("x"), embedding.object("images")};
+  for (PyObject* each : arguments.first(2)) {
+    if (!call->snapshot.follows(each, replaced)) return Py_NewRef(Py_None);
+  }
+  call->args = read_blocks(in, call->blocks);
+  if (arguments[1] != Py_None) call->args.embedding = read_embedding(embedding);
+  const auto destroy = [](PyObject* capsule) { delete Remembered::in(capsule); };
+  PyObject* capsule = checked(PyCapsule_New(call.get(), Remembered::kName, destroy));
+  std::ignore = call.release();
+  return capsule;
+}
+
+HOPKERN_OPERATOR(repeat_vision_block) {
+  const Remembered* known = Remembered::in(in.record("call").object("handle"));
+  if (known == nullptr) throw PythonError();
+  const auto tensors = known->snapshot.check(in.object("given"));
+  if (!tensors) throw ValueError("the modules have changed");
+  vision::BlockArgs args = known->args;
   args.x = in.tensor("x");
   args.out = call.output("out");
-  const std::vector<Record> following = in.records("following");
-  args.blocks.reserve(1 + following.size());
-  read_parts(in, args.blocks.emplace_back());
-  for (const Record& each : following) read_parts(each, args.blocks.emplace_back());
-  args.casts = in.has("autocast");
-  args.dtype = read_dtype(in, args.x.dtype);
+  if (args.embedding) {
+    args.embedding->images = std::exchange(args.x, args.out);
+    args.embedding->frame.tokens = args.out;
+  }
   call.run(args.x.device, vision::block, args);
 }
 
@@ -128,14 +198,7 @@ HOPKERN_OPERATOR(embed_patches) {
 }
 
 HOPKERN_OPERATOR(embed_tokens) {
-  vision::TokensArgs args{.images = in.tensor("images"),
-                          .weight = in.tensor("weight"),
-                          .frame = {.first = in.tensor("first"),
-                                    .registers = in.optional_tensor("registers"),
-                                    .positions = in.tensor("positions"),
-                                    .bias = in.optional_tensor("bias"),
-                                    .tokens = call.output("out")}};
-  args.dtype = read_dtype(in, args.weight.dtype);
+  const vision::TokensArgs args = read_embedding(in);
   call.run(args.images.device, vision::embed_tokens, args);
 }
 

@@ -389,6 +389,8 @@ void run(Machine /*machine*/, const Context& context, const Block& block) {
   // Returns the bytes of scratch.
   const auto run_all = [&args](const Context* own, char* scratch) {
     Workspace workspace(args.x.device, scratch);
+    if (args.embedding) embed_tokens_in(workspace, own, *args.embedding);
+    workspace.free_since(0);
     const Tensor* x = &args.x;
     for (const Parts& each : args.blocks) {
       Sequence(args, each, kBackend, workspace, own).run(*std::exchange(x, &args.out));
@@ -401,6 +403,7 @@ void run(Machine /*machine*/, const Context& context, const Block& block) {
   if constexpr (kIsOnGpu) {
     run_or_replay(context, args, {scratch_bytes, run_in});
   } else {
+    if (args.embedding) throw Unsupported("a CPU has no kernel that cuts patches");
     cpu::Call call(context);
     run_in(context, call.scratch<char>(scratch_bytes()));
   }
@@ -411,6 +414,7 @@ void run(Machine /*machine*/, const Context& context, const Block& block) {
 void block(const Context& context, const BlockArgs& args) {
   run_or_decline(context, [&](const Context& own) {
     for (const Parts& each : args.blocks) check_block(each, args);
+    if (args.embedding) check_tokens(*args.embedding);
     check_dtype("x", args.x, {args.dtype, kFloat32});
     check_like("out", args.out, args.x);
     dispatch(own, args.x, Block{args});

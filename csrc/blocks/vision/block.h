@@ -11,8 +11,8 @@
 #include <cstdint>
 #include <optional>
 #include <span>
-#include <vector>
 
+#include "blocks/vision/embedding.h"
 #include "hopkern/context.h"
 #include "hopkern/export.h"
 #include "hopkern/linear.h"
@@ -86,8 +86,9 @@ struct BlockArgs {
   Tensor out;  // as x
   // Of the products: bf16 or fp16. With FP8 weights alone it may be fp32.
   DType dtype = DType::kBFloat16;
-  bool casts = false;         // whether weights may have another dtype, as under autocast
-  std::vector<Parts> blocks;  // one after another
+  bool casts = false;                   // whether weights may have another dtype, as under autocast
+  std::span<const Parts> blocks;        // one after another
+  std::optional<TokensArgs> embedding;  // on a GPU. It runs first, and its tokens are x
 };
 
 // Each operator checks its own arguments, so an error may come after some launches. Those have

@@ -4,7 +4,6 @@
 #include <concepts>
 
 #include "blocks/vision/declining.h"
-#include "blocks/vision/workspace.h"
 #include "core/check.h"
 #include "core/dispatch.h"
 #include "gpu/call.h"
@@ -18,7 +17,7 @@ struct Embedding {
   const Tensor& images;
   const Tensor& weight;
   DType dtype;
-  const std::optional<Tensor>& bias;
+  std::optional<Tensor> bias;
   const Tensor& out;  // with a row for each of cut_patches()
   const Frame* frame;
 };
@@ -30,30 +29,36 @@ Tensor by_patch(Tensor tensor) {
   return tensor;
 }
 
-template <std::derived_from<gpu::Target> Machine>
-void run(Machine /*machine*/, const Context& context, const Embedding& args) {
+Embedding embedding_of(const TokensArgs& args) {
+  return {args.images, args.weight, args.dtype, std::nullopt, args.frame.tokens, &args.frame};
+}
+
+void embed_in(Workspace& workspace, const Context* context, const Embedding& args) {
   const Tensor &weight = args.weight, &out = args.out;
   const int64_t depth = round_up(weight.size(1) * weight.size(2) * weight.size(3), 8);
-  const auto cut = [&](Workspace& workspace) {
-    return PatchesArgs{
-        {{{args.images, workspace.matrix(out.numel() / out.size(-1), depth, args.dtype)},
-          {weight, workspace.matrix(weight.size(0), depth, args.dtype)}}},
-        weight.size(2),
-        weight.size(3),
-        args.frame};
-  };
-  Workspace sizes(out.device, nullptr);
-  cut(sizes);
-  gpu::Call call(context, args.images.device);
-  Workspace workspace(args.images.device, call.scratch<char>(sizes.peak()));
-  const PatchesArgs patches = cut(workspace);
-  cut_patches(context, patches);
+  const PatchesArgs patches{
+      {{{args.images, workspace.matrix(out.numel() / out.size(-1), depth, args.dtype)},
+        {weight, workspace.matrix(weight.size(0), depth, args.dtype)}}},
+      weight.size(2),
+      weight.size(3),
+      args.frame};
+  if (context == nullptr) return;
+  cut_patches(*context, patches);
   Tensor like = out;
   like.shape[like.rank - 1] = depth;
   like.dtype = args.dtype;
-  linear(context, packed_like(like, patches.each[0].rows.data, depth),
+  linear(*context, packed_like(like, patches.each[0].rows.data, depth),
          {.weight = patches.each[1].rows, .bias = args.bias}, out,
          {.residual = args.frame != nullptr ? std::optional(out) : std::nullopt});
+}
+
+template <std::derived_from<gpu::Target> Machine>
+void run(Machine /*machine*/, const Context& context, const Embedding& args) {
+  Workspace sizes(args.out.device, nullptr);
+  embed_in(sizes, nullptr, args);
+  gpu::Call call(context, args.images.device);
+  Workspace workspace(args.images.device, call.scratch<char>(sizes.peak()));
+  embed_in(workspace, &context, args);
 }
 
 void check_convolution(const Tensor& images, const Tensor& weight) {
@@ -80,12 +85,20 @@ void embed_patches(const Context& context, const EmbeddingArgs& args) {
   embed(context, {images, weight, out.dtype, bias, by_patch(out), nullptr});
 }
 
-void embed_tokens(const Context& context, const TokensArgs& args) {
+void check_tokens(const TokensArgs& args) {
   const auto& [images, weight, frame, dtype] = args;
   check_convolution(images, weight);
   check_tensor("out", frame.tokens, {dtype, DType::kFloat32},
                {images.size(0), kAnySize, weight.size(0)}, images.device);
-  embed(context, {images, weight, dtype, std::nullopt, frame.tokens, &frame});
+}
+
+void embed_tokens_in(Workspace& workspace, const Context* context, const TokensArgs& args) {
+  embed_in(workspace, context, embedding_of(args));
+}
+
+void embed_tokens(const Context& context, const TokensArgs& args) {
+  check_tokens(args);
+  embed(context, embedding_of(args));
 }
 
 }  // namespace hopkern::vision

@@ -4,6 +4,7 @@
 
 #include <optional>
 
+#include "blocks/vision/workspace.h"
 #include "hopkern/context.h"
 #include "hopkern/export.h"
 #include "hopkern/tensor.h"
@@ -30,5 +31,9 @@ struct TokensArgs {
 };
 
 HOPKERN_API void embed_tokens(const Context& context, const TokensArgs& args);
+
+// Its two steps, for a longer sequence on a GPU. With no context, the second only lays out scratch.
+void check_tokens(const TokensArgs& args);
+void embed_tokens_in(Workspace& workspace, const Context* context, const TokensArgs& args);
 
 }  // namespace hopkern::vision

@@ -210,8 +210,6 @@ def _given(args: TokensArgs) -> Outputs:
 def embed_tokens(args: TokensArgs) -> Tensor | None:
     """`args.out`, or None if the kernels cannot fill it."""
     backend = current()
-    if args.weight.dtype is not args.out.dtype:
-        return None
     try:
         answer = binding.embed_tokens(backend, args, None, _given, is_grad_enabled())
     except (TypeError, ValueError):

@@ -6,18 +6,19 @@ copies its positions from the host, which waits for the GPU and cannot be captur
 
 import functools
 from collections.abc import Sequence
-from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import torch
 from depth_anything_3.model.dinov2.layers import PatchEmbed  # type: ignore[import-not-found]
 from torch import Tensor, nn
 
+from hopkern.blocks.vision import TokensArgs
 from hopkern.models._family import Family
-from hopkern.models._fusable import UnfusableError
-from hopkern.models._patch_embedding import is_inference, tokens_of
+from hopkern.models._patch_embedding import is_inference, read_tokens, run_tokens
 from hopkern.models._replacement import Replacement, forward_owner
-from hopkern.models._vision import attributes_of, run_in_turn
+from hopkern.models._vision import attributes_of
+from hopkern.models._vision_runs import OPENING, Opening, run_in_turn
 
 _FIRST_JOINED = {"local": 0, "global": 1}  # of the two of [batch, views, tokens] that become one
 _STEPS = {"_get_intermediate_layers_not_chunked", "process_attention"}  # that one view skips
@@ -48,13 +49,14 @@ class Backbone(Replacement):
     def _run_one_view(self: Any, images: Tensor, blocks: list[Any], taken: set[int]) -> Any:
         """Local and global blocks then differ only in their positions, and can share a call."""
         (batch, _, _, height, width), start = images.shape, self.alt_start
-        x = local = self.prepare_tokens_with_masks(images).squeeze(1)
-        # Those after which this loop has work to do. The first should reach the GPU at once.
-        stops = {0, start - 1, self.rope_start - 1, len(blocks) - 1, *taken}
-        stops.update(i - 1 for i in taken)
+        turns_from = len(blocks) if self.rope is None else max(self.rope_start, 0)
+        opened = min(OPENING, turns_from, len(blocks) if start < 0 else start, *taken)
+        x = local = self._open(images, blocks[:opened])
+        # Those after which this loop has work to do.
+        stops = {start - 1, turns_from - 1, len(blocks) - 1, *taken, *(i - 1 for i in taken)}
         results, calls, positions = [], [], [None, None]
-        for i, block in enumerate(blocks):
-            if i == max(self.rope_start, 0) and self.rope is not None:
+        for i, block in enumerate(blocks[opened:], opened):
+            if i == turns_from:
                 positions = [p[:, 0] for p in self._prepare_rope(batch, 1, height, width, x.device)]
             if i == start:
                 x[:, 0] = self.camera_token[:, 0]
@@ -70,14 +72,26 @@ class Backbone(Replacement):
                 results.append((features[:, :, 1 + self.num_register_tokens :], camera))
         return tuple(results)
 
+    def _open(self: Any, images: Tensor, blocks: list[Any]) -> Tensor:
+        """The tokens after these local blocks, which have no positions."""
+        opening = Opening(self, images.squeeze(1), len(blocks))
+        if opening.result is not None:
+            return opening.result
+        calls = [(block, {"pos": None, "attn_mask": None}) for block in blocks]
+        embed = self.prepare_tokens_with_masks
+        x = run_in_turn(calls, embed(images).squeeze(1))
+        if getattr(embed, "__func__", None) is Backbone.prepare_tokens_with_masks:
+            others = chain((self, self.blocks), self.patch_embed.modules())
+            opening.remember(self._read_tokens, calls, others)
+        return x
+
     def prepare_tokens_with_masks(self: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (args or kwargs) and is_inference(x) and x.ndim == 5:
-            with suppress(UnfusableError, KeyError):
-                if (out := self._tokens(x.flatten(0, 1))) is not None:
-                    return out.view(*x.shape[:2], *out.shape[1:])
+        is_simple = not (args or kwargs) and is_inference(x) and x.ndim == 5
+        if is_simple and (out := run_tokens(self._read_tokens, x.flatten(0, 1))) is not None:
+            return out.view(*x.shape[:2], *out.shape[1:])
         return super().prepare_tokens_with_masks(x, *args, **kwargs)  # type: ignore[misc]
 
-    def _tokens(self: Any, images: Tensor) -> Tensor | None:
+    def _read_tokens(self: Any, images: Tensor) -> TokensArgs | None:
         cutter = attributes_of(self._modules["patch_embed"], PatchEmbed)
         attributes_of(cutter["_modules"]["norm"], nn.Identity)
         (_, _, height, width), (high, wide) = images.shape, cutter["patch_size"]
@@ -86,7 +100,7 @@ class Backbone(Replacement):
         if not (is_cut_whole and cutter["flatten_embedding"] and images.dtype is first.dtype):
             return None
         conv = cutter["_modules"]["proj"]
-        return tokens_of(images, conv, first, self.register_tokens, self.interpolate_pos_encoding)
+        return read_tokens(images, conv, first, self.register_tokens, self.interpolate_pos_encoding)
 
     def process_attention(
         self,

@@ -5,20 +5,22 @@ as five blocks take.
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
+from hopkern.blocks.vision import TokensArgs
 from hopkern.models._encoder import WIDTH
 from hopkern.models._family import Family
 from hopkern.models._fusable import UnfusableError
-from hopkern.models._patch_embedding import is_inference, tokens_of
+from hopkern.models._patch_embedding import is_inference, read_tokens, run_tokens
 from hopkern.models._replacement import Replacement, forward_owner
 from hopkern.models._transformers import is_plain_attention, tiny_config
-from hopkern.models._vision import attributes_of, require_idle, run_in_turn
+from hopkern.models._vision import attributes_of, require_idle
+from hopkern.models._vision_runs import OPENING, Calls, Opening, is_called_plainly, run_in_turn
 
 
 def _parts_of(owner: Any, name: str, suffix: str) -> dict[str, Any]:
@@ -40,17 +42,17 @@ class Embeddings(Replacement):
     def _registers(self) -> Tensor | None:
         return None
 
+    def read(self: Any, images: Tensor) -> TokensArgs | None:
+        require_idle(self._modules["dropout"])
+        conv = _parts_of(self, "patch_embeddings", "PatchEmbeddings")["projection"]
+        leading = self._parameters["cls_token"], self._registers()
+        return read_tokens(images, conv, *leading, self.interpolate_pos_encoding)
+
     def forward(self: Any, pixel_values: Any, *args: Any, **kwargs: Any) -> Any:
         has_more = any(each is not None for each in (*args, *kwargs.values()))
-        if not has_more and is_inference(pixel_values):
-            with suppress(UnfusableError, KeyError):
-                require_idle(self._modules["dropout"])
-                conv = _parts_of(self, "patch_embeddings", "PatchEmbeddings")["projection"]
-                leading = self._parameters["cls_token"], self._registers()
-                out = tokens_of(pixel_values, conv, *leading, self.interpolate_pos_encoding)
-                if out is not None:
-                    return out
-        return super().forward(pixel_values, *args, **kwargs)
+        is_simple = not has_more and is_inference(pixel_values)
+        out = run_tokens(self.read, pixel_values) if is_simple else None
+        return super().forward(pixel_values, *args, **kwargs) if out is None else out
 
 
 class Model(Replacement):
@@ -79,12 +81,21 @@ class Model(Replacement):
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         pixels = args[0] if args else kwargs.get("pixel_values")
-        is_simple = len(args) + len(kwargs) == 1 and is_inference(pixels)
-        if not is_simple or (layers := self._plain_layers()) is None:
+        if len(args) + len(kwargs) != 1 or not is_inference(pixels):
             return super().forward(*args, **kwargs)
-        parts = self._modules
-        x = parts["embeddings"](pixels)
-        x = parts["layernorm"](run_in_turn([(layer, {}) for layer in layers], x))
+        opening = Opening(self, pixels)
+        if (layers := self._plain_layers()) is None:
+            opening.discard()
+            return super().forward(*args, **kwargs)
+        parts, x = self._modules, opening.result
+        calls: Calls = [(layer, {}) for layer in layers]
+        if x is None:
+            tokens, encoder = parts["embeddings"], parts["encoder"]
+            x = run_in_turn(calls[:OPENING], tokens(pixels))
+            if is_called_plainly(tokens, Embeddings):
+                others = chain((self, encoder, encoder.layer), tokens.modules())
+                opening.remember(tokens.read, calls[:OPENING], others)
+        x = parts["layernorm"](run_in_turn(calls[OPENING:], x, OPENING))
         return BaseModelOutputWithPooling(last_hidden_state=x, pooler_output=x[:, 0])
 
 

@@ -8,6 +8,7 @@ from torch.nn.modules.module import _has_any_global_hook
 
 from hopkern._runtime.modes import autocast_dtype, is_watched
 from hopkern.blocks.vision import EmbeddingArgs, TokensArgs, embed_patches, embed_tokens, name_of
+from hopkern.models._fusable import UnfusableError
 from hopkern.models._replacement import Replacement, forward_owner
 from hopkern.models._vision import attributes_of
 
@@ -49,13 +50,13 @@ def is_inference(images: Any) -> bool:
     )
 
 
-def tokens_of(
+def read_tokens(
     images: Tensor,
     conv: Any,
     first: Tensor,
     registers: Tensor | None,
     positions_for: Callable[[Tensor, int, int], Tensor],
-) -> Tensor | None:
+) -> TokensArgs | None:
     """DINOv2's embedding as one call, or None. It may raise as `Block.read` does.
 
     `positions_for` takes a tensor with the shape of the tokens that have positions, and the images'
@@ -71,9 +72,18 @@ def tokens_of(
     out = first.new_empty(batch, 1 + more + height // high * (width // wide), conv.out_channels)
     positions = positions_for(out[:, more:] if more else out, height, width)
     autocast = name_of(dtype) if (dtype := autocast_dtype(images)) else None
-    return embed_tokens(
-        TokensArgs(images, held["weight"], first, registers, positions, held["bias"], autocast, out)
-    )
+    weight, bias = held["weight"], held["bias"]
+    args = TokensArgs(images, weight, first, registers, positions, bias, autocast, out)
+    return args if weight.dtype is out.dtype else None
+
+
+def run_tokens(read: Callable[[Tensor], TokensArgs | None], images: Tensor) -> Tensor | None:
+    """The result of the call that `read` finds, or None."""
+    try:
+        args = read(images)
+    except (UnfusableError, KeyError):
+        return None
+    return None if args is None else embed_tokens(args)
 
 
 def patch_embeddings(name: str, module: nn.Module) -> dict[str, nn.Module]:

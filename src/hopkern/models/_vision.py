@@ -1,11 +1,11 @@
 """What the vision families share: reading a block's modules, and running it as one call.
 
-A block is read anew at every call, so any change to the model shows at once and no tensor is held.
+A block that is called is read anew, so any change to the model shows at once and no tensor is held.
 That must take a few microseconds. So this file reads the modules' dicts, where each attribute
 would cost one, and asks `require_plain` only about a module that looks unusual.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -20,13 +20,12 @@ from hopkern.blocks.vision import (
     Layer,
     Mlp,
     Norm,
-    Parts,
     Tokens,
     under_autocast,
     vision_block,
 )
 from hopkern.models._fusable import UnfusableError, require, require_plain
-from hopkern.models._replacement import Obstacle, Replacement, can_revert, stock_class
+from hopkern.models._replacement import Obstacle, Replacement, stock_class
 from hopkern.nn import Derf, DyT, FP8Linear
 
 ALL_SEE_ALL = Tokens()
@@ -177,10 +176,10 @@ def bool_mask(mask: Any) -> Tensor | None:
     return mask  # type: ignore[no-any-return]
 
 
-def _run(args: BlockArgs) -> Tensor | str:
-    """As `vision_block`, and follows autocast."""
+def as_cast(args: BlockArgs) -> BlockArgs:
+    """They follow autocast."""
     dtype = autocast_dtype(args.x)
-    return vision_block(under_autocast(args, dtype) if dtype else args)
+    return under_autocast(args, dtype) if dtype else args
 
 
 class Block(Replacement):
@@ -220,48 +219,13 @@ class Block(Replacement):
         except KeyError as error:
             obstacle = _missing(error)
         else:
-            result = _run(args)
+            result = vision_block(as_cast(args))
             if not isinstance(result, str):
                 return result
             obstacle = Obstacle(result)
         if not (self.training and obstacle.cause in _OF_TRAINING):
             self.fall_back(obstacle)
         return None
-
-
-def run_in_turn(calls: Sequence[tuple[Any, dict[str, Any]]], x: Tensor, before: int = 0) -> Tensor:
-    """x = block(x, **keywords) for each, in inference. The model has `before` blocks before these.
-
-    Several make one call, which spares the host and lets their launches overlap. The model's first
-    calls are short, so that the GPU has work while the later blocks are read.
-    """
-    done = 0
-    while some := calls[done : done + 1 + (before + done) // 2]:
-        out = _run_together(some, x)
-        if out is None:
-            for block, keywords in some:
-                x = block(x, **keywords)
-        else:
-            x = out
-        done += len(some)
-    return x
-
-
-def _run_together(calls: Sequence[tuple[Any, dict[str, Any]]], x: Any) -> Tensor | None:
-    if type(x) is not Tensor:
-        return None
-    parts = []
-    try:
-        for block, keywords in calls:
-            own = block.__dict__
-            has_hooks = own["_forward_hooks"] or own["_forward_pre_hooks"] or "forward" in own
-            if has_hooks or not isinstance(block, Block) or not can_revert(block):
-                return None
-            parts.append(_make(Parts, (*block.read(), block.tokens_for(**keywords))))
-    except (UnfusableError, KeyError):
-        return None
-    result = _run(BlockArgs(x.contiguous(), *parts[0], None, tuple(parts[1:])))
-    return None if isinstance(result, str) else result
 
 
 def _missing(error: KeyError) -> Obstacle:

@@ -21,10 +21,10 @@ namespace {
 class Key {
  public:
   Key(const Context& context, const BlockArgs& args) {
-    const auto& [x, out, dtype, casts, blocks] = args;
+    const auto& [x, out, dtype, casts, blocks, embedding] = args;
     words_.reserve(256 * blocks.size());
     add(context.backend, is_batch_invariant());
-    add(x, out, dtype, casts);
+    add(x, out, dtype, casts, embedding);
     for (const auto& [attention, mlp, grid, tables, starts, mask, causal] : blocks) {
       add(attention, mlp, grid, tables, starts, mask, causal);
     }
@@ -94,6 +94,12 @@ class Key {
   void put(const Mlp& mlp) {
     const auto& [branch, activation, sharpness] = mlp;
     add(branch, activation, sharpness);
+  }
+
+  void put(const TokensArgs& embedding) {
+    const auto& [images, weight, frame, dtype] = embedding;
+    const auto& [first, registers, positions, bias, tokens] = frame;
+    add(images, weight, first, registers, positions, bias, tokens, dtype);
   }
 
   void put(const Grid& grid) {
