@@ -26,6 +26,9 @@ class Call {
     return static_cast<T*>(allocate(count * sizeof(T)));
   }
 
+  // Whether any has been taken, as for a copy of an operand.
+  [[nodiscard]] bool has_scratch() const { return !blocks_.empty(); }
+
   // Scratch of `like`'s shape and dtype, with aligned rows.
   Tensor scratch_like(const Tensor& like) { return scratch_in_form(kRows, like); }
 

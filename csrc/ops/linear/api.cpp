@@ -173,7 +173,8 @@ Projection half_of(Projection projection, Granularity granularity, int64_t first
 // `Call` is LinearArgs, or holds them.
 template <class Call>
 void check_and_dispatch(const Context& context, const Tensor& x, const Projection& projection,
-                        const Tensor& out, const LinearOptions& options) {
+                        const Tensor& out, const LinearOptions& options,
+                        gemm::Chain chain = gemm::Chain::kNone) {
   check_dtype("x", x, {kFloat8E4M3, kBFloat16, kFloat16, kFloat32});
   const int64_t rows = checked_rows(x);
   const Granularity granularity = check_projection(projection, x, "weight", "weight_scale", "bias");
@@ -191,7 +192,8 @@ void check_and_dispatch(const Context& context, const Tensor& x, const Projectio
                                    value,
                                    options,
                                    input_granularity,
-                                   granularity}});
+                                   granularity,
+                                   chain}});
   };
   if (options.activation != Activation::kSwiglu) return run(projection, nullptr);
   const bool is_pair = options.value.has_value();
@@ -207,6 +209,11 @@ void check_and_dispatch(const Context& context, const Tensor& x, const Projectio
 void linear(const Context& context, const Tensor& x, const Projection& projection,
             const Tensor& out, const LinearOptions& options) {
   check_and_dispatch<gemm::LinearArgs>(context, x, projection, out, options);
+}
+
+void gemm::linear_in_chain(const Context& context, const Tensor& x, const Projection& projection,
+                           const Tensor& out, const LinearOptions& options, Chain chain) {
+  check_and_dispatch<LinearArgs>(context, x, projection, out, options, chain);
 }
 
 void gemm::swiglu_to_fp8(const Context& context, const Tensor& x, const Projection& projection,

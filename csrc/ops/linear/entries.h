@@ -20,6 +20,13 @@ struct Channels {
   int block_offset = 0;
 };
 
+// Where a product stands among the launches of a block, which the GPU runs back to back.
+enum class Chain : uint8_t {
+  kNone,
+  kChained,  // The launches beside it are of other kernels.
+  kSettled,  // Also, none that may still be running writes its weight.
+};
+
 struct LinearArgs {
   const Tensor& x;
   const Tensor& out;
@@ -28,9 +35,14 @@ struct LinearArgs {
   const LinearOptions& options;
   Granularity input_granularity;  // these two only for FP8 weights
   Granularity weight_granularity;
+  Chain chain;
 
   [[nodiscard]] bool is_fp8() const { return main.weight.dtype == DType::kFloat8E4M3; }
 };
+
+// For blocks: as linear().
+void linear_in_chain(const Context& context, const Tensor& x, const Projection& projection,
+                     const Tensor& out, const LinearOptions& options, Chain chain);
 
 // For blocks: SwiGLU on FP8 operands, which quantizes its result with a scale for each row and
 // 128 channels. `out` is FP8 with aligned rows. Each row has room for its scales in fp32, which

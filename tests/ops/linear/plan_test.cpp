@@ -111,6 +111,13 @@ TEST(LinearPlan, AnActivationAfterAShortSumHidesInPingPong) {
   EXPECT_TRUE(plans_for(problem, kH100).plain.ping_pong);
 }
 
+TEST(LinearPlan, AShortProductBetweenOtherKernelsLeavesSomeSmsIdle) {
+  Problem problem{.rows = 1370, .channels = 768, .depth = 768, .fp8 = false};
+  const int64_t alone = count_blocks(problem, plans_for(problem, kH100).plain);
+  problem.chained = true;
+  EXPECT_LT(count_blocks(problem, plans_for(problem, kH100).plain), alone);
+}
+
 TEST(LinearPlan, AnEarlierLaunchFetchesOnlyWeightsThatStayInL2) {
   EXPECT_EQ(plans_for({64, 3072, 2048}, kH100).quantizer.blocks, 2048 / kBlock);
   EXPECT_EQ(plans_for({64, 8192, 8192}, kH100).quantizer.blocks, 0);

@@ -17,6 +17,18 @@ HOPKERN_DEVICE void for_each_register(int count, Visit visit) {
   }
 }
 
+// The same for every i, without the batches that begin below `first`.
+template <int kSize, int kBatch, class Visit>
+HOPKERN_DEVICE void for_each_register_from(int first, int count, Visit visit) {
+#pragma unroll
+  for (int batch = 0; batch < kSize; batch += kBatch) {
+    if (batch > 0 && batch >= count) break;
+    if (batch < first) continue;
+#pragma unroll
+    for (int i = batch; i < batch + kBatch && i < kSize; ++i) visit(i);
+  }
+}
+
 // Calls visit(Half{}) or visit(BFloat16{}).
 template <class Visit>
 HOPKERN_DEVICE void with_16_bit_type(DType dtype, Visit visit) {
@@ -58,16 +70,18 @@ HOPKERN_DEVICE float times_sigmoid(float y, float exponent) {
 }
 
 // SwiGLU's result takes the place of its first part, whose second is kPartner sums further on.
+// A `first` leaves out the batches of sums before it.
 template <int kPartner, int kColumns>
-HOPKERN_DEVICE void activate(gpu::Accumulator<kColumns>& sum, int count, const Output& output) {
+HOPKERN_DEVICE void activate(gpu::Accumulator<kColumns>& sum, int count, const Output& output,
+                             int first = 0) {
   constexpr int kSize = kColumns / 2;
   constexpr int kBatch = kSize > 32 ? 16 : 8;
   if (output.activation == Activation::kNone) [[likely]]
     return;
   if (output.activation == Activation::kGelu) {
-    for_each_register<kSize, 1, kBatch>(count, [&](int i) { sum[i] = gelu(sum[i]); });
+    for_each_register_from<kSize, kBatch>(first, count, [&](int i) { sum[i] = gelu(sum[i]); });
   } else if (output.activation == Activation::kSwiglu) {
-    for_each_register<kSize, 1, 2 * kBatch>(count, [&](int i) {
+    for_each_register_from<kSize, 2 * kBatch>(first, count, [&](int i) {
       if ((i & kPartner) != 0 || i + kPartner >= kSize) return;
       const float gate = output.value_first ? sum[i + kPartner] : sum[i];
       const float value = output.value_first ? sum[i] : sum[i + kPartner];
@@ -79,7 +93,7 @@ HOPKERN_DEVICE void activate(gpu::Accumulator<kColumns>& sum, int count, const O
     const bool silu = output.activation == Activation::kSilu;
     const float linear = silu ? kLog2E : kSlope;
     const float cubic = silu ? 1e-30F : kSlope * 0.044715F;  // 0 would make NaN of infinity
-    for_each_register<kSize, 1, kBatch>(count, [&](int i) {
+    for_each_register_from<kSize, kBatch>(first, count, [&](int i) {
       sum[i] = times_sigmoid(sum[i], sum[i] * fmaf(cubic * sum[i], sum[i], linear));
     });
   }

@@ -12,6 +12,15 @@ namespace {
 // more for each tile ranked their plans best inside a vision block.
 constexpr double kCoarseTile = 500;
 
+// The fit times a kernel after itself. After another, its code is cold, and a block that has to
+// wait for its SM fetches that code behind the other blocks' operands. These ranked plans best
+// inside vision blocks of several widths.
+constexpr double kChainedFullGpu = 1500;  // times the share of the SMs in use
+constexpr double kChainedRequest = 0.2;   // the same, for each row of a tile that L2 is asked for
+constexpr double kChainedPingPong = 400;
+constexpr double kChainedSplit = 700;    // twice in FP8, where the others do not promote
+constexpr double kChainedCluster = 500;  // of more than two tiles
+
 // The longest of times that run side by side, and a little more if others come near it.
 template <class... Times>
 double slowest(Times... times) {
@@ -36,7 +45,7 @@ class Model {
   [[nodiscard]] double time() const {
     const double units = (tiles_ + doubled()) * slowest(products(), into_sm(), from_l2());
     const double step = slowest(units, waves_ * loop(), waves_ * refill(), waves_ * issue());
-    return start() + making_x() + slowest(steps_ * step, dram()) + ends();
+    return start() + making_x() + slowest(steps_ * step, dram()) + ends() + chained();
   }
 
  private:
@@ -57,6 +66,11 @@ class Model {
 
   // ---- One step of one tile
 
+  // The rows that this block asks L2 for.
+  [[nodiscard]] double own_requests() const {
+    return rows_ / plan_.cluster.channels + 1.0 * plan_.tile_channels / plan_.cluster.rows;
+  }
+
   [[nodiscard]] double products() const {
     const double column = !promotes()          ? costs_.column_16_bit
                           : problem_.swappable ? costs_.column_fp8
@@ -67,9 +81,7 @@ class Model {
     // A long launch meets the power limit, where each request's energy slows the products too.
     const double work = 1.0 * problem_.rows * problem_.channels * problem_.blocks();
     const double heat = work / (work + costs_.heating * 1e9);
-    const double requests =
-        rows_ / plan_.cluster.channels + 1.0 * plan_.tile_channels / plan_.cluster.rows;
-    return bare * (1 + costs_.throttling * busy_) + heat * costs_.request_energy * requests;
+    return bare * (1 + costs_.throttling * busy_) + heat * costs_.request_energy * own_requests();
   }
 
   [[nodiscard]] double into_sm() const { return costs_.into_sm * (rows_ + plan_.tile_channels); }
@@ -134,6 +146,14 @@ class Model {
            (multicasts() && !is_split() ? costs_.shared_start : 0) +
            staggered() * costs_.staggered_start +
            (is_split() ? (waves_ - 1) * costs_.next_wave : 0);
+  }
+
+  [[nodiscard]] double chained() const {
+    if (!problem_.chained) return 0;
+    return std::min(load_, 1.0) * (kChainedFullGpu + kChainedRequest * steps_ * own_requests()) +
+           (plan_.ping_pong ? kChainedPingPong : 0) +
+           (is_split() ? kChainedSplit * (problem_.coarse ? 2 : 1) : 0) +
+           (plan_.cluster.tiles() > 2 ? kChainedCluster : 0);
   }
 
   [[nodiscard]] double making_x() const {

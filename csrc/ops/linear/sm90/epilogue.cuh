@@ -80,15 +80,16 @@ HOPKERN_DEVICE float2 two_at(const float* place) { return *reinterpret_cast<cons
 
 // For a coarse FP8 result, whose short products would not hide the above: times `scales`, of the
 // thread's two channels, each activation but SwiGLU as y/2 (1 + tanh(y (linear + cubic y^2))).
-template <int kColumns>
-HOPKERN_DEVICE void activate_coarsely(sm90::Accumulator<kColumns>& sum, int count,
-                                      Activation activation, float2 scales) {
+// argument(i) gives y. Its arithmetic then fills the waits for tanh.
+template <int kColumns, class Argument>
+HOPKERN_DEVICE void activate_coarsely(sm90::Accumulator<kColumns>& sum, int first, int count,
+                                      Activation activation, float2 scales, Argument argument) {
   const bool silu = activation == Activation::kSilu;
   const float linear = silu ? 0.5F : 0.79788456F;
   const float cubic = silu ? 1e-30F : 0.79788456F * 0.044715F;
   const float halves[2]{scales.x / 2, scales.y / 2};
-  for_each_register<kColumns / 2, 1, 16>(count, [&](int i) {
-    const float y = sum[i], half = y * halves[sum.half(i)];
+  for_each_register_from<kColumns / 2, 16>(first, count, [&](int i) {
+    const float y = argument(i), half = y * halves[sum.half(i)];
     sum[i] = fmaf(half, gpu::fast_tanh(y * fmaf(y * y, cubic, linear)), half);
   });
 }

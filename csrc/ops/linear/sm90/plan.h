@@ -30,6 +30,7 @@ struct Problem {
   bool swappable = true;   // no operand has block scales, and FP8 sums are promoted once a block
   int block_channels = 0;  // with the weight's block scales, a tile's channels must divide this
   bool coarse = false;     // swapped FP8 tiles do not promote, so they are those of 16 bits
+  bool chained = false;    // between launches of other kernels
 
   [[nodiscard]] bool has_fp8_tiles() const { return fp8 && !coarse; }
   [[nodiscard]] int64_t row_bytes() const { return int64_t{depth} * (fp8 ? 1 : 2); }

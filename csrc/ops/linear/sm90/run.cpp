@@ -36,7 +36,7 @@ const Plans& cached_plans(const Problem& problem, const Capacity& capacity) {
   uint64_t hash = 0;
   for (const int each : {problem.rows, problem.channels, problem.depth, problem.block_channels,
                          problem.fp8 + 2 * problem.gated + 4 * problem.activated +
-                             8 * problem.swappable + 16 * problem.coarse}) {
+                             8 * problem.swappable + 16 * problem.coarse + 32 * problem.chained}) {
     hash = (hash + each) * 0x9e3779b97f4a7c15U;  // Fibonacci hashing
   }
   Entry& entry = entries[hash >> (64 - kSlotBits)];
@@ -118,7 +118,8 @@ Product product_of(Call& call, const LinearArgs& args, const Tensor& out) {
              .depth = static_cast<int>(product.x.size(1)),
              .fp8 = args.is_fp8(),
              .gated = args.value != nullptr,
-             .activated = args.options.activation != Activation::kNone};
+             .activated = args.options.activation != Activation::kNone,
+             .chained = args.chain != Chain::kNone};
   if (!problem.fp8) return product;
   problem.swappable = !has_block_scales(args) && args.input_granularity != Granularity::kBlock &&
                       !product.output.needs_fine_sums();
@@ -244,7 +245,8 @@ void run(sm90::Target /*target*/, const Context& context, const LinearArgs& args
   }
   Product product = product_of(call, args, out);
   thread_local LastProduct last;
-  product.settled = last.settles(call, args);
+  product.settled =
+      (args.chain == Chain::kSettled && !call.has_scratch()) || last.settles(call, args);
   const Plans& plans = cached_plans(product.problem, capacity_of(call));
   if (may_overlap(product.x, product.out)) {
     const Tensor original = std::exchange(product.x, call.scratch_like(product.x));

@@ -45,18 +45,38 @@ class Slot {
 
   template <int kWidth>
   HOPKERN_DEVICE void write_fp8(const Accumulator<kWidth>& sum, int count) {
+    if (params_.output.gated()) return write_upper_fp8(sum, count);
+    // Lanes trade their channels for two neighbours, which then move as one value of 16 bits. Rows
+    // past the tile's go to the half of the slot that FP8 leaves unused.
+    unsigned char* first = at(lane_index(), first_channel());
+    const int source = lane_index() / 4 % 4 * 8 + lane_index() % 4;
+    const uint32_t bytes = lane_index() < kWarp / 2 ? 0x5140 : 0x7362;
+    for_each_register<kWidth / 2, 16, 16>(count, [&](int i) {
+      uint32_t pairs[4]{};
+#pragma unroll
+      for (int j = 0, k = i; j < 4 && k < kWidth / 2; ++j, k += 4) {
+        const uint32_t own = to_fp8(sum[k], sum[k + 1]) | uint32_t{to_fp8(sum[k + 2], sum[k + 3])}
+                                                              << 16;
+        pairs[j] = __byte_perm(__shfl_sync(kAllLanes, own, source),
+                               __shfl_sync(kAllLanes, own, source + 4), bytes);
+      }
+      store_matrices<true>(first + 2 * i * pitch_, pairs);
+    });
+  }
+
+ private:
+  // After SwiGLU, a thread's lower channel holds nothing.
+  template <int kWidth>
+  HOPKERN_DEVICE void write_upper_fp8(const Accumulator<kWidth>& sum, int count) {
     unsigned char* first = at(sum.column(0), first_channel() + lane_index() / 4);
-    const bool gated = params_.output.gated();
-    for_each_register<kWidth / 2, 2, 8>(count, [&](int i) {
-      if (gated && sum.half(i) == 1) return;
+    for_each_register<kWidth / 2, 4, 8>(count, [&](int i) {
       const uint16_t two = to_fp8(sum[i], sum[i + 1]);
-      unsigned char* place = first + sum.column_step(i) * pitch_ + 8 * sum.half(i);
+      unsigned char* place = first + sum.column_step(i) * pitch_;
       place[0] = static_cast<unsigned char>(two);
       place[pitch_] = static_cast<unsigned char>(two >> 8);
     });
   }
 
- private:
   // This warp's.
   HOPKERN_DEVICE int first_channel() const {
     return static_cast<int>(threadIdx.x % kWarpgroup / kWarp) * 16 >> params_.output.gated();
@@ -189,33 +209,46 @@ struct Swapped {
     return false;
   }
 
-  // `channel` is the place of the thread's upper one in the tables, and `row` that of the first.
+  // Gives a function from i to sum i, scaled and with its bias. `channel` is the place of the
+  // thread's upper one in the tables, and `row` that of the first.
   template <int kWidth>
-  HOPKERN_DEVICE static void scale_and_add_bias(const Tables& tables, Accumulator<kWidth>& sum,
-                                                int count, int channel, int row = 0) {
+  HOPKERN_DEVICE static auto with_bias(const Tables& tables, const Accumulator<kWidth>& sum,
+                                       int channel, int row) {
     const float biases[2]{tables.biases[channel], tables.biases[channel + 8]};
     if constexpr (kFp8) {
       const float scales[2]{tables.weight_scales[channel], tables.weight_scales[channel + 8]};
-      for_each_register<kWidth / 2, 2, 32>(count, [&](int i) {
-        const float2 rows = two_at(&tables.row_scales[row + sum.column(i)]);
-        sum[i] = fmaf(sum[i] * rows.x, scales[sum.half(i)], biases[sum.half(i)]);
-        sum[i + 1] = fmaf(sum[i + 1] * rows.y, scales[sum.half(i)], biases[sum.half(i)]);
-      });
+      return [=, &tables, &sum](int i) {
+        const float2 rows = two_at(&tables.row_scales[row + sum.column(i / 2 * 2)]);
+        return fmaf(sum[i] * (i % 2 == 0 ? rows.x : rows.y), scales[sum.half(i)],
+                    biases[sum.half(i)]);
+      };
     } else {
-      for_each_register<kWidth / 2, 1, 32>(count, [&](int i) { sum[i] += biases[sum.half(i)]; });
+      return [=, &sum](int i) { return sum[i] + biases[sum.half(i)]; };
     }
+  }
+
+  template <int kWidth>
+  HOPKERN_DEVICE static void scale_and_add_bias(const Tables& tables, Accumulator<kWidth>& sum,
+                                                int count, int channel, int row = 0) {
+    const auto biased = with_bias(tables, sum, channel, row);
+    for_each_register<kWidth / 2, 1, 32>(count, [&](int i) { sum[i] = biased(i); });
   }
 
   // All between the product and the residual.
   HOPKERN_DEVICE static void finish(const Output& output, const Tables& tables, Sums& sum,
-                                    int count, int channel, int row) {
-    scale_and_add_bias(tables, sum, count, channel, row);
+                                    int count, int channel, int row, bool rehearses) {
+    // Instructions come slowly while the operands are loading, so a rehearsal of all the activation
+    // could outlast a tile. Each warp takes a quarter.
+    const int first = rehearses ? count * (warp_index() % 4) / 4 : 0;
+    const int end = rehearses ? count * (warp_index() % 4 + 1) / 4 : count;
     if (kCoarse && output.dtype == DType::kFloat8E4M3 && output.activation != Activation::kNone &&
         !output.gated()) {
-      return activate_coarsely(sum, count, output.activation,
-                               {tables.output_scales[channel], tables.output_scales[channel + 8]});
+      return activate_coarsely(sum, first, end, output.activation,
+                               {tables.output_scales[channel], tables.output_scales[channel + 8]},
+                               with_bias(tables, sum, channel, row));
     }
-    activate<2>(sum, count, output);
+    scale_and_add_bias(tables, sum, count, channel, row);
+    activate<2>(sum, end, output, first);
     if (output.scaled) [[unlikely]] {
       const float scales[2]{tables.output_scales[channel], tables.output_scales[channel + 8]};
       for_each_register<Sums::kSize, 1, 32>(count, [&](int i) { sum[i] *= scales[sum.half(i)]; });
@@ -245,7 +278,7 @@ struct Swapped {
     for (int pass = 0; pass < kPasses; ++pass) {
       const int channel = roles.group(warpgroup, pass) * kGroupRows + sum.row(0);
       finish(output, shared.tables, sum, count, channel + second * kPasses * kGroupRows,
-             (second || rehearses) * kMostWidth);
+             (second || rehearses) * kMostWidth, rehearses);
       if (kPingPongs && rehearses) return named_arrive(kRehearsed, kWarpgroup + kServers);
       if (pass > 0) {
         shared.epilogue.full[roles.barrier(tile, pass)].wait(roles.parity(tile));
