@@ -9,7 +9,7 @@
 #include "blocks/vision/declining.h"
 #include "blocks/vision/parameters.h"
 #include "blocks/vision/replay.h"
-#include "blocks/vision/workspace.h"
+#include "blocks/vision/scratch.h"
 #include "core/check.h"
 #include "core/dispatch.h"
 #include "hopkern/attention.h"
@@ -77,22 +77,30 @@ const ResultBound* if_by_rows(const std::optional<ResultBound>& bound) {
 // One block's launches. With no context, it only lays out their tensors.
 class Sequence {
  public:
-  Sequence(const BlockArgs& args, const Parts& block, Backend backend, Workspace& workspace,
+  Sequence(const BlockArgs& args, const Parts& block, Backend backend, Scratch& scratch,
            const Context* context)
-      : args_(args), block_(block), backend_(backend), workspace_(workspace), context_(context) {}
+      : args_(args),
+        block_(block),
+        backend_(backend),
+        scratch_(scratch),
+        workspace_(scratch.rows),
+        context_(context) {}
 
-  // x may be `out`.
-  void run(const Tensor& x) {
+  // x may be `out`. `terms` is this block's alone, and has room for a bound's.
+  void run(const Tensor& x, const Tensor& terms, bool follows_product) {
     const Tensor middle = workspace_.rows(x, x.size(-1), x.dtype);
     const Layer& up = block_.mlp.branch.inputs.each[0];
     // No activation is further from 0 than its argument. SwiGLU's bound would be the product of
     // two, under which too many values underflow.
     if (block_.mlp.activation != Activation::kSwiglu) {
-      hidden_bound_ = bound_on(block_.mlp.branch, up, 0, channels_of(up), ResultBound::kTight);
+      hidden_bound_ =
+          bound_on(block_.mlp.branch, up, 0, channels_of(up), ResultBound::kTight, terms);
     }
     const int64_t mark = workspace_.mark();
+    follows_product_ = follows_product;
     run_attention(x, middle);
     workspace_.free_since(mark);
+    follows_product_ = true;
     run_mlp(middle);
   }
 
@@ -108,15 +116,15 @@ class Sequence {
 
   // On `count` of a first layer's channels, if the branch takes a scale from one.
   std::optional<ResultBound> bound_on(const Branch& branch, const Layer& layer, int64_t first,
-                                      int64_t count, ResultBound::Kind kind) {
+                                      int64_t count, ResultBound::Kind kind,
+                                      const Tensor& terms) const {
     if (!needs_scale(branch)) return std::nullopt;
     if (branch.norm.kind != RowNorm::kDyt) {
-      return ResultBound{channels_in(layer, first, count), kind, workspace_.vector(1, kFloat32)};
+      return ResultBound{channels_in(layer, first, count), kind, narrowed(terms, 0, 0, 1)};
     }
     // This one follows the largest row, and so depends on the whole batch.
     if (backend_ == Backend::kCpu || is_batch_invariant()) return std::nullopt;
-    return ResultBound{channels_in(layer, first, count), ResultBound::kByRows,
-                       workspace_.vector(ResultBound::kTerms, kFloat32)};
+    return ResultBound{channels_in(layer, first, count), ResultBound::kByRows, terms};
   }
 
   // With no rows, this takes one thread block.
@@ -151,8 +159,23 @@ class Sequence {
                .static_scales = {static_scales.data(), count == branch.inputs.count ? count : 0},
                .conversions = parameters.conversions(),
                .bound = bound && raised == nullptr ? &*bound : later,
-               .raised = raised != nullptr ? std::optional(raised->scale) : std::nullopt});
+               .raised = raised != nullptr ? std::optional(raised->scale) : std::nullopt,
+               // Hopper's products let the next launch start only once all before them have ended.
+               .is_settled = follows_product_ && backend_ == Backend::kHopper});
     return h;
+  }
+
+  // A branch's first product. The launch before it may have made its weight.
+  void project(const Branch& branch, const Input& h, const Projection& layer, const Tensor& out,
+               LinearOptions options) const {
+    const auto is_own = [&](const Projection& used, size_t i) {
+      return used.weight.data == branch.inputs.each[i].projection.weight.data;
+    };
+    const bool is_settled =
+        follows_product_ && is_own(layer, 0) && (!options.value || is_own(*options.value, 1));
+    options.input_scale = h.scale;
+    launch(gemm::linear_in_chain, h.values, layer, out, options,
+           is_settled ? gemm::Chain::kSettled : gemm::Chain::kChained);
   }
 
   // x's scale is the static one, if any.
@@ -184,7 +207,7 @@ class Sequence {
                       .weight = norm->weight,
                       .bias = norm->bias};
     }
-    launch(linear, inner.values, output, sum, options);
+    launch(gemm::linear_in_chain, inner.values, output, sum, options, gemm::Chain::kSettled);
   }
 
   // DyT, in place.
@@ -254,8 +277,8 @@ class Sequence {
     const Attention& layer = block_.attention;
     const Layer& last = layer.branch.inputs.all().back();
     const int64_t width = channels_of(last) / (layer.branch.inputs.count == 1 ? 3 : 1);
-    auto bound =
-        bound_on(layer.branch, last, channels_of(last) - width, width, ResultBound::kLoose);
+    auto bound = bound_on(layer.branch, last, channels_of(last) - width, width, ResultBound::kLoose,
+                          scratch_.attention.vector(ResultBound::kTerms, kFloat32));
     if (bound && layer.biases) bound->channels.bias = layer.biases->back();
     return bound;
   }
@@ -263,7 +286,7 @@ class Sequence {
   void run_attention(const Tensor& x, const Tensor& middle) {
     const Attention& layer = block_.attention;
     const Branch& branch = layer.branch;
-    Parameters parameters(workspace_, args_.dtype);
+    Parameters parameters(scratch_.attention, args_.dtype);
     const auto usable = [&](const std::optional<RowNorm>& norm) {
       return norm ? std::optional(parameters.for_input(*norm, inner_dtype())) : std::nullopt;
     };
@@ -284,7 +307,7 @@ class Sequence {
     }
     const Input h = begin(x, branch, parameters, 1, bound, later);
     const Tensor qkv = workspace_.rows(args_.x, inputs.weight.size(0), inner_dtype());
-    launch(linear, h.values, inputs, qkv, LinearOptions{.input_scale = h.scale, .coarse = true});
+    project(branch, h, inputs, qkv, {.coarse = true});
     Tensor q = heads_of(qkv, layer.heads, 0, 3), k = heads_of(qkv, layer.heads, 1, 3);
     norm_and_turn(q, k, q_norm, k_norm);
     const Input mixed =
@@ -297,7 +320,7 @@ class Sequence {
     const bool is_pair = branch.inputs.count == 2;
     const bool is_halved = activation == Activation::kSwiglu && !is_pair;
     const int64_t width = channels_of(branch.inputs.each[0]) / (is_halved ? 2 : 1);
-    Parameters parameters(workspace_, args_.dtype);
+    Parameters parameters(scratch_.mlp, args_.dtype);
     const Projection up = parameters.rounded(branch.inputs.each[0], sharpness);
     const Projection down = parameters.rounded(branch.output);
     LinearOptions options{.activation = activation, .coarse = true};
@@ -322,15 +345,17 @@ class Sequence {
     }
     const Tensor inner =
         workspace_.rows(args_.x, width, options.output_scale ? kFloat8E4M3 : inner_dtype());
-    launch(linear, h.values, up, inner, options);
+    project(branch, h, up, inner, options);
     end(middle, branch, down, inner_norm, {inner, scale}, args_.out);
   }
 
   const BlockArgs& args_;
   const Parts& block_;
   Backend backend_;
-  Workspace& workspace_;
+  Scratch& scratch_;
+  Workspace& workspace_;  // its rows
   const Context* context_;
+  bool follows_product_ = false;  // whether the last launch before this branch was one
   // The first norm's launch clears its scale, and the second's raises it.
   std::optional<ResultBound> hidden_bound_;
 };
@@ -386,20 +411,25 @@ void run(Machine /*machine*/, const Context& context, const Block& block) {
   constexpr Backend kBackend = std::is_same_v<Machine, sm90::Target> ? Backend::kHopper
                                : kIsOnGpu                            ? Backend::kAmpere
                                                                      : Backend::kCpu;
-  // Returns the bytes of scratch.
-  const auto run_all = [&args](const Context* own, char* scratch) {
-    Workspace workspace(args.x.device, scratch);
-    if (args.embedding) embed_tokens_in(workspace, own, *args.embedding);
-    workspace.free_since(0);
+  const auto run_all = [&args](const Context* own, Scratch scratch) {
+    if (args.embedding) embed_tokens_in(scratch.rows, own, *args.embedding);
+    scratch.free_all();
     const Tensor* x = &args.x;
-    for (const Parts& each : args.blocks) {
-      Sequence(args, each, kBackend, workspace, own).run(*std::exchange(x, &args.out));
-      workspace.free_since(0);
+    for (size_t i = 0; i < args.blocks.size(); ++i) {
+      Sequence(args, args.blocks[i], kBackend, scratch, own)
+          .run(*std::exchange(x, &args.out), scratch.terms(i), i > 0 || args.embedding);
+      scratch.free_all();
     }
-    return workspace.peak();
+    return scratch.sizes();
   };
-  const auto scratch_bytes = [&] { return run_all(nullptr, nullptr); };
-  const auto run_in = [&](const Context& own, char* scratch) { run_all(&own, scratch); };
+  std::optional<Scratch::Sizes> known;  // A replay needs none.
+  const auto sizes = [&] {
+    return known ? *known : known.emplace(run_all(nullptr, Scratch(args.x.device)));
+  };
+  const auto scratch_bytes = [&] { return sizes().total(); };
+  const auto run_in = [&](const Context& own, char* memory) {
+    run_all(&own, Scratch(args.x.device, memory, sizes()));
+  };
   if constexpr (kIsOnGpu) {
     run_or_replay(context, args, {scratch_bytes, run_in});
   } else {

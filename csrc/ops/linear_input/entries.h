@@ -83,6 +83,10 @@ struct LinearInputArgs {
   std::span<const Conversion> conversions;
   const ResultBound* bound = nullptr;  // of this launch's h, or for kByRows, of a later one's
   std::optional<Tensor> raised;        // the `scale` of an earlier launch's kByRows
+
+  // Whether no launch that may still be running writes a parameter, or uses what the conversions
+  // and the bound write. All but x's rows are then done beside it, on the SMs that it leaves idle.
+  bool is_settled = false;
 };
 
 void linear_input(const Context& context, const LinearInputArgs& args);

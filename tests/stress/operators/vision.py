@@ -327,7 +327,15 @@ OPERATORS = {
             {"shape": (1, 1400, 32), "heads": 1, "autocast": True, **FP8},
             # The bounds follow DyT's rows, and SwiGLU finds its own scales.
             {"norm": "dyt", "activation": "quick_gelu", **FP8},
-            {"shape": (1, 130, 64), "norm": "derf", "hidden": 300, "activation": "swiglu", **FP8},
+            # initcheck cannot see a 16-bit stream that TMA stores, so many rows get an fp32 one.
+            {
+                "shape": (1, 130, 64),
+                "norm": "derf",
+                "hidden": 300,
+                "activation": "swiglu",
+                "autocast": True,
+                **FP8,
+            },
             {
                 "size": 64,
                 "activation": "swiglu",

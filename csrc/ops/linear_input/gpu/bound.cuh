@@ -5,7 +5,7 @@
 
 namespace hopkern::input {
 
-inline constexpr int kBoundRows = 4;  // of the weights, for each warp
+inline constexpr int kBoundRows = 2;  // of the weights, for each warp
 inline constexpr int kBlockPackets = kScaleBlock / kChannels;
 
 HOPKERN_DEVICE Channels widen_codes(uint2 codes) {
@@ -19,9 +19,9 @@ HOPKERN_DEVICE void raise(float* scale, float value) {
 }
 
 // It leaves the weights in L2 for the product, which comes next.
-HOPKERN_DEVICE void find_tight_bound(const Params& p) {
+HOPKERN_DEVICE void find_tight_bound(const Params& p, int block) {
   const Bound& bound = p.bound;
-  const int first_row = (static_cast<int>(blockIdx.x) * kWarps + warp_index()) * kBoundRows;
+  const int first_row = (block * kWarps + warp_index()) * kBoundRows;
   const auto channel = [&](int r) { return lesser(first_row + r, bound.channels - 1); };
   const auto codes = [&](int r) { return bound.weights.data + channel(r) * bound.weights.stride; };
   const int depth = p.packets * kChannels;
@@ -29,7 +29,7 @@ HOPKERN_DEVICE void find_tight_bound(const Params& p) {
   for (int r = 0; r < kBoundRows; ++r) {
     if (lane_index() * kLineBytes < depth) prefetch_line(codes(r) + lane_index() * kLineBytes);
   }
-  wait_for_previous_grid();
+  wait_for_parameters(p);
   Affine y[kBoundRows];
 #pragma unroll
   for (int r = 0; r < kBoundRows; ++r) {
@@ -85,7 +85,7 @@ HOPKERN_DEVICE void find_loose_bound(const Params& p) {
   const Weights& part = p.bound.weights;
   const int thread = static_cast<int>(threadIdx.x), last = p.bound.channels - 1;
   const int blocks = part.scale_strides[1] == 0 ? 1 : ceil_div(p.packets, kBlockPackets);
-  wait_for_previous_grid();
+  wait_for_parameters(p);
   float scale = 0, bias = 0, squares = 0, shifts = 0;
 #pragma unroll 1
   for (int base = thread; base <= last; base += kLoads * kThreads) {

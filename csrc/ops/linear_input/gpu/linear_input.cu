@@ -1,144 +1,24 @@
-// A row of x stays in the registers of one, two or four warps, and all of its loads are in flight
-// at once. Other blocks convert weights and find the bound.
+// One kernel, whose blocks find the bound, convert weights or norm rows of x.
 #include <bit>
-#include <cfloat>
 #include <cstddef>
 #include <limits>
 
 #include "ops/linear_input/gpu/bound.cuh"
 #include "ops/linear_input/gpu/convert.cuh"
+#include "ops/linear_input/gpu/rows.cuh"
 
 namespace hopkern {
 namespace {
 
 using namespace input;
 
-// A thread's part of one row. Packets past the row's end repeat its last, and count in no sum.
-class Row {
- public:
-  HOPKERN_DEVICE explicit Row(const Params& p) : p_(p) {
-    const int64_t block = blockIdx.x - p.first_row_block;
-    const int64_t own_row = (block * kThreads + threadIdx.x) >> p.lanes_log2;
-    // Threads past the end repeat the last row, so that every barrier has the whole block.
-    row_ = static_cast<int>(lesser<int64_t>(own_row, p.rows - 1));
-    is_real_ = own_row == row_;
-  }
-
-  HOPKERN_DEVICE void load() {
-    Bits x[kPackets];
-#pragma unroll
-    for (int i = 0; i < kPackets; ++i) x[i] = p_.x.fetch(row_, lesser(packet(i), p_.packets - 1));
-    if (p_.raised != nullptr) [[unlikely]]
-      terms_ = {p_.raised[1], p_.raised[2]};
-    share_vectors(p_);
-    p_.x.widen_all(x_, x);
-  }
-
-  HOPKERN_DEVICE void normalize() {
-    if (p_.kind != RowNorm::kDyt) [[likely]] {
-      const float mean = mean_of(0, [](float sum, float x) { return sum + x; });
-      for_each_value([&](float& x) { x -= p_.kind == RowNorm::kLayer ? mean : 0; });
-      const float squares = mean_of(1, [](float sum, float x) { return fmaf(x, x, sum); });
-      const float factor = rsqrtf(squares + p_.epsilon);
-      for_each_value([&](float& x) { x *= factor; });
-    } else if (const float alpha = p_.alpha.scalar(); p_.shift.data == nullptr) {
-      for_each_value([&](float& x) { x = fast_tanh(alpha * x); });
-    } else {
-      const float shift = p_.shift.scalar();
-      for_each_value([&](float& x) { x = erff(alpha * x + shift); });
-    }
-#pragma unroll
-    for (int i = 0; i < kPackets; ++i) {
-      const int own = lesser(packet(i), p_.packets - 1);
-      const Channels weight = shared_vector(p_, 0, own), bias = shared_vector(p_, 1, own);
-#pragma unroll
-      for (int j = 0; j < kChannels; ++j) x_[i].at[j] = x_[i].at[j] * weight.at[j] + bias.at[j];
-    }
-  }
-
-  HOPKERN_DEVICE void store() {
-    float factor = p_.gain;
-    if (p_.raised != nullptr) [[unlikely]]
-      raise_bound();
-    if (p_.scales != nullptr) {
-      const float scale = find_scale();
-      if (is_real_ && packet(0) == 0) p_.scales[row_] = scale * p_.gain;
-      factor = fminf(fast_reciprocal(scale), FLT_MAX);  // zeros stay zeros
-    }
-    p_.h.put_all(row_, packet(0), 1 << p_.lanes_log2, is_real_ ? p_.packets : 0, x_, factor);
-  }
-
- private:
-  HOPKERN_DEVICE int warps() const { return (1 << p_.lanes_log2) / kWarp; }
-
-  HOPKERN_DEVICE int packet(int i) const {
-    return (i << p_.lanes_log2) + static_cast<int>(threadIdx.x & ((1 << p_.lanes_log2) - 1));
-  }
-
-  template <class Visit>
-  HOPKERN_DEVICE void for_each_value(Visit visit) {
-#pragma unroll
-    for (Channels& x : x_) {
-#pragma unroll
-      for (float& value : x.at) visit(value);
-    }
-  }
-
-  template <class Add>
-  HOPKERN_DEVICE float mean_of(int set, Add add) {
-    float sum = 0;
-#pragma unroll
-    for (int i = 0; i < kPackets; ++i) {
-      float own = 0;
-#pragma unroll
-      for (const float x : x_[i].at) own = add(own, x);
-      sum += packet(i) < p_.packets ? own : 0;
-    }
-    return sum_in_warps(sum, warps(), set) * p_.share;
-  }
-
-  // As loose_bound(), with the sum of |norm(x)| of the block's largest row.
-  HOPKERN_DEVICE void raise_bound() {
-    const float mean = mean_of(0, [](float sum, float x) { return sum + fabsf(x); });
-    const float largest =
-        across_warps(fmaxf(mean, 0), kWarps, 1, [](float a, float b) { return fmaxf(a, b); });
-    const float size = largest * static_cast<float>(p_.packets * kChannels);
-    if (threadIdx.x == 0) raise(p_.raised, size * terms_.x + terms_.y);
-  }
-
-  // A NaN is left out of the maximum, and stays a NaN in FP8.
-  HOPKERN_DEVICE float find_scale() {
-    float largest = 0;
-    if (p_.static_scales[0] != nullptr) [[unlikely]] {
-#pragma unroll
-      for (const float* scale : p_.static_scales) largest = fmaxf(largest, *scale);
-      return largest;
-    }
-    for_each_value([&](float x) { largest = fmaxf(largest, fabsf(x)); });
-    return max_in_warps(largest, warps(), 2) * (1 / kLargestFp8);
-  }
-
-  const Params& p_;
-  int row_;
-  bool is_real_;
-  float2 terms_{};  // loaded early, since they then queue behind no block's atomic
-  Channels x_[kPackets];
-};
-
-__global__ void __launch_bounds__(kThreads, 5)
+__global__ void __launch_bounds__(kThreads, 4)
     linear_input_kernel(const __grid_constant__ Params p) {
   release_next_grid();
   const int block = static_cast<int>(blockIdx.x);
-  if (block < p.first_job_block)
-    return p.bound.kind == ResultBound::kTight ? find_tight_bound(p) : find_loose_bound(p);
-  if (block < p.first_row_block) return convert(p);
-  // L2 serves prefetches of one line one by one, so few blocks ask.
-  if (block == p.first_row_block) p.weight.prefetch(p.packets), p.bias.prefetch(p.packets);
-  Row row(p);
-  wait_for_previous_grid();
-  row.load();
-  row.normalize();
-  row.store();
+  if (block >= p.first_row_block) return norm_rows(p, block - p.first_row_block);
+  if (block >= p.first_job_block) return convert(p, block);
+  p.bound.kind == ResultBound::kTight ? find_tight_bound(p, block) : find_loose_bound(p);
 }
 
 Values values_of(const Tensor& tensor) {
@@ -167,7 +47,7 @@ Job job_of(const Conversion& conversion, int first_block) {
     }
   }
   job.end_block =
-      first_block + ceil_div(job.units, job.unit == Job::kElement ? kThreads : kThreads * kPackets);
+      first_block + ceil_div(job.units, job.unit == Job::kElement ? kThreads : kThreads * kUnits);
   return job;
 }
 
@@ -179,6 +59,10 @@ void set_norm(Params& p, Call& call, const LinearInputArgs& args) {
   if (norm.shift) p.shift = values_of(*norm.shift);
   p.epsilon = norm.epsilon;
   p.kind = norm.kind;
+  const DType dtype = args.x.dtype, h = args.h.dtype;
+  p.is_common = norm.kind != RowNorm::kDyt && norm.weight && norm.weight->dtype == dtype &&
+                (!norm.bias || norm.bias->dtype == dtype) &&
+                (h == dtype || h == DType::kFloat8E4M3 || dtype == DType::kFloat32);
   if (args.scales) p.scales = static_cast<float*>(args.scales->data);
   if (args.raised) p.raised = static_cast<float*>(args.raised->data);
   const size_t count = args.static_scales.size();
@@ -249,10 +133,13 @@ void run(gpu::Target /*target*/, const Context& context, const LinearInputArgs& 
   }
   const int64_t blocks = p.first_row_block + ceil_div(int64_t{p.rows} << p.lanes_log2, kThreads);
   if (blocks == 0) return;
+  // Some block must wait, or this launch could end before the previous one.
+  p.is_settled = args.is_settled && p.rows > 0 && !call.has_scratch();
+  const int planes = args.bound != nullptr ? 4 * p.packets : 0;
   const LaunchShape shape{
       .grid = {blocks},
       .threads = kThreads,
-      .shared_bytes = static_cast<int>(offsetof(Shared, planes) + 4 * p.packets * sizeof(uint4)),
+      .shared_bytes = static_cast<int>(offsetof(Shared, planes) + planes * sizeof(uint4)),
       .dependent_launch = true};
   launch<linear_input_kernel, sizeof(Shared)>(call, shape, p);
   call.finish();

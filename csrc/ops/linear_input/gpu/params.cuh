@@ -47,7 +47,14 @@ struct Values {
     return {from[0], is_wide ? from[1] : uint4{}};
   }
 
-  // The same, for values that L2 need not keep.
+  // A vector's packet, or with no data, `absent` in fp32.
+  HOPKERN_DEVICE Bits fetch_or(float absent, int packet) const {
+    const uint32_t word = bits_as<uint32_t>(absent);
+    const uint4 four{word, word, word, word};
+    return data == nullptr ? Bits{four, four} : fetch(0, packet);
+  }
+
+  // As fetch(), for values that L2 need not keep.
   HOPKERN_DEVICE Bits fetch_once(int64_t packet) const {
     const bool is_wide = dtype == DType::kFloat32;
     const uint4* from = reinterpret_cast<const uint4*>(data) + (packet << is_wide);
@@ -68,7 +75,8 @@ struct Values {
   }
 
   // x[i] * factor goes to packet first + i * step of the row, if that is below `end`.
-  HOPKERN_DEVICE void put_all(int row, int first, int step, int end, Channels (&x)[kPackets],
+  template <int kCount>
+  HOPKERN_DEVICE void put_all(int row, int first, int step, int end, Channels (&x)[kCount],
                               float factor) const {
 #pragma unroll
     for (Channels& packet : x) {
@@ -77,7 +85,7 @@ struct Values {
     }
     const auto each = [&](auto convert) {
 #pragma unroll
-      for (int i = 0; i < kPackets; ++i) {
+      for (int i = 0; i < kCount; ++i) {
         const auto bits = convert(x[i]);
         auto* to = reinterpret_cast<std::remove_const_t<decltype(bits)>*>(data + row * stride);
         if (first + i * step < end) to[first + i * step] = bits;
@@ -154,6 +162,8 @@ struct Params {
   float epsilon, gain;
   float share;  // 1 / K
   RowNorm::Kind kind;
+  bool is_settled;
+  bool is_common;  // a layer or RMS norm whose weight has x's dtype, as does any bias
   int first_job_block, first_row_block;
   Bound bound;
   Job jobs[LinearInputArgs::kMaxConversions];
@@ -166,17 +176,16 @@ struct Shared {
   uint4 planes[4 * kMaxDepth / kChannels];
 };
 
-// The block's threads bring the norm's weight and bias into shared memory, once for all its rows.
+HOPKERN_DEVICE void wait_for_parameters(const Params& p) {
+  if (!p.is_settled) wait_for_previous_grid();
+}
+
+// The block's threads bring the norm's weight and bias into shared memory, for a bound.
 HOPKERN_DEVICE void share_vectors(const Params& p) {
   uint4* planes = dynamic_shared<Shared>().planes;
 #pragma unroll 1
   for (int packet = static_cast<int>(threadIdx.x); packet < p.packets; packet += kThreads) {
-    const auto fetch = [&](const Values& vector, float absent) {
-      const uint32_t word = bits_as<uint32_t>(absent);  // An absent vector's dtype is fp32.
-      const uint4 four{word, word, word, word};
-      return vector.data == nullptr ? Bits{four, four} : vector.fetch(0, packet);
-    };
-    const Bits weight_bits[]{fetch(p.weight, 1)}, bias_bits[]{fetch(p.bias, 0)};
+    const Bits weight_bits[]{p.weight.fetch_or(1, packet)}, bias_bits[]{p.bias.fetch_or(0, packet)};
     Channels weights[1], biases[1];
     p.weight.widen_all(weights, weight_bits);
     p.bias.widen_all(biases, bias_bits);
