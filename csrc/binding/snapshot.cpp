@@ -41,7 +41,6 @@ Snapshot::Snapshot(PyObject* objects, PyObject* containers, PyObject* given) {
   for (Py_ssize_t i = 0; i < PyList_Size(objects); ++i) {
     PyObject* object = PyList_GetItem(objects, i);
     objects_.push_back({Owned(checked(PyWeakref_NewRef(object, nullptr))), Py_TYPE(object)});
-    hold(reinterpret_cast<PyObject*>(Py_TYPE(object)));
     places_.insert(places_.end(), {objects_.back().weak_reference.get(), object});
     add(nullptr, attributes_of(object).get(), true, containers);
   }
@@ -76,19 +75,6 @@ void Snapshot::add(PyObject* key, PyObject* value, bool is_open, PyObject* conta
     begin(Item::kIdentity, 0);
     if (is_constant(value)) hold(value);
   }
-}
-
-bool Snapshot::follows(PyObject* value, std::span<PyObject* const> others) const {
-  if (is_tensor(value)) {
-    return std::ranges::count(others, value) > 0 ||
-           std::ranges::any_of(items_, [&](const Item& item) {
-             return item.value == value && item.kind == Item::kTensor;
-           });
-  }
-  for (Py_ssize_t i = 0; PyTuple_Check(value) && i < PyTuple_Size(value); ++i) {
-    if (!follows(PyTuple_GetItem(value, i), others)) return false;
-  }
-  return true;
 }
 
 // The same walk. Each container's size is compared first, so it ends with the items.

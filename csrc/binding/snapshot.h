@@ -3,7 +3,6 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
 #include <vector>
 
 #include "binding/python.h"
@@ -16,9 +15,6 @@ namespace hopkern::binding {
 class Snapshot {
  public:
   Snapshot(PyObject* objects, PyObject* containers, PyObject* given);
-
-  // Whether it follows every tensor in `value`, but for the `others`. Ask before anything changes.
-  [[nodiscard]] bool follows(PyObject* value, std::span<PyObject* const> others) const;
 
   // If all is as it was, its tensors, which another thread then cannot free.
   [[nodiscard]] std::optional<std::vector<Owned>> check(PyObject* given) const;
@@ -38,7 +34,7 @@ class Snapshot {
 
   struct Object {
     Owned weak_reference;
-    const PyTypeObject* type;
+    const PyTypeObject* type;  // It is not held, since it may refer to the object.
   };
 
   void add(PyObject* key, PyObject* value, bool is_open, PyObject* containers = nullptr);

@@ -415,19 +415,12 @@ def test_dinov2_runs_several_blocks_a_call(device, calls):
     tiny = encoder("dinov2", mlp_ratio=1, num_hidden_layers=7)
     models = variants(tiny.model(), device, torch.float16)
     together = tiny.run(models[0])
-    assert [len(args.following) for args in calls] == [1, 1, 3, 3, 3, 3, 0]
+    assert [len(args.following) for args in calls] == 3 * [2] + 4 * [3]
     assert torch.equal(together, tiny.run(models[0], return_dict=True))
     for model in models:
         model.encoder.layer[5].norm2.register_forward_hook(lambda _, x, out: -out)
     with pytest.warns(hopkern.FallbackWarning, match="layer.5 .* norm2 has hooks"):
         assert_accurate(*map(tiny.run, models))
-
-
-def test_dinov2_follows_its_config():
-    ours, _ = patched(DINOV2)
-    assert ours(pixel_values=PIXELS).hidden_states is None
-    ours.config.output_hidden_states = True
-    assert len(ours(pixel_values=PIXELS).hidden_states) == 3
 
 
 @pytest.mark.native

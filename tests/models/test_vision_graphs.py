@@ -72,13 +72,40 @@ def test_a_repeated_model_follows_every_change():
 
 
 @pytest.mark.gpu
-def test_depth_anythings_backbone_can_be_captured():
+@pytest.mark.parametrize("weights", ["fp16", "fp32", "fp8", "fp8 after dyt"])
+@pytest.mark.parametrize("is_gated", [False, True])
+def test_blocks_that_overlap_give_the_bits_of_blocks_that_do_not(weights, is_gated):
+    """Weights are joined, rounded and bounded while the previous block's last product runs."""
+    sizes = {"hidden_size": 512, "num_attention_heads": 8, "num_hidden_layers": 2}
+    tinies = [encoder("dinov2", **sizes, mlp_ratio=n, use_swiglu_ffn=is_gated) for n in (4, 1)]
+    ours, other = (tiny.model().cuda() for tiny in tinies)
+    ours.encoder.layer.extend([*other.encoder.layer, *ours.encoder.layer[::-1]])
+    if "dyt" in weights:
+        ours = hopkern.nn.convert_norms(ours)
+    hopkern.patch(ours if weights == "fp32" else ours.half())
+    if "fp8" in weights:
+        hopkern.quantize(ours)
+    x = like(torch.randn(70, 3, 32, 32), ours)
+    with torch.autocast("cuda", torch.bfloat16, enabled=weights == "fp32"):
+        expected = ours.embeddings(x)
+        for layer in ours.encoder.layer:
+            expected = layer(expected)
+        expected = ours.layernorm(expected)
+        for _ in range(30):
+            assert torch.equal(ours(x)[0], expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("views", [1, 2])
+def test_depth_anythings_backbone_can_be_captured(views):
     ours, _ = patched(FAMILIES["depth anything"], device="cuda")
-    x, graph = like(PIXELS, ours)[None], torch.cuda.CUDAGraph()
+    x, graph = like(torch.randn(2, views, 3, 32, 32), ours), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         out = ours.get_intermediate_layers(x)[0][0][0]
     x.normal_()
+    expected = ours.get_intermediate_layers(x)[0][0][0]  # before the graph has filled anything
     graph.replay()
+    assert relative_error(out, expected) < 1e-3
     assert relative_error(out, ours.get_intermediate_layers(x)[0][0][0]) < 1e-3
 
 

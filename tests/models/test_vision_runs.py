@@ -9,11 +9,11 @@ import peft
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
 import hopkern
 from checks import relative_error
 from hopkern._runtime.backend import current
-from hopkern._runtime.library import binding
 from hopkern.models import _vision_runs
 from models.tiny_vision import PIXELS, depth_anything, encoder, like, patched
 
@@ -21,7 +21,7 @@ pytestmark = [
     pytest.mark.usefixtures("_no_gradients"),
     pytest.mark.filterwarnings("ignore::hopkern.FallbackWarning"),
 ]
-DINOV2 = encoder("dinov2_with_registers", mlp_ratio=1, num_hidden_layers=3, hidden_dropout_prob=0.5)
+DINOV2 = encoder("dinov2_with_registers", mlp_ratio=1, num_hidden_layers=4, hidden_dropout_prob=0.5)
 
 
 @pytest.fixture
@@ -98,7 +98,6 @@ OF_THE_MODEL = {
     "more": lambda x: x.encoder.layer.append(x.encoder.layer[0]),
     "training": nn.Module.train,
     "dtype": nn.Module.bfloat16,
-    "config": lambda x: setattr(x.config, "is_causal", True),
 }
 
 
@@ -125,7 +124,7 @@ def test_other_images(device, shape):
 
 
 @pytest.mark.parametrize("change", OF_A_BLOCK)
-@pytest.mark.parametrize("index", [0, 2])
+@pytest.mark.parametrize("index", [0, 3])
 def test_it_follows_a_block(change, index):
     ours, _ = patched(DINOV2)
     assert_follows(DINOV2.run, ours, lambda: OF_A_BLOCK[change](ours.encoder.layer[index]))
@@ -170,9 +169,17 @@ def test_it_follows_an_adapter_that_is_unmerged(repeats):
     assert len(repeats) == 2
 
 
+@pytest.mark.native
+def test_it_follows_the_config(device):
+    ours, _ = patched(DINOV2, device=device)
+    assert ours(pixel_values=like(PIXELS, ours)).hidden_states is None
+    ours.config.output_hidden_states = True
+    assert len(ours(pixel_values=like(PIXELS, ours)).hidden_states) == 5
+
+
 def test_it_follows_the_attention_implementation():
     ours, _ = patched(DINOV2)
-    layer = ours.encoder.layer[2].attention_module()
+    layer = ours.encoder.layer[3].attention_module()
     layer.config = copy.deepcopy(layer.config)
     DINOV2.run(ours)
     layer.config._attn_implementation_internal = "unknown"
@@ -215,13 +222,51 @@ def test_nothing_is_kept_alive(repeats):
     assert not [each for each in watched if each() is not None]
 
 
+def test_a_parametrized_model_is_not_kept_alive():
+    ours, _ = patched(depth_anything(mlp_ratio=1))
+    parametrize.register_parametrization(ours, "camera_token", nn.Identity())
+    ours.get_intermediate_layers(like(PIXELS, ours)[:, None])
+    ours = weakref.ref(ours)
+    gc.collect()
+    assert ours() is None
+
+
+@pytest.mark.gpu_kernels
+@pytest.mark.parametrize("is_in_place_at_first", [False, True])
+def test_it_follows_other_positions(device, monkeypatch, is_in_place_at_first):
+    (ours, stock), is_on = patched(DINOV2, device=device), []
+
+    def positions(self, *_):
+        return -self.position_embeddings if is_on else self.position_embeddings
+
+    def install():
+        monkeypatch.setattr(type(stock.embeddings), "interpolate_pos_encoding", positions)
+
+    if is_in_place_at_first:
+        install()
+    assert_follows(DINOV2.run, ours, lambda: (is_on.append(True), install()))
+
+
+@pytest.mark.parametrize("step", ["vision_block", "_reading"])
+def test_a_change_during_a_call_shows_in_the_next(monkeypatch, step):
+    """As one that another thread makes."""
+    (ours, _), real = patched(DINOV2), getattr(_vision_runs, step)
+
+    def then_change(*args):
+        result = real(*args)
+        ours.encoder.layer[0].norm1.eps = 0.5
+        return result
+
+    monkeypatch.setattr(_vision_runs, step, then_change)
+    DINOV2.run(ours)
+    assert torch.equal(DINOV2.run(ours), DINOV2.run(copy.deepcopy(ours)))
+
+
 def test_calls_that_all_differ_are_seldom_remembered(monkeypatch):
     ours, _ = patched(encoder("dinov2", mlp_ratio=1))
-    owners, real = [], binding.remember_vision_block
-    monkeypatch.setattr(
-        binding, "remember_vision_block", lambda *x: owners.append(x[1]) or real(*x)
-    )
+    given, real = [], _vision_runs.remember
+    monkeypatch.setattr(_vision_runs, "remember", lambda *x: given.append(x[2]) or real(*x))
     for count in range(40):
         ours.encoder.layer[0].count = count
         DINOV2.run(ours)
-    assert owners.count(None) == 6
+    assert sum(type(each) is list for each in given) == 6  # of the blocks, without the opening

@@ -1,4 +1,4 @@
-#include <array>
+#include <algorithm>
 #include <memory>
 #include <tuple>
 #include <utility>
@@ -135,6 +135,15 @@ vision::TokensArgs read_embedding(const Record& in) {
           .dtype = read_dtype(in, weight.dtype)};
 }
 
+// Whether each tensor in these nested tuples is one of `tensors`.
+bool has_only(PyObject* value, const std::vector<Owned>& tensors) {
+  if (is_tensor(value)) return std::ranges::count(tensors, value, &Owned::get) > 0;
+  for (Py_ssize_t i = 0; PyTuple_Check(value) && i < PyTuple_Size(value); ++i) {
+    if (!has_only(PyTuple_GetItem(value, i), tensors)) return false;
+  }
+  return true;
+}
+
 // A call's arguments, which hold while the snapshot does. Its input and its output are not kept.
 struct Remembered {
   static constexpr const char* kName = "hopkern.vision_block";
@@ -157,19 +166,24 @@ HOPKERN_OPERATOR(vision_block) {
   call.run(args.x.device, vision::block, args);
 }
 
-// (a block's arguments, those of its embedding or None, and a Snapshot's three) gives a capsule, or
-// None if the snapshot would not follow all their tensors.
+// (read, and a Snapshot's three arguments) gives a capsule, or None if the snapshot does not follow
+// all that was read. read() gives None, or a block's arguments and those of its embedding or None.
 HOPKERN_FUNCTION(remember_vision_block) {
-  if (arguments.size() != 5) throw TypeError("remember_vision_block takes five arguments");
+  if (arguments.size() != 4) throw TypeError("remember_vision_block takes four arguments");
+  // The reading lies between the snapshot and a check, so no other thread's change is missed.
+  auto call = std::make_unique<Remembered>(Snapshot(arguments[1], arguments[2], arguments[3]));
+  const Owned read(checked(PyObject_CallNoArgs(arguments[0])));
+  auto tensors = call->snapshot.check(arguments[3]);
+  if (read.get() == Py_None || !tensors) return Py_NewRef(Py_None);
   const Survey none{};
-  const Record in(arguments[0], none), embedding(arguments[1], none);
-  auto call = std::make_unique<Remembered>(Snapshot(arguments[2], arguments[3], arguments[4]));
-  const std::array replaced{in.object("x"), embedding.object("images")};
-  for (PyObject* each : arguments.first(2)) {
-    if (!call->snapshot.follows(each, replaced)) return Py_NewRef(Py_None);
+  PyObject* tokens = checked(PyTuple_GetItem(read.get(), 1));
+  const Record in(PyTuple_GetItem(read.get(), 0), none), embedding(tokens, none);
+  for (PyObject* replaced : {in.object("x"), embedding.object("images")}) {
+    tensors->emplace_back(Py_NewRef(replaced));
   }
+  if (!has_only(read.get(), *tensors)) return Py_NewRef(Py_None);
   call->args = read_blocks(in, call->blocks);
-  if (arguments[1] != Py_None) call->args.embedding = read_embedding(embedding);
+  if (tokens != Py_None) call->args.embedding = read_embedding(embedding);
   const auto destroy = [](PyObject* capsule) { delete Remembered::in(capsule); };
   PyObject* capsule = checked(PyCapsule_New(call.get(), Remembered::kName, destroy));
   std::ignore = call.release();

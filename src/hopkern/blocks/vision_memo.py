@@ -4,6 +4,7 @@ It runs again only after a check that the modules which they came from have not 
 their tensors still lie there. csrc/binding/snapshot.h says what that compares.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -27,6 +28,11 @@ _CONTAINERS = frozenset(
 )
 
 
+class Reading(NamedTuple):
+    blocks: BlockArgs
+    tokens: TokensArgs | None = None  # With them, the call takes images, and their `out` is x.
+
+
 class Remembered(NamedTuple):
     handle: object
     shape: torch.Size | None  # of the result, if it is not that of the input
@@ -40,17 +46,23 @@ class _RepeatArgs(NamedTuple):
 
 
 def remember(
-    args: BlockArgs, tokens: TokensArgs | None, objects: list[object], given: object
+    read: Callable[[], Reading | None], objects: list[object], given: object
 ) -> Remembered | None:
-    """With `tokens`, the call begins with them, and takes images.
+    """None if the call has a tensor that neither the `objects` nor `given` hold."""
+    readings: list[Reading | None] = []
 
-    None if it has a tensor that neither the `objects` nor `given` hold, such as a new one.
-    """
+    def read_and_note() -> Reading | None:
+        readings.append(read())
+        return readings[0]
+
     try:
-        handle = binding.remember_vision_block(args, tokens, objects, _CONTAINERS, given)
+        handle = binding.remember_vision_block(read_and_note, objects, _CONTAINERS, given)
     except (TypeError, ValueError):
         return None
-    return handle and Remembered(handle, None if tokens is None else args.x.shape, args.x.dtype)
+    if handle is None or readings[0] is None:
+        return None
+    blocks, tokens = readings[0]
+    return Remembered(handle, None if tokens is None else blocks.x.shape, blocks.x.dtype)
 
 
 def _allocate(args: _RepeatArgs) -> Outputs:

@@ -10,7 +10,7 @@ from itertools import chain
 from typing import Any
 
 import torch
-from depth_anything_3.model.dinov2.layers import PatchEmbed  # type: ignore[import-not-found]
+from depth_anything_3.model.dinov2.layers import PatchEmbed, PositionGetter  # type: ignore[import-not-found]
 from torch import Tensor, nn
 
 from hopkern.blocks.vision import TokensArgs
@@ -21,7 +21,11 @@ from hopkern.models._vision import attributes_of
 from hopkern.models._vision_runs import OPENING, Opening, run_in_turn
 
 _FIRST_JOINED = {"local": 0, "global": 1}  # of the two of [batch, views, tokens] that become one
-_STEPS = {"_get_intermediate_layers_not_chunked", "process_attention"}  # that one view skips
+_STEPS = {
+    "_get_intermediate_layers_not_chunked",
+    "process_attention",
+    "_prepare_rope",
+}  # that one view skips
 
 
 class Backbone(Replacement):
@@ -43,7 +47,8 @@ class Backbone(Replacement):
             is_unset = value is None or (type(value) is list and not value)
             if not is_unset and name != "ref_view_strategy":  # One view is its own reference.
                 return False
-        is_stock = _STEPS.isdisjoint(vars(self)) and _has_stock_loop(self.__class__)
+        loop = getattr(self._get_intermediate_layers_not_chunked, "__qualname__", "")
+        is_stock = loop.startswith(f"{self.replaces}.") and _STEPS.isdisjoint(vars(self))
         return is_stock and self.cat_token and is_inference(x) and x.ndim == 5 and x.shape[1] == 1
 
     def _run_one_view(self: Any, images: Tensor, blocks: list[Any], taken: set[int]) -> Any:
@@ -57,7 +62,7 @@ class Backbone(Replacement):
         results, calls, positions = [], [], [None, None]
         for i, block in enumerate(blocks[opened:], opened):
             if i == turns_from:
-                positions = [p[:, 0] for p in self._prepare_rope(batch, 1, height, width, x.device)]
+                positions = self._view_positions(batch, height, width, x.device)
             if i == start:
                 x[:, 0] = self.camera_token[:, 0]
             is_global = 0 <= start <= i and i % 2 == 1
@@ -72,9 +77,18 @@ class Backbone(Replacement):
                 results.append((features[:, :, 1 + self.num_register_tokens :], camera))
         return tuple(results)
 
+    def _view_positions(self: Any, batch: int, height: int, width: int, device: Any) -> list[Any]:
+        """For one view. Making them takes the host as long as four blocks take the GPU."""
+        size, specials = self.patch_size, self.patch_start_idx
+        is_stock = type(self.position_getter) is PositionGetter and specials > 0
+        if not is_stock or _is_capturing(device):
+            return [x[:, 0] for x in self._prepare_rope(batch, 1, height, width, device)]
+        both = _kept_positions(height // size, width // size, specials, device)
+        return [x if batch == 1 else x.expand(batch, -1, -1) for x in both]
+
     def _open(self: Any, images: Tensor, blocks: list[Any]) -> Tensor:
         """The tokens after these local blocks, which have no positions."""
-        opening = Opening(self, images.squeeze(1), len(blocks))
+        opening = Opening(self, self, images.squeeze(1), len(blocks))
         if opening.result is not None:
             return opening.result
         calls = [(block, {"pos": None, "attn_mask": None}) for block in blocks]
@@ -82,16 +96,16 @@ class Backbone(Replacement):
         x = run_in_turn(calls, embed(images).squeeze(1))
         if getattr(embed, "__func__", None) is Backbone.prepare_tokens_with_masks:
             others = chain((self, self.blocks), self.patch_embed.modules())
-            opening.remember(self._read_tokens, calls, others)
+            opening.remember(calls, others)
         return x
 
     def prepare_tokens_with_masks(self: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
         is_simple = not (args or kwargs) and is_inference(x) and x.ndim == 5
-        if is_simple and (out := run_tokens(self._read_tokens, x.flatten(0, 1))) is not None:
+        if is_simple and (out := run_tokens(self.read_tokens, x.flatten(0, 1))) is not None:
             return out.view(*x.shape[:2], *out.shape[1:])
         return super().prepare_tokens_with_masks(x, *args, **kwargs)  # type: ignore[misc]
 
-    def _read_tokens(self: Any, images: Tensor) -> TokensArgs | None:
+    def read_tokens(self: Any, images: Tensor) -> TokensArgs | None:
         cutter = attributes_of(self._modules["patch_embed"], PatchEmbed)
         attributes_of(cutter["_modules"]["norm"], nn.Identity)
         (_, _, height, width), (high, wide) = images.shape, cutter["patch_size"]
@@ -124,15 +138,27 @@ class Backbone(Replacement):
         size, specials = self.patch_size, self.patch_start_idx
         if self.rope is None or specials <= 0:
             return super()._prepare_rope(batch, views, height, width, device)  # type: ignore[misc]
-        pos = self.position_getter(batch * views, height // size, width // size, device=device)
-        pos = nn.functional.pad(pos + 1, (0, 0, specials, 0)).view(batch, views, -1, 2)
+        getter = self.position_getter
+        if type(getter) is PositionGetter and _is_capturing(device):
+            getter = PositionGetter()  # What it keeps would be empty until the graph runs.
+        pos = getter(batch * views, height // size, width // size, device=device)
+        pos = _after_specials(pos, specials).view(batch, views, -1, 2)
         return pos, pos.sign()
 
 
-@functools.cache
-def _has_stock_loop(kind: type) -> bool:
-    """Whether no subclass has a loop of its own."""
-    return sum("_get_intermediate_layers_not_chunked" in vars(base) for base in kind.__mro__) == 1
+def _is_capturing(device: Any) -> bool:
+    return torch.device(device).type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+@functools.cache  # for each size of image, as the stock code keeps its own
+def _kept_positions(rows: int, columns: int, specials: int, device: Any) -> tuple[Tensor, Tensor]:
+    """They come from the host, so they are whole before any stream reads them."""
+    pos = _after_specials(PositionGetter()(1, rows, columns, "cpu"), specials)
+    return pos.to(device), pos.sign().to(device)
+
+
+def _after_specials(pos: Tensor, specials: int) -> Tensor:
+    return nn.functional.pad(pos + 1, (0, 0, specials, 0))
 
 
 def _build(modules: Sequence[Any]) -> nn.Module:

@@ -42,7 +42,7 @@ class Embeddings(Replacement):
     def _registers(self) -> Tensor | None:
         return None
 
-    def read(self: Any, images: Tensor) -> TokensArgs | None:
+    def read_tokens(self: Any, images: Tensor) -> TokensArgs | None:
         require_idle(self._modules["dropout"])
         conv = _parts_of(self, "patch_embeddings", "PatchEmbeddings")["projection"]
         leading = self._parameters["cls_token"], self._registers()
@@ -51,7 +51,7 @@ class Embeddings(Replacement):
     def forward(self: Any, pixel_values: Any, *args: Any, **kwargs: Any) -> Any:
         has_more = any(each is not None for each in (*args, *kwargs.values()))
         is_simple = not has_more and is_inference(pixel_values)
-        out = run_tokens(self.read, pixel_values) if is_simple else None
+        out = run_tokens(self.read_tokens, pixel_values) if is_simple else None
         return super().forward(pixel_values, *args, **kwargs) if out is None else out
 
 
@@ -80,21 +80,21 @@ class Model(Replacement):
         return layers if is_plain and not any(x._forward_hooks for x in layers) else None
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        pixels = args[0] if args else kwargs.get("pixel_values")
+        pixels: Any = args[0] if args else kwargs.get("pixel_values")
         if len(args) + len(kwargs) != 1 or not is_inference(pixels):
             return super().forward(*args, **kwargs)
-        opening = Opening(self, pixels)
+        parts = self._modules
+        opening = Opening(self, parts["embeddings"], pixels, OPENING)
         if (layers := self._plain_layers()) is None:
             opening.discard()
             return super().forward(*args, **kwargs)
-        parts, x = self._modules, opening.result
         calls: Calls = [(layer, {}) for layer in layers]
-        if x is None:
+        if (x := opening.result) is None:
             tokens, encoder = parts["embeddings"], parts["encoder"]
             x = run_in_turn(calls[:OPENING], tokens(pixels))
             if is_called_plainly(tokens, Embeddings):
                 others = chain((self, encoder, encoder.layer), tokens.modules())
-                opening.remember(tokens.read, calls[:OPENING], others)
+                opening.remember(calls[:OPENING], others)
         x = parts["layernorm"](run_in_turn(calls[OPENING:], x, OPENING))
         return BaseModelOutputWithPooling(last_hidden_state=x, pooler_output=x[:, 0])
 

@@ -4,7 +4,7 @@ With one image the GPU waits for the host until the first block is launched. Aft
 had the CPU's caches, reading the modules in Python takes several times as long as checking them.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,7 +13,7 @@ from torch import Tensor, is_grad_enabled, nn
 
 from hopkern._runtime.modes import autocast_dtype
 from hopkern.blocks.vision import BlockArgs, Parts, TokensArgs, vision_block
-from hopkern.blocks.vision_memo import Remembered, remember, repeat
+from hopkern.blocks.vision_memo import Reading, Remembered, remember, repeat
 from hopkern.models._fusable import UnfusableError
 from hopkern.models._replacement import can_revert
 from hopkern.models._vision import Block, as_cast
@@ -21,21 +21,21 @@ from hopkern.models._vision import Block, as_cast
 Calls = Sequence[tuple[Any, dict[str, Any]]]  # blocks, and the keywords of their calls
 
 #: The blocks of a model's first call. The GPU works on them while the next are checked.
-OPENING = 2
+OPENING = 3
 
 
 class Memo:
     """One fused call, as it was last read."""
 
     def __init__(self) -> None:
-        self._call: Remembered | None = None
-        self._key: object = None
+        self._known: tuple[object, Remembered | None] = (None, None)  # Threads share it.
         self._misses = 0
 
-    def repeat(self, x: Tensor, key: object, given: object = None) -> Tensor | None:
+    def repeat(self, x: Tensor, key: object, given: object) -> Tensor | None:
         """None unless `key` is equal, and `given` and the modules are as they were."""
-        is_known = self._call is not None and self._key == (key, x.dtype, autocast_dtype(x))
-        out = repeat(self._call, x, given) if is_known and not is_grad_enabled() else None
+        (known, call), out = self._known, None
+        if call and known == (key, x.dtype, autocast_dtype(x)) and not is_grad_enabled():
+            out = repeat(call, x, given)
         self._misses = self._misses + 1 if out is None else 0
         return out
 
@@ -44,10 +44,10 @@ class Memo:
         return self._misses.bit_count() == 1
 
     def keep(self, call: Remembered | None, x: Tensor, key: object) -> None:
-        self._call, self._key = call, (key, x.dtype, autocast_dtype(x))
+        self._known = (key, x.dtype, autocast_dtype(x)), call
 
     def forget(self) -> None:
-        self._call = None
+        self._known = None, None
 
 
 # By a call's first block, or for an opening by its model. A copy or a pickle has none.
@@ -69,10 +69,16 @@ def _read(calls: Calls, x: Tensor) -> BlockArgs | None:
     if not all(is_called_plainly(block, Block) for block, _ in calls):
         return None
     try:
-        parts = [Parts(*block.read(), block.tokens_for(**keywords)) for block, keywords in calls]
+        parts = [Parts._make((*each.read(), each.tokens_for(**more))) for each, more in calls]
     except (UnfusableError, KeyError):
         return None
     return as_cast(BlockArgs(x, *parts[0], None, tuple(parts[1:])))
+
+
+def _reading(calls: Calls, x: Tensor, tokens: TokensArgs | None = None) -> Reading | None:
+    """None too if autocast widens x first."""
+    args = _read(calls, x)
+    return Reading(args, tokens) if args is not None and args.x is x else None
 
 
 def _all_read(calls: Calls, others: Iterable[nn.Module] = ()) -> list[object]:
@@ -89,7 +95,7 @@ def run_in_turn(calls: Calls, x: Tensor, before: int = 0) -> Tensor:
     calls are short, so that the GPU has work while the later blocks are read.
     """
     done = 0
-    while some := calls[done : done + max(OPENING, 2 * (before + done))]:
+    while some := calls[done : done + max(OPENING, before + done + 1)]:
         out = _run_together(some, x.contiguous()) if type(x) is Tensor else None
         if out is None:
             for block, keywords in some:
@@ -107,16 +113,17 @@ def _run_together(calls: Calls, x: Tensor) -> Tensor | None:
     args = _read(calls, x)
     if args is None or isinstance(result := vision_block(args), str):
         return None
-    if memo.is_due() and args.x is x:
-        memo.keep(remember(args, None, _all_read(calls), calls), x, None)
+    if memo.is_due():
+        memo.keep(remember(lambda: _reading(calls, x), _all_read(calls), calls), x, None)
     return result
 
 
 class Opening:
     """A model's tokens and its first blocks. A repeated call launches them before it reads any."""
 
-    def __init__(self, model: nn.Module, images: Tensor, given: object = None) -> None:
-        self._memo, self._images, self._given = _memo_of(model), images, given
+    def __init__(self, model: nn.Module, embedding: Any, images: Tensor, blocks: int) -> None:
+        self._memo, self._embedding, self._images = _memo_of(model), embedding, images
+        self._given = given = blocks, getattr(type(embedding), "interpolate_pos_encoding", None)
         #: After those blocks. None if the model must find it.
         self.result = self._memo.repeat(images, images.shape, given)
 
@@ -124,18 +131,18 @@ class Opening:
         """The model has run them for nothing, and they have changed nothing."""
         self._memo.forget()
 
-    def remember(
-        self,
-        read_tokens: Callable[[Tensor], TokensArgs | None],
-        calls: Calls,
-        others: Iterable[nn.Module],
-    ) -> None:
-        """`others` are the modules outside the blocks that `read_tokens` and `calls` depend on."""
-        if not (calls and self._memo.is_due()):
-            return
-        with suppress(UnfusableError, KeyError):
-            tokens = read_tokens(self._images)
-            args = None if tokens is None else _read(calls, tokens.out)
-            if tokens is not None and args is not None and args.x is tokens.out:
-                call = remember(args, tokens, _all_read(calls, others), self._given)
-                self._memo.keep(call, self._images, self._images.shape)
+    def remember(self, calls: Calls, others: Iterable[nn.Module]) -> None:
+        """`others` are the modules outside the blocks on which the tokens and `calls` depend."""
+
+        def read() -> Reading | None:
+            with suppress(UnfusableError, KeyError):
+                if (tokens := self._embedding.read_tokens(self._images)) is not None:
+                    return _reading(calls, tokens.out, tokens)
+            return None
+
+        # It is called no more, and a user's might depend on anything.
+        home = str(getattr(self._embedding.interpolate_pos_encoding, "__module__", ""))
+        is_librarys = home.startswith(("transformers.", "depth_anything_3."))
+        if calls and is_librarys and self._memo.is_due():
+            call = remember(read, _all_read(calls, others), self._given)
+            self._memo.keep(call, self._images, self._images.shape)
