@@ -60,7 +60,7 @@ GROUPS = {
     "DyT, backward": ("dyt: .*passes=backward", False),
     "DyT, both passes": ("dyt: .*passes=both", True),
     "DINOv2": ("vision: DINOv2:", True),
-    "DINOv2 in FP8": ("vision: DINOv2 in FP8", False),
+    "DINOv2 in FP8": ("vision: DINOv2 in FP8", True),
     "Depth Anything 3's backbone": ("vision: .*backbone:", True),
     "Depth Anything 3's backbone in FP8": ("vision: .*backbone in FP8", True),
     PIPELINE: ("vision: .*with its heads", False),
