@@ -21,11 +21,8 @@ from hopkern.models._vision import attributes_of
 from hopkern.models._vision_runs import OPENING, Opening, run_in_turn
 
 _FIRST_JOINED = {"local": 0, "global": 1}  # of the two of [batch, views, tokens] that become one
-_STEPS = {
-    "_get_intermediate_layers_not_chunked",
-    "process_attention",
-    "_prepare_rope",
-}  # that one view skips
+# The methods that one view skips.
+_STEPS = {"_get_intermediate_layers_not_chunked", "process_attention", "_prepare_rope"}
 
 
 class Backbone(Replacement):
