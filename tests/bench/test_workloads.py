@@ -13,7 +13,7 @@ from hopkern.bench.workloads import delta, step, vision
 from hopkern.bench.workloads.step_model import HIDDEN
 from hopkern.blocks.decoding import layers
 from hopkern.compat import fla, flashrt, sglang
-from hopkern.models import _vision
+from hopkern.models import _vision, _vision_runs
 from hopkern.models._family import Family
 
 SHAPES = [
@@ -143,12 +143,13 @@ def test_a_vision_model_is_checked_and_must_be_fused(monkeypatch):
     for shape in (plain, fp8):
         _, cells = measured(shape)
         assert [cell.status for cell in cells.values()] == ["ok", "missing", "ok"], cells
-    real = _vision.vision_block
+    real = _vision_runs.vision_block
     for broken, status in (
         (lambda args: real(args).roll(1, -1), "wrong"),
         (lambda _: "?", "failed"),
     ):
-        monkeypatch.setattr(_vision, "vision_block", broken)
+        for module in (_vision, _vision_runs):
+            monkeypatch.setattr(module, "vision_block", broken)
         monkeypatch.setattr(Family, "misfit", lambda *_: None)
         assert measured(plain, ["hopkern"])[1]["hopkern"].status == status
 
