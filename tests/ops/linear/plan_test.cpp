@@ -118,6 +118,13 @@ TEST(LinearPlan, AShortProductBetweenOtherKernelsLeavesSomeSmsIdle) {
   EXPECT_LT(count_blocks(problem, plans_for(problem, kH100).plain), alone);
 }
 
+TEST(LinearPlan, ASmallProductHasTheSamePlanBetweenOtherKernels) {
+  Problem problem{.rows = 65, .channels = 1536, .depth = 384, .fp8 = false};
+  const int64_t alone = count_blocks(problem, plans_for(problem, kH100).plain);
+  problem.chained = true;
+  EXPECT_EQ(count_blocks(problem, plans_for(problem, kH100).plain), alone);
+}
+
 TEST(LinearPlan, AnEarlierLaunchFetchesOnlyWeightsThatStayInL2) {
   EXPECT_EQ(plans_for({64, 3072, 2048}, kH100).quantizer.blocks, 2048 / kBlock);
   EXPECT_EQ(plans_for({64, 8192, 8192}, kH100).quantizer.blocks, 0);

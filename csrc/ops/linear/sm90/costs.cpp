@@ -20,6 +20,9 @@ constexpr double kChainedRequest = 0.2;   // the same, for each row of a tile th
 constexpr double kChainedPingPong = 400;
 constexpr double kChainedSplit = 700;    // twice in FP8, where the others do not promote
 constexpr double kChainedCluster = 500;  // of more than two tiles
+// Where x or the result has fewer elements than this, those terms ranked plans worse than none.
+constexpr double kLeastChained = 130'000;
+constexpr double kLeastChainedFp8 = 40'000;
 
 // The longest of times that run side by side, and a little more if others come near it.
 template <class... Times>
@@ -149,7 +152,8 @@ class Model {
   }
 
   [[nodiscard]] double chained() const {
-    if (!problem_.chained) return 0;
+    const double elements = 1.0 * problem_.rows * std::min(problem_.channels, problem_.depth);
+    if (!problem_.chained || elements < (problem_.fp8 ? kLeastChainedFp8 : kLeastChained)) return 0;
     return std::min(load_, 1.0) * (kChainedFullGpu + kChainedRequest * steps_ * own_requests()) +
            (plan_.ping_pong ? kChainedPingPong : 0) +
            (is_split() ? kChainedSplit * (problem_.coarse ? 2 : 1) : 0) +
