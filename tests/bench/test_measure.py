@@ -34,6 +34,15 @@ def test_the_median_round_counts(clock):
     assert subject.device_us is None
 
 
+def test_one_slow_call_does_not_keep_a_provider_cold(clock):
+    seconds = [0.1]
+    subject = Timer([lambda: clock(seconds.pop() if seconds else 0.004)], CPU)
+    for _ in range(3):
+        seconds.append(0.006)  # after another provider
+        subject.sample()
+    assert subject.eager_us == pytest.approx(4000)
+
+
 @pytest.mark.parametrize(("seconds", "rounds"), [(1e-4, 5), (0.1, 3), (0.4, 2), (3.0, 1)])
 def test_slow_calls_get_fewer_rounds(clock, seconds, rounds):
     subject = Timer([lambda: clock(seconds)], CPU)

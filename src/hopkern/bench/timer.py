@@ -129,6 +129,7 @@ class Timer:
             if count > 1:
                 self._eager(1)  # the previous provider has just had the caches
             self._eager_samples.append(self._eager(count) * 1e6)
+            self._seconds = self.eager_us / 1e6  # The first call timed may have recorded a graph.
             if self._graph is not None:
                 self._device_samples.append(self._replay(self._graph) * 1e6)
         self._spent += time.perf_counter() - start
