@@ -137,6 +137,30 @@ def test_a_token_that_meets_a_bound_does_not_saturate(device, calls, kind, schem
     assert len(calls) == 1
 
 
+@pytest.mark.native
+@pytest.mark.parametrize("scheme", ["channel", "block"])
+@pytest.mark.parametrize(("width", "hidden", "channel"), [(648, 44, 43), (264, 300, 18)])
+def test_the_hidden_layers_bound_is_tight(device, calls, scheme, width, hidden, channel):
+    """A value at the bound is 448 times the scale. Under a higher one, it would be rounded."""
+    torch.manual_seed(0)
+    block = timm.models.vision_transformer.Block(width, width // 8, init_values=1.0)
+    block.mlp = timm.layers.Mlp(width, hidden)
+    x = torch.randn(width) * torch.linspace(0.2, 1, width)
+    x -= x.mean()
+    block.norm2.weight.uniform_(0.5, 3)
+    block.norm2.bias.copy_(x * torch.rand(width))
+    block.mlp.fc1.weight.mul_(0.1)[channel] = x / block.norm2.weight / 8
+    block.mlp.fc1.bias[channel] = 4
+    block.mlp.fc2.weight.zero_()[:, channel] = 1
+    block.ls1.gamma.zero_()
+    ours, _, stock = variants(block.eval(), device, torch.float16)
+    for model in (ours, stock):
+        hopkern.quantize(model, scheme=scheme)
+    x = x.view(1, 1, -1).to(device, torch.float16)
+    assert relative_error(ours(x), stock(x)) < 0.005
+    assert len(calls) == 1
+
+
 def test_static_input_scales_saturate_as_in_the_layers(calls):
     ours, stock = patched(DINOV2)
     for model in (ours, stock):
