@@ -43,6 +43,14 @@ def test_one_slow_call_does_not_keep_a_provider_cold(clock):
     assert subject.eager_us == pytest.approx(4000)
 
 
+def test_the_first_calls_after_the_others_set_up_are_not_timed(clock):
+    seconds = [0.008]
+    subject = Timer([lambda: clock(seconds.pop() if seconds else 0.004)], CPU)
+    seconds += [0.008] * 4
+    subject.sample()
+    assert subject.eager_us == pytest.approx(4000)
+
+
 @pytest.mark.parametrize(("seconds", "rounds"), [(1e-4, 5), (0.1, 3), (0.4, 2), (3.0, 1)])
 def test_slow_calls_get_fewer_rounds(clock, seconds, rounds):
     subject = Timer([lambda: clock(seconds)], CPU)

@@ -123,6 +123,8 @@ class Timer:
         return taken < DEFAULT_ROUNDS and not enough
 
     def sample(self) -> None:
+        if not self._eager_samples:
+            self._settle()
         start = time.perf_counter()
         with _collector_paused():
             count = max(1, int(_SAMPLE[self._device.type] / self._seconds))
@@ -141,6 +143,11 @@ class Timer:
     @property
     def eager_us(self) -> float:
         return statistics.median(self._eager_samples)
+
+    def _settle(self) -> None:
+        """The others' set-up has moved the allocator's addresses, which a call may have cached."""
+        if count := min(4, int(10 * _SAMPLE["cuda"] / self._seconds)):
+            self._eager(count)
 
     def _eager(self, count: int) -> float:
         calls = list(itertools.islice(self._rotation, count))
